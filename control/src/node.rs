@@ -95,7 +95,7 @@ impl Node {
             notices.add(format!("shm cannot be used, as a Unix socket cannot be bound: {error}"));
         });
         let has_local_socket = local.is_ok();
-        let sockets = Sockets::new(udp, local.ok(), values.traffic_class)
+        let sockets = Sockets::new(udp, local.ok(), values.traffic_class, !values.fail_on_timeout)
             .map_err(Error::system("set up the control socket"))?;
 
         let profile = Profile {
@@ -106,6 +106,7 @@ impl Node {
             key,
             versions: VERSIONS,
             peer_timeout: values.peer_timeout.as_nanos() as Nanos,
+            fail_on_timeout: values.fail_on_timeout,
         };
         let (inbox, counters) = (Arc::new(Inbox::new()?), Counters::default());
         let clock = Clock::monotonic();

@@ -149,7 +149,7 @@ impl<H: Host> Engine<H> {
         connection.heard_on = dormant.heard_on();
         connection.endpoints.extend(dormant.locator.endpoints());
         let health = Health::resumed(self.now(), self.dormant_pings, dormant.last_ping.into());
-        connection.timer = health.next_look(connection.timeout, &Action::Rest);
+        connection.timer = health.next_look(self.timeout(&connection), &Action::Rest);
         let session =
             Session::resumed(self.now(), dormant.name, dormant.remote_serial.into(), health);
         Some((connection, State::Session(session)))

@@ -11,6 +11,17 @@ use spinwire_dataplane::worker::{Blockage, Vitals};
 use super::message::Beat;
 
 const LOOKS: Nanos = 10;
+/// For how many looks a peer whose port is closed may yet answer at another address. A firewall on
+/// one rail sends the same ICMP error.
+const LOOKS_AFTER_CLOSED_PORT: Nanos = 2;
+
+/// A connection's timeout.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub span: Nanos,
+    /// Whether silence for that long is death. The peer may only be stopped.
+    pub is_fatal: bool,
+}
 
 /// How a worker is being looked after.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,6 +67,8 @@ pub struct Health {
     /// The peer's last word on how long its worker has not been polled, if for too long.
     stalled: Option<Nanos>,
     stuck: Option<Stuck>,
+    /// When its host first said that its port is closed, if nothing has been heard of it since.
+    port_closed_at: Option<Nanos>,
 }
 
 struct Stuck {
@@ -90,6 +103,19 @@ impl Health {
         self.heard_at = self.heard_at.max(self.looked_at);
     }
 
+    pub fn note_closed_port(&mut self, now: Nanos) {
+        self.port_closed_at.get_or_insert(now);
+    }
+
+    /// Whether the peer is newly found to have been silent for a timeout that is not fatal.
+    pub fn stalls_in_silence(&mut self, now: Nanos, timeout: Nanos) -> bool {
+        let is_new = self.stalled.is_none() && now >= self.heard_at + timeout;
+        if is_new {
+            self.stalled = Some(timeout);
+        }
+        is_new
+    }
+
     /// Whether anything has come from the peer since the handshake.
     pub fn is_confirmed(&self) -> bool {
         self.data_heard != 0 || self.last_pong != 0 || self.last_ping != 0
@@ -98,7 +124,7 @@ impl Health {
     pub fn look(
         &mut self,
         now: Nanos,
-        timeout: Nanos,
+        timeout: Timeout,
         watched: bool,
         vitals: &Vitals,
         own: Attention,
@@ -106,7 +132,7 @@ impl Health {
         let previous = replace(&mut self.looked_at, now);
         let heard = vitals.heard();
         if replace(&mut self.data_heard, heard) != heard {
-            self.heard_at = self.heard_at.max(previous);
+            (self.heard_at, self.port_closed_at) = (self.heard_at.max(previous), None);
         }
         let progress = vitals.progress();
         if vitals.blockage().is_none() || own.occupied {
@@ -115,7 +141,7 @@ impl Health {
             self.stuck = Some(Stuck { since: now, progress, heard: None });
         }
         if !watched && !vitals.is_awaited() && self.stalled.is_none() && self.stuck.is_none() {
-            (self.heard_at, self.last_pong) = (now, self.pings_sent);
+            (self.heard_at, self.last_pong, self.port_closed_at) = (now, self.pings_sent, None);
             return Action::Rest;
         }
         if now >= self.deadline(timeout) {
@@ -126,16 +152,20 @@ impl Health {
         Action::Ping { everywhere }
     }
 
-    fn deadline(&self, timeout: Nanos) -> Nanos {
-        self.heard_at + timeout - timeout / (2 * LOOKS)
+    fn deadline(&self, Timeout { span, is_fatal }: Timeout) -> Nanos {
+        if is_fatal {
+            return self.heard_at + span - span / (2 * LOOKS);
+        }
+        self.port_closed_at.map_or(NEVER, |since| since + LOOKS_AFTER_CLOSED_PORT * span / LOOKS)
     }
 
     /// Looks fall on a grid, so that one wake of the control thread serves every peer.
-    pub fn next_look(&self, timeout: Nanos, action: &Action) -> Nanos {
+    pub fn next_look(&self, timeout: Timeout, action: &Action) -> Nanos {
+        let step = timeout.span / LOOKS;
         let (step, deadline) = match action {
-            Action::Ping { everywhere: true } => (timeout / (2 * LOOKS), self.deadline(timeout)),
-            Action::Ping { everywhere: false } => (timeout / LOOKS, self.deadline(timeout)),
-            _ => (timeout / LOOKS, NEVER),
+            Action::Ping { everywhere: true } => (step / 2, self.deadline(timeout)),
+            Action::Ping { everywhere: false } => (step, self.deadline(timeout)),
+            _ => (step, NEVER),
         };
         (self.looked_at + 1).next_multiple_of(step).min(deadline)
     }
@@ -148,7 +178,7 @@ impl Health {
     pub fn hear_ping(&mut self, now: Nanos, ping: &Beat) -> bool {
         let is_new = ping.sequence > self.last_ping;
         if is_new {
-            (self.last_ping, self.heard_at) = (ping.sequence, now);
+            (self.last_ping, self.heard_at, self.port_closed_at) = (ping.sequence, now, None);
         }
         is_new
     }
@@ -160,14 +190,17 @@ impl Health {
     pub fn hear_pong(
         &mut self,
         now: Nanos,
-        timeout: Nanos,
+        Timeout { span: timeout, is_fatal }: Timeout,
         pong: &Beat,
         vitals: &Vitals,
     ) -> Option<Finding> {
-        (self.last_pong, self.heard_at) = (pong.sequence, now);
+        (self.last_pong, self.heard_at, self.port_closed_at) = (pong.sequence, now, None);
         // A peer that was silent may have been stopped, and then it could not acknowledge.
         let was_silent = now - replace(&mut self.answered_at, now) > timeout / 2;
+        // One that is stepped in a debugger is never silent for long, but it answers late.
+        let is_late = !is_fatal && pong.sequence < self.pings_sent;
         if pong.occupied
+            || is_late
             || was_silent && self.stuck.as_ref().is_some_and(|it| now - it.since > timeout / 2)
         {
             self.stuck = None;

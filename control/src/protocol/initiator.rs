@@ -9,7 +9,7 @@ use super::message::{
     Body, Challenge, Cookie, Decline, Endpoint, Ground, Header, Hello, LONGEST_REASON, LinkCode,
     Parting, Proposal, Refusal, Welcome, printable,
 };
-use super::session::Session;
+use super::session::{Session, port_closed};
 use super::{Delivery, Enclosure, Engine, Host, Job, Path, Prepared, Task};
 use crate::address::{Identity, NodeId, WorkerId, list};
 use crate::key::Secret;
@@ -37,6 +37,10 @@ pub struct Attempt {
     spent: Vec<(LinkCode, String)>,
     /// Addresses of the peer at which another node answers.
     strangers: Vec<Path>,
+    /// Addresses of the peer at which nothing has its port.
+    closed_ports: Vec<Path>,
+    /// Whether the user has been told that it is taking longer than the timeout.
+    is_overdue: bool,
     send_error: Option<rustix::io::Errno>,
     /// Refusals since the last challenge.
     refusals: u8,
@@ -134,11 +138,17 @@ impl<H: Host> Engine<H> {
         self.urgency.note(now, connection.timeout);
         let deadline = match attempt.stage {
             Stage::Waiting => NEVER,
+            _ if attempt.is_overdue => NEVER,
             _ => attempt.started + connection.timeout,
         };
         if now >= deadline {
             let text = self.silence(&connection, &attempt);
-            return self.give_up(connection, &attempt, Cause::Dead, &text);
+            if self.profile.fail_on_timeout {
+                return self.give_up(connection, &attempt, Cause::Dead, &text);
+            }
+            self.host.notice(format!("still waiting for a peer that {text}"));
+            attempt.is_overdue = true;
+            return self.pursue(connection, attempt);
         }
         let delivery = match &attempt.stage {
             Stage::Waiting | Stage::Preparing(..) => Delivery::Sent,
@@ -197,7 +207,7 @@ impl<H: Host> Engine<H> {
         if offers.endpoints.iter().all(|offer| offer.link == LinkCode::SHM) {
             let text = "cannot be reached by shm: it has ended, or is on another host or in \
                         another network namespace; set link to auto to use the network";
-            return self.end(&connection, Cause::Refused, text, None);
+            return self.end(&connection, self.cause_of_absence(), text, None);
         }
         (connection.heard_on, attempt.not_local) = (None, true);
         self.pursue(connection, attempt);
@@ -369,7 +379,10 @@ impl<H: Host> Engine<H> {
                 self.try_next_link(connection, attempt, link, format!("at the peer, {reason}"));
             }
             (Ground::Link, _) => self.connections.keep(connection, State::Attempt(attempt)),
-            (Ground::NoWorker | Ground::Full, _) => {
+            (Ground::NoWorker, _) => {
+                self.end(&connection, self.cause_of_absence(), &format!("refused: {reason}"), None);
+            }
+            (Ground::Full, _) => {
                 self.end(&connection, Cause::Refused, &format!("refused: {reason}"), None);
             }
         }
@@ -418,6 +431,32 @@ impl<H: Host> Engine<H> {
             Refusal::Key => (Cause::Refused, WRONG_SECRET.into()),
         };
         self.end(&connection, cause, &text, None);
+    }
+
+    /// Where silence ends nothing, `Dead` means "known to be gone", and covers every way to learn it.
+    fn cause_of_absence(&self) -> Cause {
+        if self.profile.fail_on_timeout { Cause::Refused } else { Cause::Dead }
+    }
+
+    /// The peer is gone if that is where it had answered, or if no address is left that could be its.
+    pub(super) fn attempt_found_port_closed(
+        &mut self,
+        connection: Connection,
+        mut attempt: Box<Attempt>,
+        path: Path,
+    ) {
+        if !attempt.closed_ports.contains(&path) && connection.paths(true).any(|it| it == path) {
+            attempt.closed_ports.push(path);
+        }
+        let is_ruled_out =
+            |it| attempt.closed_ports.contains(&it) || attempt.strangers.contains(&it);
+        // One that is dialled may not have started yet.
+        let is_gone = connection.heard_on == Some(path)
+            || !connection.line.by_key && connection.paths(true).all(is_ruled_out);
+        if is_gone {
+            return self.give_up(connection, &attempt, Cause::Dead, &port_closed(Some(path)));
+        }
+        self.connections.keep(connection, State::Attempt(attempt));
     }
 
     fn give_up(&mut self, connection: Connection, attempt: &Attempt, cause: Cause, text: &str) {

@@ -49,6 +49,8 @@ pub struct Profile {
     pub key: Option<Secret>,
     pub versions: RangeInclusive<u8>,
     pub peer_timeout: Nanos,
+    /// If not, the timeout only paces heartbeats, and a connection ends on evidence alone.
+    pub fail_on_timeout: bool,
 }
 
 struct Worker {
@@ -255,6 +257,28 @@ impl<H: Host> Engine<H> {
             State::Session(session) => self.session_refused(connection, session, refusal, path),
             State::Leaving(_) if connection.is_disowned(refusal, path) => {}
             state @ State::Leaving(_) => self.connections.keep(connection, state),
+        }
+    }
+
+    /// Takes the start of a datagram of ours that drew an ICMP "port unreachable" from `to`. Like a
+    /// refusal, it is believed because it repeats the connection's random number.
+    pub fn port_unreachable(&mut self, to: SocketAddr, quoted: &[u8]) {
+        let Some(Sealed { header, .. }) = Sealed::parse(quoted) else { return };
+        let key = Key { connection: header.connection, initiator: header.from_initiator };
+        match self.connections.take(key) {
+            Some((connection, State::Attempt(attempt))) => {
+                self.attempt_found_port_closed(connection, attempt, Path::Ip(to));
+            }
+            Some((connection, mut state)) => {
+                // Many hosts share a private address, so one where it was never heard shows nothing.
+                if let State::Session(session) = &mut state
+                    && connection.heard_on == Some(Path::Ip(to))
+                {
+                    session.health.note_closed_port(self.now());
+                }
+                self.connections.keep(connection, state);
+            }
+            None => {}
         }
     }
 

@@ -8,7 +8,7 @@ use spinwire_dataplane::link::shm::{Attachment, Doorbell, Side};
 use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Route, Vitals};
 
 use super::connection::{Connection, State, Watch};
-use super::health::{Action, Diagnosis, Finding, Health};
+use super::health::{Action, Diagnosis, Finding, Health, Timeout};
 use super::message::{
     Beat, Body, FEATURES, LONGEST_NAME, Parting, Refusal, SMALLEST_MTU, Terms, Welcome, printable,
 };
@@ -94,6 +94,10 @@ impl Session {
 }
 
 impl<H: Host> Engine<H> {
+    pub(super) fn timeout(&self, connection: &Connection) -> Timeout {
+        Timeout { span: connection.timeout, is_fatal: self.profile.fail_on_timeout }
+    }
+
     pub(super) fn terms(&mut self, connection: &Connection, prepared: &Prepared) -> Terms {
         let (mtu, checksum) = match prepared.medium {
             Medium::Shm { .. } => (0, false),
@@ -139,7 +143,7 @@ impl<H: Host> Engine<H> {
         self.directory(connection.worker).relabel(connection.peer, &label);
         self.post_connected(&connection, route, session.vitals.clone());
         self.urgency.note(self.now(), connection.timeout);
-        connection.timer = session.health.next_look(connection.timeout, &Action::Rest);
+        connection.timer = session.health.next_look(self.timeout(&connection), &Action::Rest);
         self.connections.keep(connection, State::Session(session));
     }
 
@@ -220,8 +224,8 @@ impl<H: Host> Engine<H> {
             let text = "is dead: its process ended without closing; start it and connect again";
             return self.end(&connection, Cause::Dead, text, None);
         }
-        let (now, timeout) = (self.now(), connection.timeout);
-        self.urgency.note(now, timeout);
+        let (now, timeout) = (self.now(), self.timeout(&connection));
+        self.urgency.note(now, timeout.span);
         if session.health.is_confirmed() {
             session.welcome = None;
         }
@@ -241,18 +245,25 @@ impl<H: Host> Engine<H> {
                 matches!(connection.heard_on, Some(Path::Local(node)) if !self.host.is_present(node))
             }
             Action::Ping { everywhere } => {
+                if session.health.stalls_in_silence(now, timeout.span) {
+                    self.post_stalled(&connection);
+                }
                 self.counters.bump(Counter::HeartbeatsSent);
                 session.vitals.ask_for_check();
                 let ping = Body::Ping(self.beat(&connection, &session, session.health.sequence()));
                 self.transmit(&connection, everywhere, &ping, &[]) == Delivery::Absent
             }
             Action::DeclareDead => {
-                let text = format!(
-                    "is dead: nothing came from {} within the peer timeout of {}; check its \
-                     process and the network, or raise peer_timeout",
-                    list(connection.paths(true)),
-                    format_nanos(timeout),
-                );
+                let text = if timeout.is_fatal {
+                    format!(
+                        "is dead: nothing came from {} within the peer timeout of {}; check its \
+                         process and the network, or raise peer_timeout",
+                        list(connection.paths(true)),
+                        format_nanos(timeout.span),
+                    )
+                } else {
+                    port_closed(connection.heard_on)
+                };
                 self.end(&connection, Cause::Dead, &text, None);
                 return self.await_release(connection, Parting::Dead);
             }
@@ -261,6 +272,11 @@ impl<H: Host> Engine<H> {
         connection.timer =
             if session.is_gone { now + 1 } else { session.health.next_look(timeout, &action) };
         self.doze_or_keep(connection, session);
+    }
+
+    fn post_stalled(&mut self, connection: &Connection) {
+        self.counters.bump(Counter::PeersStalled);
+        self.host.post(connection.worker, Command::Stalled { peer: connection.peer });
     }
 
     fn beat(&self, connection: &Connection, session: &Session, sequence: u64) -> Beat {
@@ -304,12 +320,10 @@ impl<H: Host> Engine<H> {
         let (worker, peer) = (connection.worker, connection.peer);
         if session.health.expects(pong) {
             connection.heard_on = Some(path);
-            match session.health.hear_pong(self.now(), connection.timeout, pong, &session.vitals) {
+            let timeout = self.timeout(&connection);
+            match session.health.hear_pong(self.now(), timeout, pong, &session.vitals) {
                 None => {}
-                Some(Finding::Stalled) => {
-                    self.counters.bump(Counter::PeersStalled);
-                    self.host.post(worker, Command::Stalled { peer });
-                }
+                Some(Finding::Stalled) => self.post_stalled(&connection),
                 Some(Finding::Resumed) => self.host.post(worker, Command::Resumed { peer }),
                 Some(Finding::Unreachable(diagnosis)) => {
                     self.end(
@@ -349,6 +363,14 @@ impl<H: Host> Engine<H> {
 
 pub fn label(name: &str, worker: WorkerId, heard_on: Option<Path>) -> String {
     format!("{name}, worker {worker}, at {}", list(heard_on))
+}
+
+pub fn port_closed(path: Option<Path>) -> String {
+    format!(
+        "is dead: its host says that nothing listens at {}; see why its process ended, or whether \
+         a firewall rejects UDP",
+        list(path)
+    )
 }
 
 fn explain(link: &str, diagnosis: &Diagnosis) -> String {

@@ -106,6 +106,9 @@ settings! {
     mirror: bool [bool => same] = Limits::default().mirror, Flag;
     /// How long a peer may be silent before it is dead, and how long connecting keeps trying.
     peer_timeout: Duration [Duration => same] = Duration::from_secs(10), PEER_TIMEOUT;
+    /// Whether a connection ends when `peer_timeout` runs out. If not, a silent peer is waited for
+    /// until it is known to be gone. Groups always time out.
+    fail_on_timeout: bool [bool => same] = true, Flag;
     /// How long a rank that joins a job waits for the others, and, if over 10s, for any answer of the launcher.
     join_timeout: Duration [Duration => same] = Duration::from_secs(300), PEER_TIMEOUT;
     /// The most peers that one worker knows at a time.

@@ -20,6 +20,7 @@ pub use devices::Devices;
 use inbox::Order;
 pub use inbox::{Inbox, Requests};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use sockets::Icmp;
 pub use sockets::{LocalSocket, Sockets, canonical};
 use spinwire_dataplane::base::{Counters, MILLISECOND, NEVER, Nanos};
 use spinwire_dataplane::worker::{Mailbox, Request, Rescue};
@@ -162,6 +163,16 @@ impl Shell {
                     };
                     self.engine.receive(Some(source), &buffer[..len], Enclosure::default());
                     self.finish_jobs();
+                }
+                // After the datagrams, as a peer's goodbye comes before its port closes.
+                for _ in 0..BATCH {
+                    match self.engine.host.sockets.receive_icmp(&mut buffer) {
+                        Some(Icmp::PortUnreachable(to, len)) => {
+                            self.engine.port_unreachable(to, &buffer[..len]);
+                        }
+                        Some(Icmp::Other) => {}
+                        None => break,
+                    }
                 }
             }
             Source::Local => {

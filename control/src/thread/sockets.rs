@@ -1,10 +1,12 @@
 //! The node's control sockets: UDP, and a Unix one for nodes on the same host.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
+use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
@@ -20,6 +22,8 @@ use crate::protocol::{Delivery, Enclosure, File, Path};
 /// A doorbell and a segment.
 const MOST_FILES: usize = 2;
 const RECEIVE_BUFFER: usize = 4 << 20;
+/// A socket that hears ICMP errors fails its next call with each, whatever that call is about.
+const TRIES: usize = 3;
 
 pub struct Sockets {
     /// One, or two for a node that is bound to the address of one of its rails.
@@ -34,13 +38,16 @@ impl Sockets {
         udp: Vec<UdpSocket>,
         local: Option<LocalSocket>,
         traffic_class: u8,
+        hears_icmp: bool,
     ) -> io::Result<Self> {
         for socket in &udp {
             let options = SockRef::from(socket);
             options.set_nonblocking(true)?;
             options.set_recv_buffer_size(RECEIVE_BUFFER)?;
             options.set_tos_v4(traffic_class.into())?;
+            setsockopt(socket, sockopt::Ipv4RecvErr, &hears_icmp)?;
             if socket.local_addr()?.is_ipv6() {
+                setsockopt(socket, sockopt::Ipv6RecvErr, &hears_icmp)?;
                 options.set_tclass_v6(traffic_class.into())?;
             }
         }
@@ -62,9 +69,10 @@ impl Sockets {
             Some((source, socket)) if source == to => &self.udp[socket..=socket],
             _ => &self.udp,
         };
-        let send = |socket| net::sendto(socket, datagram, SendFlags::empty(), &to);
+        let send =
+            |socket| past_icmp(|| Ok(net::sendto(socket, datagram, SendFlags::empty(), &to)?));
         match sockets.iter().map(send).reduce(Result::or) {
-            Some(Err(error)) => Delivery::Failed(error),
+            Some(Err(error)) => Delivery::Failed(Errno::from_io_error(&error).unwrap_or(Errno::IO)),
             _ => Delivery::Sent,
         }
     }
@@ -73,11 +81,48 @@ impl Sockets {
         // In turn, so that a flood on one does not shut the other out.
         let next = self.last_arrival.map_or(0, |(_, socket)| socket + 1);
         let mut turns = (next..next + self.udp.len()).map(|turn| turn % self.udp.len());
-        let (socket, (len, source)) =
-            turns.find_map(|socket| Some((socket, self.udp[socket].recv_from(buffer).ok()?)))?;
+        let (socket, (len, source)) = turns.find_map(|socket| {
+            Some((socket, past_icmp(|| self.udp[socket].recv_from(buffer)).ok()?))
+        })?;
         self.last_arrival = Some((canonical(source), socket));
         Some((len, canonical(source)))
     }
+
+    /// Takes the next ICMP error, with the start of the datagram that drew it.
+    pub fn receive_icmp(&self, buffer: &mut [u8]) -> Option<Icmp> {
+        self.udp.iter().find_map(|socket| {
+            let parts = &mut [IoSliceMut::new(buffer)];
+            let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
+            let (socket, flags) = (socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
+            let error =
+                recvmsg::<SockaddrStorage>(socket, parts, Some(&mut control), flags).ok()?;
+            let is_closed_port = error.cmsgs().into_iter().flatten().any(|item| {
+                matches!(item, Ipv4RecvErr(it, _) | Ipv6RecvErr(it, _)
+                    if it.ee_errno == libc::ECONNREFUSED as u32)
+            });
+            let to = error.address.filter(|_| is_closed_port).and_then(|to| {
+                let v4 = to.as_sockaddr_in().map(|&it| SocketAddr::from(it));
+                v4.or(to.as_sockaddr_in6().map(|&it| it.into()))
+            });
+            Some(to.map_or(Icmp::Other, |to| Icmp::PortUnreachable(canonical(to), error.bytes)))
+        })
+    }
+}
+
+pub enum Icmp {
+    /// Where the datagram went, and how much of it came back.
+    PortUnreachable(SocketAddr, usize),
+    Other,
+}
+
+fn past_icmp<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 1..TRIES {
+        match call() {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {}
+            outcome => return outcome,
+        }
+    }
+    call()
 }
 
 /// An IPv4 address in its own form, however the socket showed it.

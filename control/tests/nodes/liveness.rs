@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use spinwire_control::Node;
 use spinwire_dataplane::base::{Cause, Counter};
+use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::worker::{Blockage, Command, Rescued};
 
 use crate::child::Caller;
@@ -34,6 +35,38 @@ fn a_killed_peer_on_the_network_is_dead_after_silence() {
     listener.connected();
     drop(caller);
     listener.ended(Cause::Dead, &["victim", "127.0.0.1", "1s"]);
+}
+
+#[test]
+fn without_fail_on_timeout_a_stopped_peer_is_waited_for_and_a_killed_one_is_dead() {
+    Caller::play_if_asked(udp().peer_timeout(60 * SHORT));
+    let listener = StandIn::listen(udp().peer_timeout(SHORT).fail_on_timeout(false));
+    let caller = Caller::spawn(&[], &listener);
+    listener.connected();
+    caller.stop();
+    assert!(matches!(listener.next(), Command::Stalled { .. }));
+    drop(caller);
+    listener.ended(Cause::Dead, &["nothing listens at 127.0.0.1"]);
+}
+
+#[test]
+fn without_fail_on_timeout_contact_with_a_node_that_has_gone_fails_in_either_family() {
+    for (here, there) in [("127.0.0.1", "127.0.0.1"), ("::", "127.0.0.1"), ("::", "::1")] {
+        let bound = |ip: &str| udp().bind(ip.parse::<std::net::IpAddr>().unwrap());
+        let caller = StandIn::start(bound(here).fail_on_timeout(false));
+        let address = StandIn::start(bound(there)).link.address();
+        caller.link.connect(caller.link.peer(&address).unwrap()).unwrap();
+        caller.ended(Cause::Dead, &["nothing listens", there]);
+    }
+}
+
+#[test]
+fn without_fail_on_timeout_a_node_that_has_gone_from_this_host_is_dead_and_not_refused() {
+    let shm = || udp().link(LinkKind::Shm);
+    let caller = StandIn::start(shm().fail_on_timeout(false));
+    let address = StandIn::start(shm()).link.address();
+    caller.link.connect(caller.link.peer(&address).unwrap()).unwrap();
+    caller.ended(Cause::Dead, &["it has ended"]);
 }
 
 #[test]

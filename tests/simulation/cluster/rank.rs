@@ -51,6 +51,7 @@ impl Rank {
             key: None,
             versions: VERSIONS,
             peer_timeout: PEER_TIMEOUT,
+            fail_on_timeout: true,
         };
         let wiring = Wiring { mailbox: host.mailbox.clone(), sent: Vec::new(), jobs: Vec::new() };
         let control_counters = Counters::default();

@@ -27,7 +27,7 @@ fn idle() -> Simulation {
 }
 
 #[track_caller]
-fn assert_both_up(sim: &Simulation) {
+pub(super) fn assert_both_up(sim: &Simulation) {
     assert!(
         sim.only(0).is_up() && sim.only(1).is_up(),
         "{:?}",

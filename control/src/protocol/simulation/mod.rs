@@ -3,6 +3,7 @@
 mod handshake;
 mod liveness;
 mod strangers;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -91,6 +92,8 @@ struct Machine {
     alarm: Nanos,
     stopped_until: Nanos,
     has_broken_verbs: bool,
+    /// On which networks its host answers with "port unreachable".
+    closed_ports: [bool; 2],
 }
 
 #[derive(Clone)]
@@ -102,6 +105,7 @@ struct Datagram {
 
 enum Event {
     Arrival(Datagram),
+    PortUnreachable(Datagram),
     Prepared(Key, LinkCode),
 }
 
@@ -173,6 +177,7 @@ impl Simulation {
             key: Some(shared_key()),
             versions: VERSIONS,
             peer_timeout: self.timeout,
+            fail_on_timeout: true,
         };
         let seed = self.random.u128(..).to_le_bytes();
         let mut engine = Engine::new(profile, Recorder::default(), Counters::default(), &seed);
@@ -187,6 +192,7 @@ impl Simulation {
             alarm: NEVER,
             stopped_until: 0,
             has_broken_verbs: false,
+            closed_ports: [false; 2],
         }
     }
 
@@ -208,7 +214,12 @@ impl Simulation {
                 && machine < self.machines.len()
             {
                 let delay = 20_000 + self.random.u64(..=jitter);
-                self.schedule(delay, machine, Event::Arrival(datagram.clone()));
+                if self.machines[machine].closed_ports[usize::from(network)] {
+                    let (_, sender) = network_and_machine(datagram.from);
+                    self.schedule(delay, sender, Event::PortUnreachable(datagram.clone()));
+                } else {
+                    self.schedule(delay, machine, Event::Arrival(datagram.clone()));
+                }
             }
         }
     }
@@ -264,6 +275,10 @@ impl Simulation {
         self.act(index, |engine| match event {
             Event::Arrival(Datagram { from, bytes, .. }) => {
                 engine.receive(Some(from), &bytes, Enclosure::default())
+            }
+            // Linux quotes at most this much.
+            Event::PortUnreachable(Datagram { to, bytes, .. }) => {
+                engine.port_unreachable(to, &bytes[..bytes.len().min(520)])
             }
             Event::Prepared(key, LinkCode::VERBS) if has_broken_verbs => {
                 engine.prepared(key, Err("its cable is out".into()))
