@@ -161,7 +161,9 @@ pub struct File;
 impl Kind<PathBuf> for File {
     fn parse(&self, text: &str) -> Option<PathBuf> {
         // No shell has expanded these, and a key would be made in a new folder of that name.
-        std::path::absolute(text).ok().filter(|_| !text.starts_with(['~', '$']))
+        let is_unexpanded = text.starts_with(['~', '$']);
+        let was_not_utf8 = text.contains(char::REPLACEMENT_CHARACTER);
+        std::path::absolute(text).ok().filter(|_| !is_unexpanded && !was_not_utf8)
     }
 
     fn show(&self, value: &PathBuf) -> String {
@@ -169,7 +171,7 @@ impl Kind<PathBuf> for File {
     }
 
     fn expected(&self) -> String {
-        "a file's path written out, without ~ or a variable".into()
+        "a file's UTF-8 path written out, without ~ or a variable".into()
     }
 }
 
@@ -185,7 +187,7 @@ impl Kind<PathBuf> for Folder {
     }
 
     fn expected(&self) -> String {
-        "a folder's path written out, without ~ or a variable".into()
+        "a folder's UTF-8 path written out, without ~ or a variable".into()
     }
 }
 

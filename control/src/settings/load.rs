@@ -8,21 +8,13 @@ use std::{env, fs};
 
 use toml::{Spanned, Value};
 
-use super::{Origin, Settings, find};
+use super::variables::{PREFIX, is_docker_link, near_miss, variable};
+use super::{Origin, Settings, declaration, find, normalized};
 use crate::Error;
 use crate::address::list;
 use crate::key::GivenKey;
 
-const PREFIX: &str = "SPINWIRE_";
-/// Variables that are not settings.
-pub const SPECIAL: [&str; 2] = ["config", "key"];
-/// Families of variables that belong to the launcher and to test suites.
-const RESERVED: [&str; 2] = ["RUN_", "TEST_"];
 const LARGEST_FILE: u64 = 1 << 20;
-
-pub fn variable(name: &str) -> String {
-    format!("{PREFIX}{}", name.to_ascii_uppercase())
-}
 
 impl Settings {
     /// Reads the file that `SPINWIRE_CONFIG` names, if any, and then the environment.
@@ -74,16 +66,19 @@ impl Settings {
         mut self,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Self, Error> {
-        for (variable, text) in variables {
-            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
-            match variable.strip_prefix(PREFIX) {
-                None | Some("CONFIG") => {}
-                Some(_) if text.is_empty() => {}
-                Some(name) if RESERVED.iter().any(|family| name.starts_with(family)) => {}
-                Some("KEY") => self.key = Some(GivenKey::new(&text, &*variable)),
-                Some(name) => {
-                    self.assign(name, &text, Origin::Environment(variable.to_string()))?
-                }
+        for (full_name, text) in variables {
+            let (full_name, text) = (full_name.to_string_lossy(), text.to_string_lossy());
+            let Some(name) = full_name.strip_prefix(PREFIX) else { continue };
+            let (plain, origin) = (normalized(name), Origin::Environment(full_name.to_string()));
+            if text.is_empty() || name == "CONFIG" || is_docker_link(&plain, &text) {
+                continue;
+            }
+            if name == "KEY" {
+                self.key = Some(GivenKey::new(&text, &*full_name));
+            } else if declaration(&plain).is_some() {
+                self.assign(name, &text, origin)?;
+            } else if let Some(nearest) = near_miss(&plain, &text).map(variable) {
+                return Err(Error::UnknownSetting { name: name.into(), nearest, origin });
             }
         }
         Ok(self)
@@ -120,6 +115,7 @@ fn as_text(value: &Value) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::ffi::OsStringExt;
     use std::time::Duration;
 
     use spinwire_dataplane::link::LinkKind;
@@ -191,13 +187,64 @@ mod tests {
     }
 
     #[test]
-    fn a_misspelt_variable_names_the_nearest_and_reserved_ones_pass() {
-        for (wrong, right) in [("LNIK", "LINK"), ("KYE", "KEY"), ("CONFIG_FILE", "CONFIG")] {
-            let text = load("", &[(&variable(wrong), "hunter2")]).unwrap_err();
+    fn a_misspelt_variable_names_the_nearest() {
+        for (wrong, text, right) in [
+            ("LNIK", "hunter2", "LINK"),
+            ("KYE", "/hunter2", "KEY"),
+            ("CONFIG_FILE", "/etc/spinwire.toml", "CONFIG"),
+            ("DEVICES", "eth0", "DEVICE"),
+            ("PEERTIMOUT", "1s", "PEER_TIMEOUT"),
+            ("TIMEOUT_PEER", "1s", "PEER_TIMEOUT"),
+            ("KEYFILE", "/etc/key", "KEY_FILE"),
+            ("BIN", "10.0.0.1", "BIND"),
+            ("MAX_PORT", "2", "MAX_PORTS"),
+        ] {
+            let text = load("", &[(&variable(wrong), text)]).unwrap_err();
             assert!(text.ends_with(&variable(right)) && !text.contains("hunter2"), "{text}");
         }
-        let variables = [("SPINWIRE_RUN_RANK", "3"), ("HOME", "/"), ("SPINWIRE_KEY", "hunter2")];
-        let settings = load("", &variables).unwrap();
+        let settings = load("", &[("SPINWIRE_KEY", "hunter2")]).unwrap();
         assert!(settings.key.is_some() && !format!("{settings:?}").contains("hunter2"));
+    }
+
+    #[test]
+    fn other_peoples_variables_change_nothing() {
+        let installed = "ROOT HOME DIR BASE PREFIX PATH BIN BINDIR LIB LIBDIR INC INCLUDE MAN DOC \
+                         LOG VERSION CFLAGS DATA_DIR STAGE_DIR CONFIG_DIR RUN_RANK TEST_DIR";
+        let mut variables = Vec::new();
+        for name in installed.split(' ') {
+            variables.push((variable(name), "/opt/spinwire/1.0"));
+        }
+        for service in ["", "GATEWAY_", "MAX_", "KEY_", "LINK_", "PEER_", "STAT_", "SERVICE_"] {
+            for (name, text) in [
+                ("SERVICE_HOST", "192.0.2.10"),
+                ("SERVICE_PORT", "7400"),
+                ("SERVICE_PORT_DATA", "7400"),
+                ("PORT", "udp://192.0.2.10:7400"),
+                ("PORT_7400_UDP", "udp://192.0.2.10:7400"),
+                ("PORT_7400_UDP_PROTO", "udp"),
+                ("PORT_7400_UDP_PORT", "7400"),
+                ("PORT_7400_UDP_ADDR", "192.0.2.10"),
+                ("NAME", "/web/spinwire"),
+                ("ENV_SPINWIRE_LINK", "udp"),
+            ] {
+                variables.push((variable(&format!("{service}{name}")), text));
+            }
+        }
+        let bytes = |text: &[u8]| OsString::from_vec(text.into());
+        let not_utf8 = [
+            (bytes(b"SPINWIRE_ROOT"), bytes(b"/caf\xe9")),
+            (bytes(b"SPINWIRE_\xff"), bytes(b"\xff")),
+            (bytes(b"\xff"), bytes(b"1")),
+        ];
+        let all = variables.into_iter().map(|(name, text)| (name.into(), text.into()));
+        let settings = Settings::default().with_variables(all.chain(not_utf8)).unwrap();
+        assert_eq!(settings.values, Settings::default().values);
+    }
+
+    #[test]
+    fn a_path_that_is_not_utf8_is_refused_rather_than_changed() {
+        let variable = ("SPINWIRE_KEY_FILE".into(), OsString::from_vec(b"/caf\xe9/key".into()));
+        let error = Settings::default().with_variables([variable]).unwrap_err().to_string();
+        assert!(error.contains("SPINWIRE_KEY_FILE") && error.contains("UTF-8"), "{error}");
     }
 }

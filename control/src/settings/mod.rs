@@ -5,6 +5,7 @@ mod load;
 mod reference;
 mod table;
 mod units;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -183,23 +184,30 @@ impl Declaration {
     }
 }
 
+fn normalized(name: &str) -> String {
+    name.trim().to_ascii_lowercase().replace('-', "_")
+}
+
+fn declaration(name: &str) -> Option<&'static Declaration> {
+    DECLARATIONS.iter().find(|setting| setting.name == name)
+}
+
 fn find(name: &str, origin: &Origin) -> Result<&'static Declaration, Error> {
-    let plain = name.trim().to_ascii_lowercase().replace('-', "_");
-    DECLARATIONS.iter().find(|setting| setting.name == plain).ok_or_else(|| {
-        let names = DECLARATIONS.iter().map(|setting| setting.name);
-        let nearest = match origin {
-            Origin::Environment(_) => load::variable(nearest(&plain, names.chain(load::SPECIAL))),
-            _ if plain == "key" => "key_file, as the key itself is kept out of settings".into(),
-            _ => nearest(&plain, names).into(),
+    let plain = normalized(name);
+    declaration(&plain).ok_or_else(|| {
+        let nearest = match &*plain {
+            "key" => "key_file, as the key itself is kept out of settings",
+            _ => nearest(&plain),
         };
-        Error::UnknownSetting { name: name.into(), nearest, origin: origin.clone() }
+        Error::UnknownSetting { name: name.into(), nearest: nearest.into(), origin: origin.clone() }
     })
 }
 
 /// Counts both slips of the finger and words left out. Of equals, the first declared is taken.
-fn nearest(wrong: &str, names: impl Iterator<Item = &'static str>) -> &'static str {
+fn nearest(wrong: &str) -> &'static str {
     let likeness = |name| {
         strsim::normalized_damerau_levenshtein(wrong, name) + strsim::sorensen_dice(wrong, name)
     };
+    let names = DECLARATIONS.iter().map(|setting| setting.name);
     names.min_by(|one, other| likeness(other).total_cmp(&likeness(one))).unwrap_or_default()
 }

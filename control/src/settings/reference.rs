@@ -19,8 +19,10 @@ port_range = "7000-7099"
 
 - Sizes read as `8`, `4k` or `1MiB`, and every prefix is a power of 1024. Durations read as `500ms` or `2s`.
 - In the environment a list has commas between its items, and an empty variable counts as unset.
-- An unknown key or `SPINWIRE_` variable is an error that names the nearest setting. Variables that
-  start with `SPINWIRE_RUN_` or `SPINWIRE_TEST_` are left alone.
+- An unknown key in the file is an error that names the nearest setting.
+- An unknown `SPINWIRE_` variable is an error only if it is a near miss of a setting, such as
+  `SPINWIRE_LNIK`: one typing error away, or two in a name of ten characters or more. Others are
+  ignored, such as `SPINWIRE_ROOT` from a module file, or what Kubernetes sets for a Service.
 
 ## The key
 
