@@ -203,8 +203,11 @@ pub enum SetupError {
         /// The `max_peers` setting.
         limit: usize,
     },
-    /// The handle's connection has ended.
-    #[error("the connection to {0} has ended; contact its address again for a new handle")]
+    /// The handle's connection has ended, or the handle is another worker's.
+    #[error(
+        "the connection to {0} has ended, or is another worker's; \
+         contact its address again from this worker for a new handle"
+    )]
     PeerEnded(Peer),
     /// A `host:port` gave no usable address.
     #[error("there is no address to connect to; give a host and a port other than 0")]

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use hashbrown::HashTable;
 use spinwire_dataplane::base::{Peer, generation_of, grow_sparingly, new_peer};
@@ -203,7 +204,7 @@ impl Directory {
         }
         let Reverse(index) = self.free.pop()?;
         let slot = &mut self.slots[index as usize];
-        *slot = Slot { generation: slot.generation.checked_add(1).unwrap_or(1), state };
+        *slot = Slot { generation: next_generation(), state };
         Some(new_peer(index, slot.generation))
     }
 
@@ -216,6 +217,18 @@ impl Directory {
     fn state_mut(&mut self, peer: Peer) -> Option<&mut State> {
         self.state(peer)?;
         Some(&mut self.slots[peer.index()].state)
+    }
+}
+
+/// One sequence serves the whole process, so that no worker takes another's handle for its own.
+/// It wraps around, and skips 0.
+fn next_generation() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    loop {
+        match NEXT.fetch_add(1, Relaxed) {
+            0 => {}
+            generation => return generation,
+        }
     }
 }
 

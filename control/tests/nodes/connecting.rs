@@ -143,10 +143,30 @@ fn a_new_handle_waits_for_the_old_one_and_slots_are_reused_after_release() {
     assert_ne!(other.connected().0.index(), theirs.index());
 
     let reused = one.link.peer(&one.link.address()).unwrap();
-    assert_eq!((reused.index(), generation_of(reused)), (old.index(), generation_of(old) + 1));
+    assert!(reused.index() == old.index() && generation_of(reused) > generation_of(new));
     one.parts.control.request(Request::Contact { peer: old });
     one.node().inventory().unwrap();
     assert!(one.parts.mailbox.take().is_none());
+}
+
+#[test]
+fn a_handle_of_one_worker_names_no_peer_of_another() {
+    let (one, target) = (StandIn::start(settings()), StandIn::start(settings()));
+    let foreign = one.link.peer(&one.link.address()).unwrap();
+    for other in [StandIn::on(one.node()), StandIn::start(settings())] {
+        let own = other.contact(&target);
+        assert_eq!((other.connected().0, own.index()), (own, foreign.index()));
+
+        let second = Duration::from_secs(1);
+        for outcome in [other.link.connect(foreign), other.link.set_timeout(foreign, second)] {
+            assert!(outcome.unwrap_err().to_string().contains("another worker's"));
+        }
+        assert_eq!(other.link.describe(foreign), foreign.to_string());
+        other.link.forget(foreign);
+        other.release(foreign, Cause::Aborted, 0);
+        other.node().inventory().unwrap();
+        assert_eq!(other.link.peer(&target.link.address()).unwrap(), own);
+    }
 }
 
 #[test]
