@@ -213,7 +213,7 @@ end
 local function show_packet(tree, tvb, at, limit, frame)
     local token, first_order = tvb:raw(at + 8, 8), tvb(at + 8, 4):le_uint()
     local records, header = show(HEADER, tree, tvb, at, limit)
-    flows[token] = flows[token] or { first = {}, carried = { [first_order] = 0 } }
+    flows[token] = flows[token] or { first = {}, carried = { [first_order] = 0, [tvb(at + 12, 4):le_uint()] = 0 } }
     local flow, summary = flows[token], string.format("Ack=%.0f", header.ack)
     if header.lane ~= 0 then
         local contents = show_lane(tree, tvb, records, header, flow)
@@ -279,7 +279,7 @@ end
 ---------------------------------------------------------------------------------------------------
 -- Set-up and heartbeats between two nodes
 
-local TERMS = "features:8x serial:8 token:8x index:4 mtu:2 checksum:1 port:2 addresses:32b name_len:4"
+local TERMS = "features:8x serial:8 connection_id:8x mtu:2 checksum:1 port:2 addresses:32b name_len:4"
 local BEAT = "sequence:8 timeout:8 watch:1 heard:8 unattended:8 occupied:1"
 local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
     { "refusal", "refusal:1" },

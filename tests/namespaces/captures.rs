@@ -72,7 +72,11 @@ fn every_message_and_every_resend_of_a_conversation_is_found() {
             .collect_vec()
     };
     assert_eq!(values(&control, "control.name"), ["far", "near"]);
-    assert!(values(&data, "token").iter().all(|it| values(&control, "control.token").contains(it)));
+    assert!(
+        values(&data, "token")
+            .iter()
+            .all(|it| values(&control, "control.connection_id").contains(it))
+    );
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::network::{Network, Path, Weather};
 pub struct Terms {
     pub mtu: usize,
     pub checksum: bool,
-    /// The low half of each token, where counting starts.
+    /// The high half of each connection id, where counting starts.
     pub first: [u32; 2],
     /// How long each end takes to hear that it is connected.
     pub handshake: [Nanos; 2],
@@ -82,15 +82,17 @@ impl World {
 
     /// Joins two hosts over all the rails that both have.
     pub fn connect(&mut self, hosts: [usize; 2], terms: Terms) {
-        let tokens = terms.first.map(|first| self.rng.u64(..) << 32 | u64::from(first));
+        let ids = [0, 1].map(|own| {
+            let random = self.rng.u64(..) & 0xff00_0000;
+            u64::from(terms.first[own]) << 32 | random | hosts[1 - own] as u64
+        });
         let rails = self.hosts[hosts[0]].setup.rails.min(self.hosts[hosts[1]].setup.rails);
         let route = |own: usize| {
             let to = sim::Destination(hosts[1 - own]);
             let rail = |port| RailRoute { port, destination: Destination::Sim(to) };
             Route::Network(NetworkRoute {
-                local_token: tokens[own],
-                remote_token: tokens[1 - own],
-                remote_index: hosts[own] as u32,
+                local_id: ids[own],
+                remote_id: ids[1 - own],
                 mtu: terms.mtu,
                 checksum: terms.checksum,
                 rails: (0..rails).map(rail).collect(),

@@ -7,7 +7,7 @@ use spinwire_dataplane::base::{Cause, MILLISECOND, NEVER, Nanos, Peer};
 use super::connection::{Connection, Key, Line, State, Watch};
 use super::message::{
     Body, Challenge, Cookie, Decline, Endpoint, Ground, Header, Hello, LONGEST_REASON, LinkCode,
-    Parting, Proposal, Refusal, Welcome, printable,
+    Parting, Proposal, Refusal, Welcome, printable, version_mismatch,
 };
 use super::session::{Session, port_closed};
 use super::{Delivery, Enclosure, Engine, Host, Job, Path, Prepared, Task};
@@ -415,17 +415,7 @@ impl<H: Host> Engine<H> {
                 attempt.refusals += 1;
                 return self.pursue(connection, attempt);
             }
-            Refusal::Version => {
-                let (ours, theirs) = (&self.profile.versions, header);
-                let text = format!(
-                    "speaks protocol versions {} to {}, and this end {} to {}; upgrade the older end",
-                    theirs.lowest_version,
-                    theirs.highest_version,
-                    ours.start(),
-                    ours.end(),
-                );
-                (Cause::Refused, text)
-            }
+            Refusal::Version => (Cause::Refused, version_mismatch(header, &self.profile.versions)),
             Refusal::NotListening => (Cause::Refused, NOT_LISTENING.into()),
             Refusal::Key if connection.line.by_key => (Cause::Refused, WRONG_KEY.into()),
             Refusal::Key => (Cause::Refused, WRONG_SECRET.into()),

@@ -4,17 +4,19 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use spinwire_dataplane::base::{Cause, Nanos};
+use spinwire_dataplane::base::{Cause, Nanos, Peer};
 use spinwire_dataplane::link::LinkKind;
 
 use crate::address::{Locator, NodeId, WorkerId};
 use crate::key::{Secret, TAG_LEN};
 
-pub const VERSIONS: RangeInclusive<u8> = 1..=1;
+pub const VERSIONS: RangeInclusive<u8> = 2..=2;
 /// The optional features that this release has. There are none yet.
 pub const FEATURES: u64 = 0;
 
 pub const LONGEST_NAME: usize = 64;
+/// As many as a [`ConnectionId`] has indices for.
+pub const MOST_PEERS: u32 = 1 << 24;
 pub const MOST_RAILS: usize = 8;
 pub const SMALLEST_MTU: usize = 256;
 /// The most bytes in an [`Endpoint`]'s address.
@@ -147,13 +149,29 @@ pub struct Terms {
     /// No proposal that the sender has made so far has a higher one.
     pub serial: u64,
     /// What datagrams for the sender must carry.
-    pub token: u64,
-    /// The index by which the sender knows the receiver.
-    pub index: u32,
+    pub connection_id: ConnectionId,
     pub mtu: u16,
     pub checksum: bool,
     pub locator: Locator,
     pub name: String,
+}
+
+/// Names a connection on the data link. Its receiver chooses it: the low bits are the index by
+/// which the receiver knows the sender, and the rest are random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    const INDEX_BITS: u32 = MOST_PEERS.ilog2();
+
+    /// Never zero.
+    pub fn new(peer: Peer, random: u64) -> Self {
+        Self((random >> Self::INDEX_BITS).max(1) << Self::INDEX_BITS | peer.index() as u64)
+    }
+
+    pub fn index(self) -> u32 {
+        self.0 as u32 % MOST_PEERS
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -216,6 +234,20 @@ impl From<Cause> for Parting {
             _ => Self::Aborted,
         }
     }
+}
+
+/// Says how the versions of a message's sender differ from ours, and what to do.
+pub fn version_mismatch(theirs: &Header, ours: &RangeInclusive<u8>) -> String {
+    let show = |lowest: u8, highest: u8| match lowest == highest {
+        true => format!("version {lowest}"),
+        false => format!("versions {lowest} to {highest}"),
+    };
+    format!(
+        "speaks protocol {}, and this end {}; upgrade Spinwire at {} end",
+        show(theirs.lowest_version, theirs.highest_version),
+        show(*ours.start(), *ours.end()),
+        if theirs.highest_version < *ours.start() { "that" } else { "this" },
+    )
 }
 
 /// Writes a message. Every body but a refusal needs `secret`.

@@ -77,6 +77,8 @@ pub struct Engine<H> {
     serial: u64,
     /// No dormant connection has sent a later ping, so one that wakes counts on from here.
     dormant_pings: u64,
+    /// Whether a caller of an older version has had its notice, and one of a newer.
+    has_reported_version: [bool; 2],
 }
 
 /// How a datagram came, and so how to answer it.
@@ -105,6 +107,7 @@ impl<H: Host> Engine<H> {
             tombstones: Tombstones::default(),
             serial: 0,
             dormant_pings: 0,
+            has_reported_version: [false; 2],
         }
     }
 

@@ -4,10 +4,11 @@ use spinwire_dataplane::base::{Cause, Counter};
 
 use super::connection::{Key, Line, State, Watch};
 use super::message::{
-    Body, Challenge, Decline, Ground, LONGEST_REASON, Proposal, Refusal, Sealed, Welcome, printable,
+    Body, Challenge, Decline, Ground, Header, LONGEST_REASON, Proposal, Refusal, Sealed, Welcome,
+    printable, version_mismatch,
 };
 use super::session::{RECONNECTED, Session};
-use super::{Arrival, Enclosure, Engine, Host, Job, Prepared, Task};
+use super::{Arrival, Enclosure, Engine, Host, Job, Path, Prepared, Task};
 use crate::address::{Identity, WorkerId};
 
 /// The most proposals that can wait for their links. Those past it are sent again.
@@ -34,7 +35,12 @@ impl<H: Host> Engine<H> {
     ) {
         let line = match self.prove(sealed) {
             Ok(line) => line,
-            Err(refusal) => return self.refuse(&sealed.header, arrival, refusal),
+            Err(refusal) => {
+                if refusal == Refusal::Version {
+                    self.report_version(&sealed.header, arrival.path);
+                }
+                return self.refuse(&sealed.header, arrival, refusal);
+            }
         };
         let is_known =
             self.connections.get(line.key).is_some() || self.tombstones.get(line.key).is_some();
@@ -59,6 +65,15 @@ impl<H: Host> Engine<H> {
                 self.consider(Applicant { line, arrival, proposal }, enclosure);
             }
             _ => self.counters.bump(Counter::ControlMalformed),
+        }
+    }
+
+    /// Anyone can claim a version, so only the first older caller and the first newer one are named.
+    fn report_version(&mut self, header: &Header, path: Path) {
+        let is_newer = header.lowest_version > *self.profile.versions.end();
+        if !std::mem::replace(&mut self.has_reported_version[usize::from(is_newer)], true) {
+            let mismatch = version_mismatch(header, &self.profile.versions);
+            self.host.notice(format!("a caller at {path} was refused: it {mismatch}"));
         }
     }
 

@@ -10,7 +10,8 @@ use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Route, Vitals}
 use super::connection::{Connection, State, Watch};
 use super::health::{Action, Diagnosis, Finding, Health, Timeout};
 use super::message::{
-    Beat, Body, FEATURES, LONGEST_NAME, Parting, Refusal, SMALLEST_MTU, Terms, Welcome, printable,
+    Beat, Body, ConnectionId, FEATURES, LONGEST_NAME, Parting, Refusal, SMALLEST_MTU, Terms,
+    Welcome, printable,
 };
 use super::{Arrival, Delivery, Engine, Host, Medium, Path, Prepared};
 use crate::address::{WorkerId, list};
@@ -106,8 +107,7 @@ impl<H: Host> Engine<H> {
         Terms {
             features: FEATURES,
             serial: self.serial,
-            token: self.chance.number(),
-            index: connection.peer.index() as u32,
+            connection_id: ConnectionId::new(connection.peer, self.chance.number()),
             mtu,
             checksum,
             locator: self.profile.locator,
@@ -126,12 +126,12 @@ impl<H: Host> Engine<H> {
         let route = match prepared.medium {
             Medium::Shm { segment, doorbell, pid } => {
                 let side = if connection.line.key.initiator { Side::Creator } else { Side::Opener };
-                Route::Shm(Attachment { segment, side, doorbell, remote_index: theirs.index, pid })
+                let remote_index = theirs.connection_id.index();
+                Route::Shm(Attachment { segment, side, doorbell, remote_index, pid })
             }
             Medium::Network { mtu, checksum, rails } => Route::Network(NetworkRoute {
-                local_token: ours.token,
-                remote_token: theirs.token,
-                remote_index: theirs.index,
+                local_id: ours.connection_id.0,
+                remote_id: theirs.connection_id.0,
                 mtu: mtu.min(theirs.mtu.into()).max(SMALLEST_MTU),
                 checksum: checksum || theirs.checksum,
                 rails,

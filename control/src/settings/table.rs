@@ -15,7 +15,7 @@ use super::kinds::{
     Size, Span,
 };
 use super::{Idle, Origin, Settings};
-use crate::protocol::message::{LONGEST_NAME, MOST_RAILS, SMALLEST_MTU};
+use crate::protocol::message::{LONGEST_NAME, MOST_PEERS, MOST_RAILS, SMALLEST_MTU};
 
 pub const PEER_TIMEOUT: Span = Span(Duration::from_millis(10)..=Duration::from_secs(7 * 86_400));
 
@@ -112,7 +112,7 @@ settings! {
     /// How long a rank that joins a job waits for the others, and, if over 10s, for any answer of the launcher.
     join_timeout: Duration [Duration => same] = Duration::from_secs(300), PEER_TIMEOUT;
     /// The most peers that one worker knows at a time.
-    max_peers: usize [usize => same] = 1 << 20, Number(1..=1 << 24);
+    max_peers: usize [usize => same] = 1 << 20, Number(1..=MOST_PEERS as u64);
     /// The peers of one worker that keep their whole state however long they are idle. Those that
     /// are watched, or on shared memory, always do.
     awake_peers: usize [usize => same] = Limits::default().awake_peers, Number(0..=1 << 24);

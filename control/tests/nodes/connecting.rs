@@ -38,8 +38,9 @@ fn udp_routes_agree_and_carry_datagrams_both_ways() {
         one.link.peer(&one.link.address()).unwrap();
         one.contact(&other);
         let ((peer, here), (_, there)) = (one.connected_by_network(), other.connected_by_network());
-        assert_eq!((here.local_token, here.remote_token), (there.remote_token, there.local_token));
-        assert_eq!((peer.index(), there.remote_index, here.remote_index), (1, 1, 0));
+        assert_eq!((here.local_id, here.remote_id), (there.remote_id, there.local_id));
+        assert_eq!(peer.index(), 1);
+        assert_eq!([here.local_id, there.local_id].map(|id| id & 0xff_ffff), [1, 0]);
         assert_eq!((here.mtu, there.mtu, here.checksum, there.checksum), (1000, 1000, true, true));
         one.send(&here, b"out");
         assert_eq!(other.receive(), b"out");

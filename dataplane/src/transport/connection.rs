@@ -78,8 +78,8 @@ pub struct Connection {
 impl Connection {
     /// Pings every rail, since only an answer shows that data can flow.
     pub fn open(peer: Peer, mut route: NetworkRoute, mirror: bool, network: &mut Network) -> Self {
-        // Each direction counts from its token, so that any run may meet the wrap.
-        let (ours, theirs) = (route.remote_token as u32, route.local_token as u32);
+        // Each direction counts from its id, so that any run may meet the wrap.
+        let (ours, theirs) = ((route.remote_id >> 32) as u32, (route.local_id >> 32) as u32);
         let rail = |route| Rail::new(route, Number(ours as u16), Number(theirs as u16));
         let rails = route.rails.drain(..).map(rail).collect();
         let mut connection = Self::new(peer, &route, rails, Sequence(ours), mirror, network);
@@ -97,12 +97,12 @@ impl Connection {
         mirror: bool,
         network: &mut Network,
     ) -> Self {
-        let (ours, theirs) = (first.0, route.local_token as u32);
+        let (ours, theirs) = (first.0, (route.local_id >> 32) as u32);
         Self {
             peer,
-            local_token: route.local_token,
-            remote_token: route.remote_token,
-            remote_index: route.remote_index,
+            local_token: route.local_id,
+            remote_token: route.remote_id,
+            remote_index: route.remote_id as u32 & 0xff_ffff,
             room: (route.mtu - HEADER) & !7,
             checksum: route.checksum,
             mirrors: mirror && rails.len() > 1,

@@ -16,7 +16,6 @@ use crate::wire::{Flags, Number, Packet, Sequence};
 pub struct Dormant {
     local_token: u64,
     remote_token: u64,
-    remote_index: u32,
     next_sequence: Sequence,
     next_order: Sequence,
     first_missing: Sequence,
@@ -81,7 +80,6 @@ impl Connection {
         Dormant {
             local_token: self.local_token,
             remote_token: self.remote_token,
-            remote_index: self.remote_index,
             next_sequence: self.next_sequence,
             next_order: self.next_order,
             first_missing: self.arrivals.first_missing(),
@@ -125,9 +123,8 @@ impl Dormant {
             Rails::Several(rails) => rails.into_iter().map(DormantRail::wake).collect(),
         };
         let route = NetworkRoute {
-            local_token: self.local_token,
-            remote_token: self.remote_token,
-            remote_index: self.remote_index,
+            local_id: self.local_token,
+            remote_id: self.remote_token,
             mtu: self.mtu.into(),
             checksum: self.checksum,
             rails: Vec::new(),

@@ -3,12 +3,11 @@
 use crate::link::Destination;
 
 pub struct NetworkRoute {
-    /// What the peer's datagrams must carry.
-    pub local_token: u64,
-    /// What ours must carry.
-    pub remote_token: u64,
-    /// The index by which the peer knows us.
-    pub remote_index: u32,
+    /// The connection id that the peer's datagrams must carry. Its low 24 bits are our index for
+    /// the peer, and the other 40 are random and not all zero.
+    pub local_id: u64,
+    /// The one that ours must carry, which the peer chose likewise.
+    pub remote_id: u64,
     /// The largest datagram that every rail takes, from 256 to `MAX_PACKET`.
     pub mtu: usize,
     /// Whether datagrams carry a checksum of ours. Both ends must agree.

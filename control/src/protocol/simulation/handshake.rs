@@ -12,7 +12,7 @@ const STORM: Weather = Weather {
 };
 
 fn are_joined(one: &Handle, other: &Handle) -> bool {
-    one.is_up() && other.is_up() && one.tokens == other.tokens.map(|(ours, theirs)| (theirs, ours))
+    one.is_up() && other.is_up() && one.ids == other.ids.map(|(ours, theirs)| (theirs, ours))
 }
 
 #[test]
@@ -82,7 +82,27 @@ fn the_highest_common_version_is_used_or_both_ranges_are_shown() {
         let last = Sealed::parse(&sim.tape.last().unwrap().bytes).unwrap();
         assert_eq!((last.header.lowest_version, last.header.highest_version), (3, 3));
     }
-    meet(1..=2, 3..=4).ended(0, Cause::Refused, "versions 3 to 4, and this end 1 to 2");
+    meet(1..=2, 3..=4).ended(0, Cause::Refused, "versions 3 to 4, and this end versions 1 to 2");
+}
+
+#[test]
+fn another_version_is_refused_in_words_at_both_ends() {
+    let to_the_older =
+        "speaks protocol version 2, and this end version 1; upgrade Spinwire at this";
+    let to_the_newer =
+        "speaks protocol version 1, and this end version 2; upgrade Spinwire at that";
+    for (older, error, notice) in [(0, to_the_older, to_the_newer), (1, to_the_newer, to_the_older)]
+    {
+        for call in [Simulation::dial, Simulation::contact] {
+            let mut sim = Simulation::new(1, 2, SECOND);
+            sim.machines[older].engine.profile.versions = 1..=1;
+            call(&mut sim, 0, 1);
+            sim.run(SECOND / 10);
+            sim.ended(0, Cause::Refused, error);
+            let expected = format!("a caller at 10.0.0.0:7000 was refused: it {notice} end");
+            assert_eq!(sim.machines[1].engine.host.notices, [expected]);
+        }
+    }
 }
 
 #[test]

@@ -68,7 +68,7 @@ impl Host for Recorder {
 #[derive(Default)]
 struct Handle {
     /// Ours, and the peer's.
-    tokens: Option<(u64, u64)>,
+    ids: Option<(u64, u64)>,
     vitals: Arc<Vitals>,
     /// When, and whether it stalled or resumed.
     stalls: Vec<(Nanos, bool)>,
@@ -78,7 +78,7 @@ struct Handle {
 
 impl Handle {
     fn is_up(&self) -> bool {
-        self.tokens.is_some() && self.end.is_none() && !self.is_released
+        self.ids.is_some() && self.end.is_none() && !self.is_released
     }
 }
 
@@ -352,17 +352,15 @@ impl Machine {
             same_slot.all(|(it, handle)| *it == peer || handle.is_released),
             "slot reused early"
         );
-        let known_tokens: Vec<_> = self.handles.values().filter_map(|it| it.tokens).collect();
+        let known_ids: Vec<_> = self.handles.values().filter_map(|it| it.ids).collect();
         let handle = self.handles.entry(peer).or_default();
         assert!(handle.end.is_none() && !handle.is_released, "news of {peer} after its end");
         match command {
             Command::Connected { route: Route::Network(route), vitals, .. } => {
-                assert!(handle.tokens.is_none(), "{peer} connected twice");
-                let is_replay =
-                    known_tokens.iter().any(|(_, theirs)| *theirs == route.remote_token);
+                assert!(handle.ids.is_none(), "{peer} connected twice");
+                let is_replay = known_ids.iter().any(|(_, theirs)| *theirs == route.remote_id);
                 assert!(!is_replay, "one proposal made two connections");
-                (handle.tokens, handle.vitals) =
-                    (Some((route.local_token, route.remote_token)), vitals);
+                (handle.ids, handle.vitals) = (Some((route.local_id, route.remote_id)), vitals);
             }
             Command::Connected { .. } => unreachable!("no shm is offered"),
             Command::Ended { failure, handled, .. } => handle.end = Some((now, failure, handled)),

@@ -89,6 +89,18 @@ fn damaged_messages_never_panic_connect_or_draw_a_larger_answer() {
 }
 
 #[test]
+fn strangers_of_every_version_cause_two_notices() {
+    let mut sim = recorded(1);
+    let mut hello = sim.tape[0].bytes.clone();
+    let engine = &mut sim.machines[1].engine;
+    for version in 0..=u8::MAX {
+        hello[4..6].fill(version);
+        engine.receive(Some(endpoint(0, version.into())), &hello, Enclosure::default());
+    }
+    assert_eq!(engine.host.notices.len(), 2);
+}
+
+#[test]
 fn a_message_cannot_be_carried_from_one_socket_to_the_other() {
     let mut sim = recorded(1);
     let hello = sim.tape[0].clone();
