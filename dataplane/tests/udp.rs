@@ -117,7 +117,7 @@ fn capacity_fits_the_granted_buffer_and_overflow_is_counted() {
     let (mut receiver, handle) = open("127.0.0.1:0", &options);
     assert_eq!(handle.receive_buffer, 100_000);
     let to = at(handle.local_address);
-    let capacity = receiver.port.traits.capacity;
+    let capacity = receiver.port.capabilities.capacity;
     (0..capacity).for_each(|number| sender.send(&to, &datagram(number, MAX_PACKET)));
     receiver.collect(capacity);
     assert_eq!(receiver.counters.get(Counter::UdpKernelDrops), 0);

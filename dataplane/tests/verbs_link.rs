@@ -94,7 +94,7 @@ fn datagrams_of_every_size_cross_while_the_rings_wrap() {
         assert_eq!(cable.collect(1), [datagram(len, len)]);
     }
     for len in [64, 600, MAX_PACKET].repeat(3) {
-        let lengths = vec![len; cable.receiver.port.traits.capacity];
+        let lengths = vec![len; cable.receiver.port.capabilities.capacity];
         let sent = cable.sender.burst(&cable.to, &lengths);
         assert_eq!(cable.collect(sent.len()), sent);
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use spinwire::{Peer, Worker};
 use spinwire_control::{Node, WorkerLink};
 use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role, Terms};
-use spinwire_dataplane::link::{Destination, Receiver, Transmitter};
+use spinwire_dataplane::link::Receiver;
 use spinwire_dataplane::transport::{Arrival, Connection, Network};
 use spinwire_dataplane::wire::{Kind, Packet, PairTerms, PartKey, PartRequest, Record};
 use spinwire_dataplane::worker::{Command, Route};
@@ -37,7 +37,7 @@ impl ByHand {
             panic!("no connection")
         };
         let port = parts.ports.remove(0);
-        let ports = vec![(port.transmitter, port.traits)];
+        let ports = vec![(port.transmitter, port.capabilities)];
         let mut network = Network::new(ports, parts.pool, 64, parts.clock, parts.counters);
         let mut this = Self {
             peer: worker.peer(&link.address()).unwrap(),
@@ -105,12 +105,9 @@ impl ByHand {
 
     /// Opens connection 1, to read from the worker.
     pub fn open(&mut self, worker: &mut Worker) -> ReliablePair {
-        let Some((Transmitter::Verbs(port), Destination::Verbs(to))) =
-            self.connection.rail(0, &self.network)
-        else {
-            panic!("not by verbs")
-        };
-        let pair = ReliablePair::new(port.way_to(to, self.connection.mtu()), Role::Reader).unwrap();
+        let (transmitter, to) = self.connection.rail(0, &self.network).unwrap();
+        let path = transmitter.path_to(to, self.connection.mtu()).expect("not by verbs");
+        let pair = ReliablePair::new(path, Role::Reader).unwrap();
         self.send(Kind::READ_OPEN, &introduction(1, pair.terms()));
         let theirs: PairTerms = self.expect(worker, Kind::READ_ACCEPT);
         let (queue_pair, first_packet) = (theirs.queue_pair.get(), theirs.first_packet.get());

@@ -3,6 +3,9 @@
 //! Shared memory loses nothing and carries records. The other links carry datagrams through a
 //! [`Port`], and may lose, repeat or reorder them.
 
+#[macro_use]
+mod registry;
+
 pub mod group;
 mod port;
 pub mod shm;
@@ -11,4 +14,6 @@ pub mod udp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
-pub use port::{Destination, LinkKind, Port, PortTraits, Receiver, Transmitter};
+pub use port::{Capabilities, Port};
+use port::{Receive, Transmit};
+pub use registry::{Destination, LinkKind, Receiver, Transmitter};

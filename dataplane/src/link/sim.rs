@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crossbeam_queue::{ArrayQueue, SegQueue};
 
-use super::{LinkKind, Port, PortTraits};
+use super::{Capabilities, LinkKind, Port, Receive, Transmit};
+use crate::base::{PacketId, Pool};
 
 /// Datagrams shown in one poll.
 const BATCH: usize = 32;
@@ -26,25 +27,27 @@ pub fn port(kind: LinkKind, capacity: usize) -> (Port, Arc<Cable>) {
     let port = Port {
         transmitter: super::Transmitter::Sim(Transmitter(cable.clone())),
         receiver: super::Receiver::Sim(Receiver(cable.clone())),
-        traits: PortTraits { kind, capacity },
+        capabilities: Capabilities { kind, capacity, polls_by_system_call: kind == LinkKind::Udp, reads_remote_memory: false },
     };
     (port, cable)
 }
 
 pub struct Transmitter(Arc<Cable>);
 
-impl Transmitter {
+impl Transmit for Transmitter {
+    type Destination = Destination;
+
     #[inline(never)]
-    pub(super) fn send(&mut self, to: &Destination, datagram: &[u8]) {
-        self.0.outgoing.push((*to, datagram.to_vec()));
+    fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
+        self.0.outgoing.push((*to, pool.bytes(packet)[..len].to_vec()));
     }
 }
 
 pub struct Receiver(Arc<Cable>);
 
-impl Receiver {
+impl Receive for Receiver {
     #[inline(never)]
-    pub(super) fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
         let datagrams = std::iter::from_fn(|| self.0.incoming.pop()).take(BATCH);
         datagrams.map(|datagram| deliver(&datagram)).count()
     }

@@ -9,7 +9,6 @@ use super::operation::State;
 use super::session::Path;
 use super::{Buffer, Messenger, Operation, Outcome, Rejected, SendError};
 use crate::base::{Failure, Peer};
-use crate::link::LinkKind;
 use crate::wire::{ChunkHeader, ClearToSend, Kind, RequestToSend, TagHeader};
 
 /// Active messages that may be on offer to one peer.
@@ -100,7 +99,7 @@ impl Messenger {
     ) -> Result<Operation, Rejected> {
         let Offer { kind, label, envelope, copied } = offer;
         self.wake(peer);
-        let is_in_reach = |path: &Path| !matches!(path, Path::Network(path) if path.link(&self.network) == LinkKind::Udp);
+        let is_in_reach = |path: &Path| !matches!(path, Path::Network(path) if !path.capabilities(&self.network).reads_remote_memory);
         let direct = self.limits.direct_copy
             && self.peers.session(peer).is_none_or(|session| is_in_reach(&session.path));
         let (len, address) = (buffer.len() as u64, if direct { buffer.address() } else { 0 });

@@ -17,16 +17,17 @@ const BATCH: usize = 32;
 /// The room that a datagram of `len` bytes takes in a subscriber's queue. A socket is charged for
 /// the driver's buffer, and a queue pair has one buffer for each.
 #[inline]
-pub fn charge(link: LinkKind, len: usize) -> u32 {
-    let len = if link == LinkKind::Udp { len } else { MAX_PACKET };
+pub fn charge(is_socket: bool, len: usize) -> u32 {
+    let len = if is_socket { len } else { MAX_PACKET };
     (2 * len as u32 + 512).max(2304)
 }
 
 pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> (Intake, Outlet) {
-    let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.port.traits.kind);
+    let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.port.capabilities.kind);
     let mtu = feeds.iter().map(|feed| feed.mtu).fold(MAX_PACKET, usize::min).max(SMALLEST_MTU);
-    let capacity = feeds.iter().map(|feed| feed.port.traits.capacity).min().unwrap_or(0);
-    let room = (capacity as u32).saturating_mul(charge(link, MAX_PACKET));
+    let capacity = feeds.iter().map(|feed| feed.port.capabilities.capacity).min().unwrap_or(0);
+    let is_socket = feeds.iter().any(|feed| feed.port.capabilities.polls_by_system_call);
+    let room = (capacity as u32).saturating_mul(charge(is_socket, MAX_PACKET));
     let halves = feeds.into_iter().map(|Feed { port, reach, membership, .. }| {
         let (to, listener) = match reach {
             Reach::Group(to) | Reach::Publisher(to) => (Some(to), None),
@@ -37,7 +38,7 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> (Int
     });
     let (sources, lanes) = halves.unzip();
     let intake = Intake { sources, buffer: vec![0; MAX_PACKET].into() };
-    (intake, Outlet { lanes, pool, key, link, mtu, room, counters })
+    (intake, Outlet { lanes, pool, key, link, is_socket, mtu, room, counters })
 }
 
 pub struct Intake {
@@ -90,6 +91,7 @@ pub struct Outlet {
     pool: Pool,
     key: Key,
     pub link: LinkKind,
+    pub is_socket: bool,
     pub mtu: usize,
     /// What the smallest of the ports can queue, in the terms of [`charge`].
     pub room: u32,

@@ -8,7 +8,7 @@ use super::rail::Rail;
 use super::tally::Tally;
 use super::{Network, NetworkRoute};
 use crate::base::{Blockage, Nanos, Peer};
-use crate::link::{Destination, LinkKind, Transmitter};
+use crate::link::{Capabilities, Destination, LinkKind, Transmitter};
 use crate::wire::{HEADER, Number, Sequence};
 
 /// A packet this small is not lost for its size.
@@ -157,7 +157,11 @@ impl Connection {
     }
 
     pub fn link(&self, network: &Network) -> LinkKind {
-        network.kinds[self.rails[self.best].port]
+        self.capabilities(network).kind
+    }
+
+    pub fn capabilities(&self, network: &Network) -> Capabilities {
+        network.capabilities[self.rails[self.best].port]
     }
 
     pub fn best_rail(&self) -> usize {

@@ -103,7 +103,7 @@ impl Dormant {
     }
 
     pub fn link(&self, network: &Network) -> LinkKind {
-        network.kinds[usize::from(self.rails()[0].port)]
+        network.capabilities[usize::from(self.rails()[0].port)].kind
     }
 
     /// As [`Connection::rail_states`].

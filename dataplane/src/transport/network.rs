@@ -5,7 +5,7 @@ use super::credit::CreditPool;
 use super::hold::Shelf;
 use super::queue::Table;
 use crate::base::{Clock, Counters, Flows, NEVER, Nanos, Peer, Pool};
-use crate::link::{LinkKind, PortTraits, Transmitter};
+use crate::link::{Capabilities, LinkKind, Transmitter};
 use crate::wire::MAX_RECORD;
 
 /// Buffers that data never takes, so that acknowledgements and repairs always find one.
@@ -16,7 +16,7 @@ const MODEST: u32 = 8;
 pub struct Network {
     // Declared before the pool, which they have registered, so that they are dropped first.
     pub(super) transmitters: Vec<Transmitter>,
-    pub(super) kinds: Vec<LinkKind>,
+    pub(super) capabilities: Vec<Capabilities>,
     pub(super) pool: Pool,
     pub(super) table: Table,
     /// Where a record is built before it is cut into packets.
@@ -49,17 +49,17 @@ pub struct Network {
 
 impl Network {
     pub fn new(
-        ports: Vec<(Transmitter, PortTraits)>,
+        ports: Vec<(Transmitter, Capabilities)>,
         pool: Pool,
         held_packets: usize,
         clock: Clock,
         counters: Counters,
     ) -> Self {
-        let room = ports.iter().map(|(_, traits)| traits.capacity.min(held_packets)).min();
+        let room = ports.iter().map(|(_, link)| link.capacity.min(held_packets)).min();
         Self {
             shelf: Shelf::new(if ports.is_empty() { 0 } else { held_packets }),
             credit: CreditPool::new(room.unwrap_or(0)),
-            kinds: ports.iter().map(|(_, traits)| traits.kind).collect(),
+            capabilities: ports.iter().map(|&(_, link)| link).collect(),
             transmitters: ports.into_iter().map(|(transmitter, _)| transmitter).collect(),
             table: Table::new(pool.capacity()),
             pool,

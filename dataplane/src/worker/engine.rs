@@ -39,7 +39,7 @@ impl Engine {
         let Parts { limits, clock, counters, ports, pool, mailbox, control } = parts;
         let halves = ports
             .into_iter()
-            .map(|port| ((port.transmitter, port.traits), (port.receiver, port.traits.kind)));
+            .map(|port| ((port.transmitter, port.capabilities), (port.receiver, port.capabilities)));
         let (transmitters, receivers) = halves.unzip();
         let network = Network::new(transmitters, pool, limits.held_packets, clock, counters);
         Self {

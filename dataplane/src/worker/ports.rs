@@ -5,14 +5,14 @@
 //! Otherwise the control thread watches it.
 
 use crate::base::{MILLISECOND, Nanos, Request};
-use crate::link::{LinkKind, Receiver};
+use crate::link::{Capabilities, Receiver};
 use crate::messaging::{Handler, Messenger};
 
 const SILENCE_TO_COOL: Nanos = 20 * MILLISECOND;
 
 struct Inbound {
     receiver: Receiver,
-    kind: LinkKind,
+    link: Capabilities,
     peers: usize,
     used_at: Nanos,
     /// Whether the control thread will ring for it.
@@ -21,7 +21,7 @@ struct Inbound {
 
 impl Inbound {
     fn is_a_burden(&self, has_rings: bool) -> bool {
-        self.peers == 0 || has_rings && self.kind == LinkKind::Udp
+        self.peers == 0 || has_rings && self.link.polls_by_system_call
     }
 }
 
@@ -32,9 +32,9 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(receivers: Vec<(Receiver, LinkKind)>) -> Self {
+    pub fn new(receivers: Vec<(Receiver, Capabilities)>) -> Self {
         let inbound =
-            |(receiver, kind)| Inbound { receiver, kind, peers: 0, used_at: 0, is_watched: false };
+            |(receiver, link)| Inbound { receiver, link, peers: 0, used_at: 0, is_watched: false };
         Self { all: receivers.into_iter().map(inbound).collect(), hot: 0 }
     }
 

@@ -13,6 +13,7 @@ use socket2::Socket;
 use super::Options;
 use super::sys::{self, Inbox};
 use crate::base::{Counter, Counters};
+use crate::link::Receive;
 
 /// Polls in a row that must each find a datagram for batches to start.
 const BUSY_POLLS: u32 = 4;
@@ -48,15 +49,6 @@ impl Receiver {
         })
     }
 
-    #[inline(always)]
-    pub(in crate::link) fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
-        let count = self.fetch();
-        for index in 0..count {
-            deliver(self.inbox.datagram(index));
-        }
-        count
-    }
-
     /// Takes what has arrived, and returns how many datagrams that is.
     #[inline(never)]
     fn fetch(&mut self) -> usize {
@@ -74,11 +66,6 @@ impl Receiver {
             self.start_batching();
         }
         1
-    }
-
-    /// The socket is readable whenever a datagram waits, so only the books are brought up to date.
-    pub(in crate::link) fn arm(&mut self) {
-        self.drops.count(&self.socket);
     }
 
     fn after_batch(&mut self, count: usize) {
@@ -114,6 +101,22 @@ impl Receiver {
                 self.start_batching();
             }
         }
+    }
+}
+
+impl Receive for Receiver {
+    #[inline(always)]
+    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+        let count = self.fetch();
+        for index in 0..count {
+            deliver(self.inbox.datagram(index));
+        }
+        count
+    }
+
+    /// The socket is readable whenever a datagram waits, so only the books are brought up to date.
+    fn arm(&mut self) {
+        self.drops.count(&self.socket);
     }
 }
 

@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 use super::shortcut::Shortcut;
 use super::{Receiver, Transmitter, sys};
 use crate::base::{Counters, MAX_PACKET, MemoryOptions};
-use crate::link::{self, LinkKind, Port, PortTraits};
+use crate::link::{self, Capabilities, LinkKind, Port};
 
 /// What the kernel charges a receive buffer for a full packet, at worst: the next power of two
 /// above the packet and its headers, and the bookkeeping.
@@ -88,7 +88,7 @@ pub fn open(
     let port = Port {
         transmitter: link::Transmitter::Udp(transmitter),
         receiver: link::Receiver::Udp(receiver),
-        traits: PortTraits { kind: LinkKind::Udp, capacity },
+        capabilities: Capabilities { kind: LinkKind::Udp, capacity, polls_by_system_call: true, reads_remote_memory: false },
     };
     Ok((port, Handle { socket, local_address, receive_buffer: chargeable / 2, send_buffer }))
 }

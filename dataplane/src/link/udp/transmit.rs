@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::shortcut::Shortcut;
 use super::sys::{self, MAX_PACKETS};
 use crate::base::{Counter, Counters, PacketId, Pool};
+use crate::link::Transmit;
 
 /// The most segments that every kernel with the offload takes in one send.
 const MAX_SEGMENTS: usize = 64;
@@ -70,19 +71,6 @@ impl Transmitter {
         Self { socket, shortcut, packets, runs, segmenting, counters }
     }
 
-    #[inline(never)]
-    pub(in crate::link) fn send(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
-        if !(self.runs.is_empty() && self.send_alone(to, &pool.bytes(packet)[..len]).is_settled()) {
-            self.send_behind_backlog(to, packet, len, pool);
-        }
-    }
-
     #[cold]
     fn send_behind_backlog(
         &mut self,
@@ -93,44 +81,6 @@ impl Transmitter {
     ) {
         self.queue(to, packet, len, pool);
         self.flush(pool);
-    }
-
-    #[inline(never)]
-    pub(in crate::link) fn queue(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
-        if self.packets.len() == MAX_PACKETS {
-            self.send_queued(pool);
-            if self.packets.len() == MAX_PACKETS {
-                return self.counters.bump(Counter::LinkSendErrors);
-            }
-        }
-        pool.retain(packet);
-        self.packets.push((packet, len));
-        match self.runs.last_mut() {
-            Some(run) if self.segmenting && run.takes(to, len) => {
-                run.packets += 1;
-                run.bytes += len;
-            }
-            _ => self.runs.push(Run { to: *to, segment: len, packets: 1, bytes: len }),
-        }
-    }
-
-    /// Returns whether a backlog is left.
-    #[inline]
-    pub(in crate::link) fn flush(&mut self, pool: &mut Pool) -> bool {
-        if !self.runs.is_empty() {
-            self.send_queued(pool);
-        }
-        !self.runs.is_empty()
-    }
-
-    pub(in crate::link) fn backlog(&self) -> usize {
-        self.packets.len()
     }
 
     fn send_queued(&mut self, pool: &mut Pool) {
@@ -214,6 +164,65 @@ impl Transmitter {
                 Outcome::Lost
             }
         }
+    }
+}
+
+impl Transmit for Transmitter {
+    type Destination = Destination;
+
+    #[inline(never)]
+    fn send(
+        &mut self,
+        to: &Destination,
+        packet: PacketId,
+        len: usize,
+        pool: &mut Pool,
+    ) {
+        if !(self.runs.is_empty() && self.send_alone(to, &pool.bytes(packet)[..len]).is_settled()) {
+            self.send_behind_backlog(to, packet, len, pool);
+        }
+    }
+
+    #[inline(never)]
+    fn queue(
+        &mut self,
+        to: &Destination,
+        packet: PacketId,
+        len: usize,
+        pool: &mut Pool,
+    ) {
+        if self.packets.len() == MAX_PACKETS {
+            self.send_queued(pool);
+            if self.packets.len() == MAX_PACKETS {
+                return self.counters.bump(Counter::LinkSendErrors);
+            }
+        }
+        pool.retain(packet);
+        self.packets.push((packet, len));
+        match self.runs.last_mut() {
+            Some(run) if self.segmenting && run.takes(to, len) => {
+                run.packets += 1;
+                run.bytes += len;
+            }
+            _ => self.runs.push(Run { to: *to, segment: len, packets: 1, bytes: len }),
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self, pool: &mut Pool) {
+        if !self.runs.is_empty() {
+            self.send_queued(pool);
+        }
+    }
+
+    #[inline]
+    fn reap(&mut self, pool: &mut Pool) -> bool {
+        self.flush(pool);
+        !self.runs.is_empty()
+    }
+
+    fn backlog(&self) -> usize {
+        self.packets.len()
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
     Transmitter,
 };
 use crate::base::{Counters, MemoryError, Pool, Region};
-use crate::link::{self, LinkKind, Port, PortTraits};
+use crate::link::{self, Capabilities, LinkKind, Port};
 
 /// One port of a device, shared by a node's workers. Its descriptor is readable while there are
 /// [`events`](Self::events).
@@ -144,7 +144,7 @@ impl Adapter {
         let port = Port {
             transmitter: link::Transmitter::Verbs(transmitter),
             receiver: link::Receiver::Verbs(receiver),
-            traits: PortTraits { kind: LinkKind::Verbs, capacity },
+            capabilities: Capabilities { kind: LinkKind::Verbs, capacity, polls_by_system_call: false, reads_remote_memory: true },
         };
         Ok((port, Handle { adapter: self.clone(), channel, queue_pair, mtu, has_huge_pages }))
     }

@@ -3,7 +3,7 @@
 //! The control thread [`survey`]s the host, [`select`]s ports, and opens an [`Adapter`] on each.
 //! An adapter gives every worker a port of its own, and turns a peer's [`Endpoint`] into a
 //! [`Destination`]. Only [`Transmitter`] and [`Receiver`] run on a polling core, and the READs
-//! of a [`ReliablePair`], which takes the [`Way`] of a destination.
+//! of a [`ReliablePair`], which takes the [`PathAttributes`] of a destination.
 
 mod adapter;
 mod address;
@@ -26,5 +26,5 @@ pub use gid::{Gid, GidChoice};
 pub use options::Options;
 pub use receive::Receiver;
 pub use survey::{PortInfo, Selection, select, survey};
-pub use sys::{Pinned, ReliablePair, RemoteKey, Role, Terms, Way};
+pub use sys::{Pinned, ReliablePair, RemoteKey, Role, Terms, PathAttributes};
 pub use transmit::{Destination, Transmitter};

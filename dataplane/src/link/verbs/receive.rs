@@ -6,6 +6,7 @@ use super::error::CallError;
 use super::recovery::{Alarm, Conditions, Health, Keeper, Repair};
 use super::sys::ReceiveQueue;
 use crate::base::{Counter, Counters};
+use crate::link::Receive;
 
 pub struct Receiver {
     pub(super) queue: ReceiveQueue,
@@ -23,31 +24,6 @@ impl Receiver {
         let keeper = Keeper::start(queue.pair(), conditions)?;
         queue.post_all()?;
         Ok(Self { queue, keeper, alarm: Alarm::new(conditions), counters })
-    }
-
-    #[inline(always)]
-    pub(in crate::link) fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
-        let Some(batch) = self.queue.poll() else {
-            self.recover_if_needed();
-            return 0;
-        };
-        let count = batch.len();
-        for completion in batch {
-            match completion.datagram() {
-                Some(datagram) => deliver(datagram),
-                None => self.keeper.report(Health::Suspect),
-            }
-        }
-        if self.queue.has_spent_group() {
-            self.repost();
-        }
-        count
-    }
-
-    pub(in crate::link) fn arm(&mut self) {
-        // A failed queue pair would never wake anyone.
-        self.recover_if_needed();
-        self.queue.arm();
     }
 
     #[inline(never)]
@@ -73,5 +49,32 @@ impl Receiver {
                 self.keeper.report(Health::Bad);
             }
         }
+    }
+}
+
+impl Receive for Receiver {
+    #[inline(always)]
+    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+        let Some(batch) = self.queue.poll() else {
+            self.recover_if_needed();
+            return 0;
+        };
+        let count = batch.len();
+        for completion in batch {
+            match completion.datagram() {
+                Some(datagram) => deliver(datagram),
+                None => self.keeper.report(Health::Suspect),
+            }
+        }
+        if self.queue.has_spent_group() {
+            self.repost();
+        }
+        count
+    }
+
+    fn arm(&mut self) {
+        // A failed queue pair would never wake anyone.
+        self.recover_if_needed();
+        self.queue.arm();
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::error::CallError;
 use super::lane::Lane;
 use super::recovery::{Alarm, Conditions};
-use super::sys::{AddressHandle, Domain, Registration, SendQueue, Target, Way};
+use super::sys::{AddressHandle, Domain, Registration, SendQueue, Target, PathAttributes};
 use super::{Endpoint, Options};
 use crate::base::{Counters, PacketId, Pool};
+use crate::link::{self, Transmit};
 
 /// Polls after the last send until its queue is looked at. Only that shows whether an unsignalled
 /// send has failed, and put off like this it is paid for in idle time.
@@ -79,13 +80,30 @@ impl Transmitter {
         })
     }
 
-    /// The path that datagrams take to `to`, for a reliable connection to take as well.
-    pub fn way_to(&self, to: &Destination, mtu: usize) -> Way {
-        Way::new(&to.target, self.alarm.pkey_index(), mtu)
+    #[inline(never)]
+    fn flush_lanes(&mut self, pool: &mut Pool) {
+        self.polls_until_look = 1;
+        self.lanes.iter_mut().for_each(|lane| lane.flush(pool));
     }
 
+    #[inline(never)]
+    fn look(&mut self, pool: &mut Pool) -> bool {
+        let disturbed = self.alarm.silence();
+        self.redirections = self.alarm.redirections();
+        let mut is_busy = false;
+        for lane in &mut self.lanes {
+            is_busy |= lane.look(disturbed, pool);
+        }
+        self.polls_until_look = is_busy.into();
+        is_busy
+    }
+}
+
+impl Transmit for Transmitter {
+    type Destination = Destination;
+
     #[inline]
-    pub(in crate::link) fn send(
+    fn send(
         &mut self,
         to: &Destination,
         packet: PacketId,
@@ -97,7 +115,7 @@ impl Transmitter {
     }
 
     #[inline]
-    pub(in crate::link) fn queue(
+    fn queue(
         &mut self,
         to: &Destination,
         packet: PacketId,
@@ -114,20 +132,14 @@ impl Transmitter {
     }
 
     #[inline]
-    pub(in crate::link) fn flush(&mut self, pool: &mut Pool) {
+    fn flush(&mut self, pool: &mut Pool) {
         if std::mem::take(&mut self.queued) > 1 {
             self.flush_lanes(pool);
         }
     }
 
-    #[inline(never)]
-    fn flush_lanes(&mut self, pool: &mut Pool) {
-        self.polls_until_look = 1;
-        self.lanes.iter_mut().for_each(|lane| lane.flush(pool));
-    }
-
     #[inline]
-    pub(in crate::link) fn reap(&mut self, pool: &mut Pool) -> bool {
+    fn reap(&mut self, pool: &mut Pool) -> bool {
         match self.polls_until_look {
             2.. => {
                 self.polls_until_look -= 1;
@@ -138,19 +150,19 @@ impl Transmitter {
         }
     }
 
-    pub(in crate::link) fn backlog(&self) -> usize {
-        self.lanes.iter().map(Lane::backlog).sum()
+    fn reap_now(&mut self, pool: &mut Pool) {
+        self.look(pool);
     }
 
-    #[inline(never)]
-    pub(in crate::link) fn look(&mut self, pool: &mut Pool) -> bool {
-        let disturbed = self.alarm.silence();
-        self.redirections = self.alarm.redirections();
-        let mut is_busy = false;
-        for lane in &mut self.lanes {
-            is_busy |= lane.look(disturbed, pool);
-        }
-        self.polls_until_look = is_busy.into();
-        is_busy
+    fn backlog(&self) -> usize {
+        self.lanes.iter().map(Lane::backlog).sum()
+    }
+}
+
+impl link::Transmitter {
+    /// The path that datagrams take to `to`, if this link can read remote memory along it.
+    pub fn path_to(&self, to: &link::Destination, mtu: usize) -> Option<PathAttributes> {
+        let (Self::Verbs(link), link::Destination::Verbs(to)) = (self, to) else { return None };
+        Some(PathAttributes::new(&to.target, link.alarm.pkey_index(), mtu))
     }
 }

@@ -20,8 +20,7 @@ pub use self::reader::Reading;
 use super::Messenger;
 use super::session::Path;
 use crate::base::{MILLISECOND, Nanos, Peer};
-use crate::link::verbs::{ReliablePair, Role, Way};
-use crate::link::{Destination, LinkKind, Transmitter};
+use crate::link::verbs::{ReliablePair, Role, PathAttributes};
 use crate::transport::{Connection, Network};
 use crate::wire::{Kind, PairEnd, PairTerms, PartKey, PartRequest, Record, RecordHeader};
 
@@ -83,7 +82,7 @@ impl Reads {
     /// Starts to read a message if the connection is ready, and otherwise asks for one.
     pub fn begin(&mut self, connection: &Connection, network: &Network) -> Option<Reading> {
         // A READ would take one rail, and notice its loss late. Chunks are striped over all.
-        if connection.link(network) != LinkKind::Verbs || connection.rail_states().len() > 1 {
+        if !connection.capabilities(network).reads_remote_memory || connection.rail_states().len() > 1 {
             return None;
         }
         let pairs = self.0.get_or_insert_default();
@@ -155,14 +154,10 @@ impl Messenger {
     }
 
     /// The path of one of the peer's rails, if it is a verbs rail.
-    fn way(&mut self, peer: Peer, rail: u8) -> Option<Way> {
+    fn way(&mut self, peer: Peer, rail: u8) -> Option<PathAttributes> {
         let connection = self.peers.connection(peer)?;
-        match connection.rail(rail.into(), &self.network)? {
-            (Transmitter::Verbs(port), Destination::Verbs(to)) => {
-                Some(port.way_to(to, connection.mtu()))
-            }
-            _ => None,
-        }
+        let (transmitter, to) = connection.rail(rail.into(), &self.network)?;
+        transmitter.path_to(to, connection.mtu())
     }
 
     /// Moves the peer's connections on by one bounded step.

@@ -67,7 +67,7 @@ impl Publication {
             let Some(len) = self.send_range(Kind::DATA, range.clone(), None) else { break };
             self.flight.sent = range.end;
             if self.waits() {
-                let charge = charge(self.outlet.link, len);
+                let charge = charge(self.outlet.is_socket, len);
                 self.flight.datagrams.push_back((range.end, charge));
                 self.flight.charged += charge;
             }

@@ -131,7 +131,7 @@ impl Reporting {
 
     #[inline]
     pub fn on_data(&mut self, outlet: &Outlet, len: usize) {
-        self.freed = self.freed.saturating_add(charge(outlet.link, len));
+        self.freed = self.freed.saturating_add(charge(outlet.is_socket, len));
     }
 }
 

@@ -19,14 +19,14 @@ const RETRIES: u8 = 7;
 const NUMBER_MASK: u32 = 0xff_ffff;
 
 /// The path that a rail's datagrams take.
-pub struct Way {
+pub struct PathAttributes {
     domain: Arc<Domain>,
     attributes: ibv_ah_attr,
     pkey_index: u16,
     mtu: usize,
 }
 
-impl Way {
+impl PathAttributes {
     /// Both ends must give the same `mtu`.
     pub(in crate::link::verbs) fn new(target: &Target, pkey_index: u16, mtu: usize) -> Self {
         let (domain, attributes) =
@@ -93,7 +93,7 @@ pub struct ReliablePair {
     raw: Owned<ibv_qp>,
     completions: Owned<ibv_cq>,
     protection: Arc<Protection>,
-    way: Way,
+    path: PathAttributes,
     terms: Terms,
     is_connected: bool,
 }
@@ -102,9 +102,9 @@ impl ReliablePair {
     /// The most READs that may be posted at a time.
     pub const DEPTH: usize = 8;
 
-    pub fn new(way: Way, role: Role) -> Result<Self, CallError> {
-        let (library, context) = (way.domain.library(), way.domain.device().context.raw());
-        let (port_number, null) = (way.attributes.port_num, ptr::null_mut());
+    pub fn new(path: PathAttributes, role: Role) -> Result<Self, CallError> {
+        let (library, context) = (path.domain.library(), path.domain.device().context.raw());
+        let (port_number, null) = (path.attributes.port_num, ptr::null_mut());
         // SAFETY: the context is open, and all zeros are valid values for the calls to fill in.
         let (device, port) = unsafe {
             let (mut device, mut port): (ibv_device_attr, ibv_port_attr) = mem::zeroed();
@@ -148,11 +148,11 @@ impl ReliablePair {
             depth: depth.clamp(1, Self::DEPTH as c_int) as u8,
             longest: port.max_msg_sz,
         };
-        let protection = Arc::new(Protection { raw: protection, _device: way.domain.clone() });
-        let pair = Self { raw, completions, protection, way, terms, is_connected: false };
+        let protection = Arc::new(Protection { raw: protection, _device: path.domain.clone() });
+        let pair = Self { raw, completions, protection, path, terms, is_connected: false };
         let given = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, given, |attributes| {
-            (attributes.port_num, attributes.pkey_index) = (port_number, pair.way.pkey_index);
+            (attributes.port_num, attributes.pkey_index) = (port_number, pair.path.pkey_index);
             if role == Role::Lender {
                 attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
             }
@@ -171,9 +171,9 @@ impl ReliablePair {
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
         self.enter(ibv_qp_state::IBV_QPS_RTR, to_receive, |attributes| {
-            attributes.ah_attr = self.way.attributes;
+            attributes.ah_attr = self.path.attributes;
             // 1 stands for 256 bytes, and 5 for 4096.
-            attributes.path_mtu = self.way.mtu.clamp(256, 4096).ilog2() - 7;
+            attributes.path_mtu = self.path.mtu.clamp(256, 4096).ilog2() - 7;
             (attributes.dest_qp_num, attributes.rq_psn) = (theirs.queue_pair, theirs.first_packet);
             attributes.max_dest_rd_atomic = self.terms.depth;
         })?;
@@ -197,7 +197,7 @@ impl ReliablePair {
         given: Mask,
         fill: impl FnOnce(&mut ibv_qp_attr),
     ) -> Result<(), CallError> {
-        super::queue_pair::enter(self.way.domain.library(), &self.raw, state, given, fill)
+        super::queue_pair::enter(self.path.domain.library(), &self.raw, state, given, fill)
     }
 
     /// Once connected, the limits are the lesser of the two ends'.
@@ -220,7 +220,7 @@ impl ReliablePair {
     }
 
     fn pin(&self, at: *mut u8, len: usize, access: ibv_access_flags) -> Result<Pinned, CallError> {
-        let (library, protection) = (self.way.domain.library(), self.protection.clone());
+        let (library, protection) = (self.path.domain.library(), self.protection.clone());
         // SAFETY: the range is mapped, and the kernel pins its pages until they are deregistered.
         let raw = unsafe {
             let raw = (library.ibv_reg_mr)(protection.raw.raw(), at.cast(), len, access.0 as c_int);
