@@ -54,10 +54,10 @@ fn every_path() -> [Settings; 3] {
 
 /// A stretch of 200 rounds of every size must pass without a call. Queues first grow to their
 /// working size, which on a busy machine may take a few stretches.
-fn settles(mut round: impl FnMut(&mut Pair, usize)) {
-    for (path, settings) in every_path().into_iter().enumerate() {
+fn settles(paths: &[Settings], mut round: impl FnMut(&mut Pair, usize)) {
+    for (path, settings) in paths.iter().enumerate() {
         let at_start = CALLS.get();
-        let mut pair = Pair::new(settings);
+        let mut pair = Pair::new(settings.clone());
         assert!(CALLS.get() > at_start, "the allocator counts");
         let mut calls = [u64::MAX; 5];
         let is_steady = calls.iter_mut().any(|calls| {
@@ -70,9 +70,8 @@ fn settles(mut round: impl FnMut(&mut Pair, usize)) {
     }
 }
 
-#[test]
-fn active_messages_and_replies_allocate_nothing() {
-    settles(|Pair { near, far, to_far, .. }, len| {
+fn active(paths: &[Settings]) {
+    settles(paths, |Pair { near, far, to_far, .. }, len| {
         assert!(accepted(near.send(*to_far, 0, &DATA[..len])));
         let mut replied = None;
         until(|| {
@@ -85,10 +84,10 @@ fn active_messages_and_replies_allocate_nothing() {
     });
 }
 
-fn tagged(is_expected: bool) {
+fn tagged(paths: &[Settings], is_expected: bool) {
     let mut buffers = Some((DATA.to_vec(), DATA.to_vec()));
     let mut tag = 0;
-    settles(|pair, len| {
+    settles(paths, |pair, len| {
         let (mut load, mut room) = buffers.take().unwrap();
         load.resize(len, 0);
         tag += 1;
@@ -112,13 +111,27 @@ fn tagged(is_expected: bool) {
 }
 
 #[test]
+fn active_messages_and_replies_allocate_nothing() {
+    active(&every_path());
+}
+
+#[test]
 fn tagged_messages_that_are_expected_allocate_nothing() {
-    tagged(true);
+    tagged(&every_path(), true);
 }
 
 #[test]
 fn tagged_messages_that_are_unexpected_allocate_nothing() {
-    tagged(false);
+    tagged(&every_path(), false);
+}
+
+#[test]
+#[ignore = "needs the software adapter; use tests/lab/run"]
+fn messages_over_verbs_allocate_nothing() {
+    let verbs = [settings("verbs").service_level(0)];
+    active(&verbs);
+    tagged(&verbs, true);
+    tagged(&verbs, false);
 }
 
 #[test]

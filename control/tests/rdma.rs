@@ -28,7 +28,10 @@ fn refused(settings: Settings, words: &[&str]) {
 fn outcome(settings: Settings) -> (Vec<LinkKind>, Vec<String>) {
     let worker = StandIn::start(settings);
     let _second = StandIn::on(worker.node());
-    (worker.parts.ports.iter().map(|port| port.capabilities.kind).collect(), worker.node().notices())
+    (
+        worker.parts.ports.iter().map(|port| port.capabilities.kind).collect(),
+        worker.node().notices(),
+    )
 }
 
 #[track_caller]

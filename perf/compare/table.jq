@@ -9,6 +9,7 @@ def scaled($units): if . >= 999.5 and ($units | length) > 1 then . / 1000 | scal
 def shown($work):
   if $work | test(":rate:") then scaled(["/s", "k/s", "M/s"])
   elif $work | test(":bandwidth:") then scaled(["B/s", "kB/s", "MB/s", "GB/s"])
+  elif $work | test("^instructions:") then tostring
   else scaled(["ns", "µs", "ms"]) end;
 
 # The same bounds as `spinwire perf` has.
@@ -21,7 +22,7 @@ def verdict($target):
 
 def called: {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
-  tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs"}[.] // .;
+  tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX"}[.] // .;
 
 def aligned:
   (transpose | map(map(length) | max)) as $widths

@@ -1,108 +1,151 @@
-//! The ping-pong of eight bytes whose instructions `run` counts: `instructions LINK am|tag MESSAGES`.
+//! The traffic whose instructions `run` counts: `instructions LINK am|tag|duplex MESSAGES`.
 //!
-//! Under callgrind every timer would fire at every poll. So the workers are built as the public
-//! crate builds them, but on a clock that moves a microsecond a message.
+//! Callgrind slows the program so much that every timer would fire at every poll. So the workers'
+//! clock moves a microsecond a turn, and `stage.c` stops the control threads' clock.
+#![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_char, c_void};
 use std::hint::black_box;
 use std::net::Ipv4Addr;
+use std::process::exit;
 use std::time::Duration;
 
-use spinwire::{Envelope, LinkKind, Peer, Selector, Settings};
-use spinwire_control::{Node, WorkerLink};
-use spinwire_dataplane::base::Clock;
-use spinwire_dataplane::worker::Driver;
+use spinwire::{LinkKind, Node, Peer, Selector, Settings, Worker};
+use spinwire_dataplane::base::spinwire_advance_clock;
 
-const WARM_UP: usize = 256;
 const MESSAGE: [u8; 8] = [7; 8];
+const IN_FLIGHT: usize = 16;
+/// As in `stage.h`.
+const CONNECTING_TURNS: usize = 64;
+const WARM_UP_TURNS: usize = 512;
+const LATE: i32 = 75;
 
 struct End {
-    driver: Driver,
-    link: WorkerLink,
+    worker: Worker,
     peer: Peer,
     room: Vec<u8>,
 }
 
+/// Callgrind counts only inside these.
 impl End {
-    fn new(link: LinkKind, clock: &Clock) -> Self {
-        let settings = Settings::default().link(link).bind(Ipv4Addr::LOCALHOST);
-        let node = Node::start(settings.peer_timeout(Duration::from_secs(3600))).unwrap();
-        let (mut parts, link) = node.attach().unwrap();
-        parts.clock = clock.clone();
-        let driver = Driver::new(parts).unwrap().0;
-        Self { driver, link, peer: Peer::from_bits(0), room: MESSAGE.into() }
-    }
-
-    fn meet(&mut self, other: &Self) {
-        self.peer = self.link.peer(&other.link.address()).unwrap();
-        self.driver.messenger(|messenger| messenger.know(self.peer));
+    #[inline(never)]
+    fn counted_send_active(&mut self) {
+        self.worker.send(self.peer, 0, black_box(&MESSAGE)).unwrap();
     }
 
     #[inline(never)]
-    fn send_active(&mut self) {
-        let peer = self.peer;
-        self.driver.send(|sender| sender.send(peer, 0, black_box(&MESSAGE))).unwrap();
-    }
-
-    #[inline(never)]
-    fn receive_active(&mut self) -> bool {
-        let mut arrived = false;
-        self.driver.poll_with(|_, message| arrived = message.data() == MESSAGE);
+    fn counted_receive_active(&mut self) -> usize {
+        let mut arrived = 0;
+        self.worker.poll_with(|_, message| arrived += usize::from(message.data() == MESSAGE));
         arrived
     }
 
     #[inline(never)]
-    fn send_tagged(&mut self) {
-        let (peer, envelope) = (self.peer, Envelope::new(1));
-        self.driver.send(|sender| sender.send_tagged(peer, envelope, black_box(&MESSAGE))).unwrap();
+    fn counted_send_tagged(&mut self) {
+        self.worker.send_tagged(self.peer, 1, black_box(&MESSAGE)).unwrap();
     }
 
     /// Each receive is posted when the last has ended.
     #[inline(never)]
-    fn receive_tagged(&mut self) -> bool {
+    fn counted_receive_tagged(&mut self) -> usize {
         if !self.room.is_empty() {
-            let (selector, room) =
-                (Selector::new(1).source(self.peer), std::mem::take(&mut self.room));
-            self.driver.post(room.into(), |it, room| it.post_receive(selector, room)).unwrap();
+            let room = std::mem::take(&mut self.room);
+            self.worker.post_receive(Selector::new(1).source(self.peer), room).unwrap();
         }
-        self.driver.poll();
-        self.driver.completion(None).map(|completion| self.room = completion.buffer).is_some()
+        self.worker.poll();
+        self.worker
+            .next_completion()
+            .map(|completion| self.room = completion.buffer)
+            .is_some()
+            .into()
     }
 }
 
-/// Callgrind counts only inside this function.
-#[inline(never)]
-fn counted(from: &mut End, to: &mut End, send: fn(&mut End), receive: fn(&mut End) -> bool) {
-    send(from);
-    assert!(receive(to), "the message should have been there at the first poll");
+/// Returns how many are still missing at the first poll that brings none.
+fn receive_all(end: &mut End, receive: fn(&mut End) -> usize, mut count: usize) -> usize {
+    while count > 0
+        && let arrived @ 1.. = receive(end)
+    {
+        count -= arrived;
+    }
+    count
+}
+
+fn staged(name: &CStr) -> extern "C" fn() {
+    unsafe extern "C" {
+        fn dlsym(library: *mut c_void, name: *const c_char) -> Option<extern "C" fn()>;
+    }
+    // SAFETY: null stands for every library, and the functions of `stage.h` have this type.
+    unsafe { dlsym(std::ptr::null_mut(), name.as_ptr()) }.expect("use perf/instructions/run")
+}
+
+fn connected(link: LinkKind) -> [End; 2] {
+    let settings = Settings::default().link(link).bind(Ipv4Addr::LOCALHOST).service_level(0);
+    let settings = settings.peer_timeout(Duration::from_secs(3600));
+    let workers = [(); 2].map(|()| Node::start(settings.clone()).unwrap().worker().unwrap());
+    let mut addresses = workers.each_ref().map(Worker::address).into_iter().rev();
+    workers.map(|mut worker| {
+        let peer = worker.peer(&addresses.next().unwrap()).unwrap();
+        End { worker, peer, room: MESSAGE.into() }
+    })
 }
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [link, api, messages] = &arguments[..] else { panic!("use perf/instructions/run") };
-    let links = [LinkKind::Shm, LinkKind::Udp, LinkKind::Verbs];
-    let link = links.into_iter().find(|kind| kind.to_string() == *link).unwrap();
-    let send = if api == "tag" { End::send_tagged } else { End::send_active };
-    let receive = if api == "tag" { End::receive_tagged } else { End::receive_active };
+    let link = match link.as_str() {
+        "shm" => LinkKind::Shm,
+        "udp" => LinkKind::Udp,
+        "verbs" | "mlx5" => LinkKind::Verbs,
+        _ => panic!("there is no link {link}"),
+    };
+    let send = if api == "tag" { End::counted_send_tagged } else { End::counted_send_active };
+    let receive =
+        if api == "tag" { End::counted_receive_tagged } else { End::counted_receive_active };
+    let (send, receive) = black_box((send, receive));
+    let (forth, back) = if api == "duplex" { (IN_FLIGHT, IN_FLIGHT) } else { (1, 0) };
+    let [stop_clock, step_adapter, start_counting] =
+        [c"stage_stop_clock", c"stage_step_adapter", c"stage_start_counting"].map(staged);
 
-    let (clock, hands) = Clock::simulated();
-    let (mut from, mut to) = (&mut End::new(link, &clock), &mut End::new(link, &clock));
-    from.meet(to);
-    to.meet(from);
-    for _ in 0..WARM_UP {
-        send(from);
-        while !receive(to) {
-            hands.increment(1000);
-            // As the control thread would, so that upkeep starts the polling of the port.
-            to.driver.doorbell().ring_for_mail();
-            from.driver.poll_transport();
+    spinwire_advance_clock(1);
+    let [from, to] = &mut connected(link);
+    let (mut from, mut to) = (from, to);
+    let first_counted = CONNECTING_TURNS + WARM_UP_TURNS;
+    for turn in 0..first_counted + messages.parse::<usize>().unwrap() / (forth + back) {
+        match turn {
+            CONNECTING_TURNS => stop_clock(),
+            _ if turn == first_counted => start_counting(),
+            _ => {}
+        }
+        // One message at a time, until both ends have credit for more.
+        let (forth, back) = if turn < CONNECTING_TURNS { (1, 0) } else { (forth, back) };
+        spinwire_advance_clock(1000);
+        (0..forth).for_each(|_| send(from));
+        (0..back).for_each(|_| send(to));
+        let mut missing = [forth, back];
+        loop {
+            step_adapter();
+            if turn < CONNECTING_TURNS {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            for (end, missing) in [&mut *to, &mut *from].into_iter().zip(&mut missing) {
+                if *missing > 0 {
+                    *missing = receive_all(end, receive, *missing);
+                }
+            }
+            if missing == [0, 0] {
+                break;
+            } else if turn >= first_counted {
+                exit(LATE);
+            }
+            spinwire_advance_clock(1000);
+            if missing[1] == 0 {
+                from.worker.poll();
+            }
         }
         (from, to) = (to, from);
     }
-    for _ in 0..messages.parse().unwrap() {
-        hands.increment(1000);
-        counted(from, to, send, receive);
-        (from, to) = (to, from);
-    }
-    // The clock stands still, so nothing may wait for it.
-    std::process::exit(0);
+    assert_eq!(from.worker.link(from.peer), Some(link));
+    // The clocks stand still, so nothing may wait for them.
+    exit(0);
 }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use spinwire::{Peer, Worker};
 use spinwire_control::{Node, WorkerLink};
-use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role, Terms};
 use spinwire_dataplane::link::Receiver;
+use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role, Terms};
 use spinwire_dataplane::transport::{Arrival, Connection, Network};
 use spinwire_dataplane::wire::{Kind, Packet, PairTerms, PartKey, PartRequest, Record};
 use spinwire_dataplane::worker::{Command, Route};

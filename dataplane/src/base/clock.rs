@@ -16,6 +16,10 @@ pub struct Clock {
 
 impl Clock {
     pub fn monotonic() -> Self {
+        #[cfg(feature = "simulated-clock")]
+        if let Some((clock, _)) = SIMULATED.get() {
+            return clock.clone();
+        }
         Self::starting_now(quanta::Clock::new())
     }
 
@@ -33,4 +37,16 @@ impl Clock {
     pub fn now(&self) -> Nanos {
         self.source.delta_as_nanos(self.start, self.source.raw())
     }
+}
+
+#[cfg(feature = "simulated-clock")]
+static SIMULATED: std::sync::OnceLock<(Clock, std::sync::Arc<quanta::Mock>)> =
+    std::sync::OnceLock::new();
+
+/// Nodes that start after the first call have a clock that only these calls move.
+#[cfg(feature = "simulated-clock")]
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_advance_clock(by: Nanos) {
+    SIMULATED.get_or_init(Clock::simulated).1.increment(by);
 }

@@ -16,6 +16,8 @@ mod request;
 mod table;
 mod vitals;
 
+#[cfg(feature = "simulated-clock")]
+pub use clock::spinwire_advance_clock;
 pub use clock::{Clock, MICROSECOND, MILLISECOND, NEVER, Nanos};
 pub use counters::{Counter, Counters};
 pub use failure::{Cause, Failure, new_failure};

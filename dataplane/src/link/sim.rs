@@ -27,7 +27,12 @@ pub fn port(kind: LinkKind, capacity: usize) -> (Port, Arc<Cable>) {
     let port = Port {
         transmitter: super::Transmitter::Sim(Transmitter(cable.clone())),
         receiver: super::Receiver::Sim(Receiver(cable.clone())),
-        capabilities: Capabilities { kind, capacity, polls_by_system_call: kind == LinkKind::Udp, reads_remote_memory: false },
+        capabilities: Capabilities {
+            kind,
+            capacity,
+            polls_by_system_call: kind == LinkKind::Udp,
+            reads_remote_memory: false,
+        },
     };
     (port, cable)
 }

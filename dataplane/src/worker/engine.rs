@@ -37,9 +37,9 @@ pub struct Engine {
 impl Engine {
     pub fn new(parts: Parts) -> Self {
         let Parts { limits, clock, counters, ports, pool, mailbox, control } = parts;
-        let halves = ports
-            .into_iter()
-            .map(|port| ((port.transmitter, port.capabilities), (port.receiver, port.capabilities)));
+        let halves = ports.into_iter().map(|port| {
+            ((port.transmitter, port.capabilities), (port.receiver, port.capabilities))
+        });
         let (transmitters, receivers) = halves.unzip();
         let network = Network::new(transmitters, pool, limits.held_packets, clock, counters);
         Self {

@@ -88,7 +88,12 @@ pub fn open(
     let port = Port {
         transmitter: link::Transmitter::Udp(transmitter),
         receiver: link::Receiver::Udp(receiver),
-        capabilities: Capabilities { kind: LinkKind::Udp, capacity, polls_by_system_call: true, reads_remote_memory: false },
+        capabilities: Capabilities {
+            kind: LinkKind::Udp,
+            capacity,
+            polls_by_system_call: true,
+            reads_remote_memory: false,
+        },
     };
     Ok((port, Handle { socket, local_address, receive_buffer: chargeable / 2, send_buffer }))
 }

@@ -171,26 +171,14 @@ impl Transmit for Transmitter {
     type Destination = Destination;
 
     #[inline(never)]
-    fn send(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
+    fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         if !(self.runs.is_empty() && self.send_alone(to, &pool.bytes(packet)[..len]).is_settled()) {
             self.send_behind_backlog(to, packet, len, pool);
         }
     }
 
     #[inline(never)]
-    fn queue(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
+    fn queue(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         if self.packets.len() == MAX_PACKETS {
             self.send_queued(pool);
             if self.packets.len() == MAX_PACKETS {

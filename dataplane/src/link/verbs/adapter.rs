@@ -144,7 +144,12 @@ impl Adapter {
         let port = Port {
             transmitter: link::Transmitter::Verbs(transmitter),
             receiver: link::Receiver::Verbs(receiver),
-            capabilities: Capabilities { kind: LinkKind::Verbs, capacity, polls_by_system_call: false, reads_remote_memory: true },
+            capabilities: Capabilities {
+                kind: LinkKind::Verbs,
+                capacity,
+                polls_by_system_call: false,
+                reads_remote_memory: true,
+            },
         };
         Ok((port, Handle { adapter: self.clone(), channel, queue_pair, mtu, has_huge_pages }))
     }

@@ -26,5 +26,5 @@ pub use gid::{Gid, GidChoice};
 pub use options::Options;
 pub use receive::Receiver;
 pub use survey::{PortInfo, Selection, select, survey};
-pub use sys::{Pinned, ReliablePair, RemoteKey, Role, Terms, PathAttributes};
+pub use sys::{PathAttributes, Pinned, ReliablePair, RemoteKey, Role, Terms};
 pub use transmit::{Destination, Transmitter};

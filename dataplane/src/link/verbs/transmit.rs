@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::error::CallError;
 use super::lane::Lane;
 use super::recovery::{Alarm, Conditions};
-use super::sys::{AddressHandle, Domain, Registration, SendQueue, Target, PathAttributes};
+use super::sys::{AddressHandle, Domain, PathAttributes, Registration, SendQueue, Target};
 use super::{Endpoint, Options};
 use crate::base::{Counters, PacketId, Pool};
 use crate::link::{self, Transmit};
@@ -103,25 +103,13 @@ impl Transmit for Transmitter {
     type Destination = Destination;
 
     #[inline]
-    fn send(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
+    fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         self.polls_until_look = POLLS_UNTIL_LOOK;
         self.lanes[to.lane as usize].send(to.target(self.redirections), packet, len, pool);
     }
 
     #[inline]
-    fn queue(
-        &mut self,
-        to: &Destination,
-        packet: PacketId,
-        len: usize,
-        pool: &mut Pool,
-    ) {
+    fn queue(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         self.queued += 1;
         // Most bursts are of one packet, and the first of any other gains by leaving at once.
         if self.queued == 1 {

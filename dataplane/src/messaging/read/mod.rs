@@ -20,7 +20,7 @@ pub use self::reader::Reading;
 use super::Messenger;
 use super::session::Path;
 use crate::base::{MILLISECOND, Nanos, Peer};
-use crate::link::verbs::{ReliablePair, Role, PathAttributes};
+use crate::link::verbs::{PathAttributes, ReliablePair, Role};
 use crate::transport::{Connection, Network};
 use crate::wire::{Kind, PairEnd, PairTerms, PartKey, PartRequest, Record, RecordHeader};
 
@@ -82,7 +82,9 @@ impl Reads {
     /// Starts to read a message if the connection is ready, and otherwise asks for one.
     pub fn begin(&mut self, connection: &Connection, network: &Network) -> Option<Reading> {
         // A READ would take one rail, and notice its loss late. Chunks are striped over all.
-        if !connection.capabilities(network).reads_remote_memory || connection.rail_states().len() > 1 {
+        if !connection.capabilities(network).reads_remote_memory
+            || connection.rail_states().len() > 1
+        {
             return None;
         }
         let pairs = self.0.get_or_insert_default();

@@ -15,5 +15,5 @@ pub use device::{AsyncEvent, Device};
 pub use objects::{AddressHandle, Channel, Domain, Registration};
 pub use queue_pair::{QueuePair, State};
 pub use receive_queue::ReceiveQueue;
-pub use reliable::{Pinned, ReliablePair, RemoteKey, Role, Terms, PathAttributes};
+pub use reliable::{PathAttributes, Pinned, ReliablePair, RemoteKey, Role, Terms};
 pub use send_queue::{Outgoing, SendQueue, Target};
