@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use support::command::{Running, listen, run, spinwire, start};
+use support::command::{Running, listen, nonblocking_pipe, read_late, run, spinwire, start};
 use support::{pattern, until};
 
 const LINKS: [&str; 2] = ["shm", "udp"];
@@ -53,6 +53,19 @@ fn input_of_any_length_arrives_intact() {
             assert_eq!(connector.end().text(), "");
         });
     }
+}
+
+#[test]
+fn a_nonblocking_input_and_output_are_waited_for() {
+    let ((input, mut feeder), (printed, output)) = (nonblocking_pipe(0), nonblocking_pipe(1));
+    let (listener, address) = listen(spinwire("pipe").stdout(output));
+    let connector = start(spinwire("pipe").args(["--connect", &address]).stdin(input));
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(300));
+        feeder.write_all(&pattern(1, 500_000))
+    });
+    assert!(read_late(printed) == pattern(1, 500_000));
+    assert_eq!([listener, connector].map(|it| it.end().code), [Some(0); 2]);
 }
 
 #[test]

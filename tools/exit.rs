@@ -7,6 +7,8 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
+use crate::blocking::Blocking;
+
 /// An error that the user mends by changing the command line or an input file.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
@@ -25,7 +27,7 @@ pub fn verdict(positive: bool) -> ExitCode {
 /// Prints a result and a line end. Unlike `println!`, it takes a reader that has left, as in
 /// `spinwire … | head`, for no error, so the status still tells the verdict.
 pub fn print(result: impl Display) -> anyhow::Result<()> {
-    print_to(io::stdout().lock(), result).context("cannot write to standard output")
+    print_to(Blocking(io::stdout().lock()), result).context("cannot write to standard output")
 }
 
 fn print_to(output: impl Write, result: impl Display) -> io::Result<()> {
@@ -39,7 +41,7 @@ fn print_to(output: impl Write, result: impl Display) -> io::Result<()> {
 /// Prints progress, a warning or an error on standard error.
 pub fn note(message: impl Display) {
     // With standard error closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "{message}");
+    let _ = writeln!(Blocking(io::stderr().lock()), "{message}");
 }
 
 /// Reports the error of a subcommand, if any, and gives the status of the process.

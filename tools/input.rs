@@ -1,11 +1,12 @@
 //! Standard input, read on a thread of its own so that a worker is polled however long it blocks.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
 use spinwire::{RingReader, RingWriter, Worker};
 
+use crate::blocking::Blocking;
 use crate::exit::bad_input;
 
 pub struct Input {
@@ -41,14 +42,9 @@ fn read(
     free: &mpsc::Receiver<Vec<u8>>,
     filled: &RingWriter<io::Result<Vec<u8>>>,
 ) {
-    let (mut input, mut landing) = (io::stdin().lock(), vec![0; chunk_bytes]);
+    let (mut input, mut landing) = (Blocking(io::stdin().lock()), vec![0; chunk_bytes]);
     for mut chunk in free {
-        let read = loop {
-            match input.read(&mut landing) {
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                read => break read,
-            }
-        };
+        let read = input.read(&mut landing);
         let is_last = !matches!(read, Ok(1..));
         // A copy of what was read costs less than padding a short chunk out again for each read.
         let chunk = read.map(|length| {

@@ -1,5 +1,6 @@
 //! The `spinwire` command.
 
+mod blocking;
 mod doctor;
 mod env;
 mod exit;

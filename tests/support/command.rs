@@ -1,7 +1,8 @@
 //! Runs the project's programs as a user would.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -71,6 +72,22 @@ pub fn listen(command: &mut Command) -> (Running, String) {
     let line = running.next_error_line();
     let address = line.trim().strip_prefix("listening on ").unwrap_or_else(|| panic!("{line}"));
     (running, address.into())
+}
+
+/// A pipe whose `end`, 0 for reading or 1 for writing, an earlier program has left non-blocking.
+pub fn nonblocking_pipe(end: usize) -> (PipeReader, PipeWriter) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio([reader.as_fd(), writer.as_fd()][end], true).unwrap();
+    (reader, writer)
+}
+
+/// Reads all of a pipe, but only once its writer has had time to fill it.
+pub fn read_late(mut pipe: PipeReader) -> Vec<u8> {
+    super::until(|| rustix::io::ioctl_fionread(&pipe).unwrap() > 0);
+    std::thread::sleep(Duration::from_millis(300));
+    let mut bytes = Vec::new();
+    pipe.read_to_end(&mut bytes).unwrap();
+    bytes
 }
 
 /// A line of about a hundred bytes for each number.

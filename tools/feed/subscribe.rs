@@ -15,6 +15,7 @@ use clap::Args;
 use spinwire::{Delivery, Start, Subscriber, SubscriberOptions};
 
 use super::{HINT_AFTER, Station, Venue, interrupt};
+use crate::blocking::Blocking;
 use crate::exit::{note, verdict};
 use crate::link_options::blame;
 
@@ -61,7 +62,7 @@ impl Sub {
         let options = station.unicast.iter().copied().fold(options, SubscriberOptions::connect);
         let mut subscriber = station.worker.subscribe(options)?;
         let mut printer = Printer {
-            output: BufWriter::with_capacity(OUTPUT_BYTES, output),
+            output: BufWriter::with_capacity(OUTPUT_BYTES, Blocking(output)),
             publishers: BTreeSet::new(),
             is_whole: true,
         };
@@ -114,7 +115,7 @@ fn linger(station: &mut Station) {
 }
 
 struct Printer {
-    output: BufWriter<File>,
+    output: BufWriter<Blocking<File>>,
     /// The epochs of those that have joined and not gone.
     publishers: BTreeSet<u64>,
     is_whole: bool,

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use spinwire::{Completion, Envelope, Event, Outcome, Peer, RingWriter, Selector, Worker};
 
 use super::{ANSWER, CHUNK, CHUNK_BYTES, CHUNKS, GREETING, PROTOCOL, succeeded, tell_of_rail};
+use crate::blocking::Blocking;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const CUT_SHORT: &str = "the output is incomplete";
@@ -46,7 +47,7 @@ fn greet(worker: &mut Worker, peer: Peer) -> Result<()> {
 
 /// Returns how many bytes it wrote, once that is all of them.
 fn stream(worker: &mut Worker, peer: Peer) -> Result<u64> {
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let output = Blocking(File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let (emptied_in, mut emptied) = worker.ring_in(CHUNKS);
     let (filled, filled_out) = mpsc::channel();
     std::thread::Builder::new().spawn(move || write_output(output, &filled_out, &emptied_in))?;
@@ -92,7 +93,7 @@ fn stream(worker: &mut Worker, peer: Peer) -> Result<u64> {
 }
 
 fn write_output(
-    mut output: File,
+    mut output: Blocking<File>,
     filled: &mpsc::Receiver<Completion>,
     emptied: &RingWriter<io::Result<Vec<u8>>>,
 ) {

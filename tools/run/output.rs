@@ -5,40 +5,29 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
-
 use super::readiness::await_readable;
+use crate::blocking::Blocking;
 
 /// A longer line is passed on in parts.
 const LONGEST_LINE: usize = 1 << 20;
 
 /// Our standard output or error.
 struct Sink {
-    file: File,
+    /// Rank 0 may share our terminal, and make it non-blocking.
+    file: Blocking<File>,
     /// The rank whose last line here has no end yet.
     unfinished: Option<usize>,
 }
 
 impl Sink {
-    fn write(&mut self, rank: usize, mut bytes: &[u8]) -> io::Result<()> {
+    fn write(&mut self, rank: usize, bytes: &[u8]) -> io::Result<()> {
         let Some(&last) = bytes.last() else { return Ok(()) };
         if self.unfinished.is_some_and(|other| other != rank) {
             self.unfinished = None;
             self.write(rank, b"\n")?;
         }
         self.unfinished = (last != b'\n').then_some(rank);
-        while !bytes.is_empty() {
-            match self.file.write(bytes) {
-                Ok(written) => bytes = &bytes[written..],
-                // Rank 0 may share our terminal, and make it non-blocking.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    retry_on_intr(|| poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], None))?;
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+        self.file.write_all(bytes)
     }
 }
 
@@ -89,7 +78,7 @@ impl Output {
             io::stdout().as_fd().try_clone_to_owned()?,
             io::stderr().as_fd().try_clone_to_owned()?,
         ];
-        let sinks = files.map(|file| Sink { file: file.into(), unfinished: None });
+        let sinks = files.map(|file| Sink { file: Blocking(file.into()), unfinished: None });
         Ok(Self { sources: sources.collect(), sinks })
     }
 
