@@ -4,11 +4,13 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Pid, Resource, getpid, getrlimit};
+use rustix::process::{Resource, getpid, getrlimit};
 
 const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -56,11 +58,31 @@ impl MemoryError {
     }
 }
 
+/// A number that differs from those of the processes that this one was forked from. Unlike `getpid`
+/// it costs no system call, where the kernel can wipe a page at a fork.
+#[inline]
+fn process() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    static WIPED: LazyLock<Option<&AtomicU64>> = LazyLock::new(|| {
+        // SAFETY: the kernel picks the address of a zeroed page, which is never unmapped.
+        unsafe {
+            let page = mm::mmap_anonymous(ptr::null_mut(), 8, READ_WRITE, MapFlags::PRIVATE).ok()?;
+            mm::madvise(page, 8, Advice::LinuxWipeOnFork).ok()?;
+            Some(AtomicU64::from_ptr(page.cast()))
+        }
+    });
+    let Some(number) = *WIPED else { return getpid().as_raw_pid() as u64 };
+    if number.load(Relaxed) == 0 {
+        let _ = number.compare_exchange(0, LAST.fetch_add(1, Relaxed) + 1, Relaxed, Relaxed);
+    }
+    number.load(Relaxed)
+}
+
 pub(super) struct Mapping {
     pub start: NonNull<u8>,
     len: usize,
     /// The process that made it. Most mappings are left out of a fork.
-    owner: Pid,
+    owner: u64,
 }
 
 // SAFETY: a mapping is plain memory, tied to no thread; the types that wrap it govern access.
@@ -81,7 +103,7 @@ impl Mapping {
         Ok(Self {
             start: NonNull::new(start.cast()).expect("mmap gave null"),
             len,
-            owner: getpid(),
+            owner: process(),
         })
     }
 
@@ -103,7 +125,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // In a forked child the range may by now be something else's.
-        if self.owner == getpid() {
+        if self.owner == process() {
             // SAFETY: the range is ours, and every borrow of it has ended.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
@@ -220,8 +242,9 @@ impl SharedRegion {
     }
 
     /// Whether this process is a fork of the one that mapped the region.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.0.owner != getpid()
+        self.0.owner != process()
     }
 
     pub fn size(&self) -> usize {
