@@ -169,6 +169,41 @@ fn a_close_that_runs_out_of_time_names_the_laggard_who_still_learns_of_the_end()
 }
 
 #[test]
+fn a_dropped_worker_delivers_everything_to_a_program_that_takes_it_only_afterwards() {
+    on_each_way(|venue| {
+        let mut near = worker(venue.settings());
+        let small = venue.settings().socket_buffer(64 << 10);
+        let mut hearer = Hearer::new(worker(small), venue.subscribing());
+        let publisher = near.publisher(venue.publishing()).unwrap();
+        hearer.until(|hearer| hearer.next == 1);
+        assert_eq!(offer(&mut near, publisher, 200), 200);
+        drop(near);
+        hearer.until_ended();
+        assert_eq!((hearer.next, hearer.told), (201, vec![JOINED, Told::Ended]));
+    });
+}
+
+#[test]
+fn two_workers_that_hold_each_other_up_can_both_be_dropped() {
+    on_each_way(|venue| {
+        let venues = [venue, Venue::new(venue.way)];
+        let mut ends = [0, 1].map(|end| {
+            let mut worker = worker(venue.settings().peer_timeout(10 * PATIENCE));
+            let publisher = worker.publisher(venues[end].publishing()).unwrap();
+            let subscriber = worker.subscribe(venues[1 - end].subscribing()).unwrap();
+            (worker, publisher, subscriber)
+        });
+        for (worker, publisher, _) in &mut ends {
+            worker.wait_for_subscribers(*publisher, 1, PATIENCE).unwrap();
+            assert!(offer(worker, *publisher, 1000) < 1000);
+        }
+        let leavers = ends
+            .map(|(worker, _, subscriber)| (std::thread::spawn(move || drop(worker)), subscriber));
+        until(|| leavers.iter().all(|(thread, _)| thread.is_finished()));
+    });
+}
+
+#[test]
 fn a_subscriber_that_is_dropped_leaves_and_one_of_another_worker_says_so_once() {
     on_each_way(|venue| {
         let mut near = worker(venue.settings());

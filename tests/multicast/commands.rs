@@ -14,7 +14,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::group::{Venue, Way};
 use crate::on_each_way;
 use crate::support::command::{
-    Running, listen, numbered_lines, run, spinwire, start, under_memlock,
+    Running, listen, nonblocking_pipe, numbered_lines, read_late, run, spinwire, start,
+    under_memlock,
 };
 use crate::support::until;
 
@@ -185,6 +186,37 @@ fn a_late_subscriber_starts_where_it_asks() {
         }
         publisher.end().bytes();
     });
+}
+
+#[test]
+fn a_start_beyond_a_running_publisher_fails_at_once_and_its_very_next_line_does_not() {
+    on_each_way(|venue| {
+        let (mut publisher, first) = under_way(venue, "--name prices", "");
+        let ended = subscriber(venue, "--from 3").end();
+        ended.assert_fails(1, "publisher prices has not reached message 3: its next is 2");
+        assert_eq!(ended.output, b"");
+        let mut resumed = subscriber(venue, "--from 2");
+        await_note(&mut resumed, "at message 2");
+        publisher.feed(Vec::new());
+        assert_eq!([first, resumed, publisher].map(|it| it.end().code), [Some(0); 3]);
+    });
+}
+
+#[test]
+fn a_nonblocking_input_and_output_are_waited_for() {
+    let (venue, lines) = (Venue::new(Way::Ring), numbered_lines(1..=5000));
+    let ((input, mut feeder), (printed, output)) = (nonblocking_pipe(0), nonblocking_pipe(1));
+    let subscriber = start(command(venue, "sub", "--connect", "").stdout(output));
+    let publisher = start(command(venue, "pub", "--listen", "--wait-for 1").stdin(input));
+    thread::scope(|scope| {
+        let lines = lines.as_bytes();
+        scope.spawn(move || {
+            thread::sleep(Duration::from_millis(300));
+            feeder.write_all(lines)
+        });
+        assert!(read_late(printed) == lines);
+    });
+    assert_eq!([subscriber, publisher].map(|it| it.end().code), [Some(0); 2]);
 }
 
 #[test]

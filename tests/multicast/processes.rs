@@ -99,6 +99,29 @@ fn a_publisher_waits_for_a_stopped_subscriber_and_nobody_loses_anything() {
 }
 
 #[test]
+fn a_stopped_subscriber_keeps_nothing_that_was_accepted_from_the_others() {
+    on_each_way(|venue| {
+        let mut near = worker(venue.settings().peer_timeout(10 * PATIENCE));
+        let publisher = near.publisher(venue.publishing().history(4 << 20)).unwrap();
+        let theirs = venue.settings().socket_buffer(64 << 10).peer_timeout(10 * PATIENCE);
+        let stopped = spawn(venue, theirs.clone(), subscribe);
+        let mut healthy = Hearer::new(worker(theirs), venue.subscribing());
+        healthy.until(|hearer| hearer.next == 1);
+        stopped.line.expect("joined");
+        stopped.stop();
+        assert_eq!(offer(&mut near, publisher, 2000), 2000);
+        healthy.until(|hearer| {
+            near.poll();
+            hearer.next == 2001
+        });
+        drop(healthy);
+        stopped.resume();
+        near.close_publisher(publisher, PATIENCE).unwrap();
+        stopped.line.expect("2000 in all");
+    });
+}
+
+#[test]
 fn subscribers_that_are_killed_or_stopped_are_given_up_and_the_stopped_one_later_gets_a_gap() {
     on_each_way(|venue| {
         let settings = venue.settings().peer_timeout(TIMEOUT);

@@ -87,7 +87,7 @@ typedef enum spinwire_cause {
   SPINWIRE_CAUSE_RESTARTED = 5,
   // The peer's process answers, but data does not get through on any rail.
   SPINWIRE_CAUSE_UNREACHABLE = 6,
-  // The two ends could not agree on a key, a protocol version or a link.
+  // The two ends could not agree on a key, a protocol version, a link or a subscriber's start.
   SPINWIRE_CAUSE_REFUSED = 7,
   // The peer sent something that the protocol does not allow.
   SPINWIRE_CAUSE_PROTOCOL = 8,

@@ -43,12 +43,12 @@ pub enum Word {
         proof: [u8; TAG_LEN],
         applicant: Applicant,
     },
-    /// With the ring and the board.
+    /// With the ring and the control.
     Offer {
         epoch: u64,
         name: String,
         timeout: Nanos,
-        seat: u8,
+        slot: u8,
     },
     /// The subscriber cannot map them.
     Decline,

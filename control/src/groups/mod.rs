@@ -24,7 +24,7 @@ use spinwire_dataplane::link::group::{Feed, Role};
 use spinwire_dataplane::link::shm::Doorbell;
 use spinwire_dataplane::messaging::TimeSource;
 use spinwire_dataplane::multicast::{
-    History, Inbox, Kit, Publication, Subscription, Terms, first_wanted,
+    History, Inbox, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
 use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
 pub use switchboard::Switchboard;
@@ -66,55 +66,60 @@ impl Opener<'_> {
         let (key, values) = (self.node.settings().load_key()?, self.values);
         let (history, files) =
             History::create(options.history, values.lock_memory).map_err(Error::memory)?;
-        let (mut kit, jack, listening) = self.kit(&options.feeds, Role::Publisher, &key)?;
-        kit.id = (kit.id >> 16).max(1);
-        kit.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
-        if kit.place != 0 {
+        let (mut resources, jack, listening) =
+            self.resources(&options.feeds, Role::Publisher, &key)?;
+        resources.id = (resources.id >> 16).max(1);
+        resources.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
+        if resources.place != 0 {
             let house = House {
-                doors: Doors::new(key, kit.groups[0]),
-                epoch: kit.id,
-                name: kit.name.to_string(),
-                timeout: kit.timeout,
+                doors: Doors::new(key, resources.groups[0]),
+                epoch: resources.id,
+                name: resources.name.to_string(),
+                timeout: resources.timeout,
                 since: TimeSource::Monotonic.now_ns(),
                 files,
-                inbox: kit.inbox.clone(),
+                inbox: resources.inbox.clone(),
                 requests: self.requests(),
             };
             match Porter::new(house, jack.clone()) {
                 Ok(porter) => self.staff(&jack, Clerk::Porter(porter))?,
                 Err(error) => {
-                    kit.place = 0;
-                    self.do_without_ring(error, options.feeds.a, kit.feeds.is_empty())?;
+                    resources.place = 0;
+                    self.do_without_ring(error, options.feeds.a, resources.feeds.is_empty())?;
                 }
             }
         }
         let PublisherOptions { policy, repair_percent, repair_rate, .. } = *options;
-        Ok(Publication::new(kit, history, Terms { policy, repair_percent, repair_rate, listening }))
+        Ok(Publication::new(
+            resources,
+            history,
+            PublisherConfig { policy, repair_percent, repair_rate, listening },
+        ))
     }
 
     pub fn subscription(&self, options: &SubscriberOptions) -> Result<Subscription, Error> {
         options.feeds.check()?;
         let key = self.node.settings().load_key()?;
-        let (kit, jack, _) = self.kit(&options.feeds, Role::Subscriber, &key)?;
-        if kit.place != 0 {
+        let (resources, jack, _) = self.resources(&options.feeds, Role::Subscriber, &key)?;
+        if resources.place != 0 {
             let errand = Errand {
-                doors: Doors::new(key, kit.groups[0]),
+                doors: Doors::new(key, resources.groups[0]),
                 applicant: Applicant {
-                    id: kit.id,
-                    name: kit.name.to_string(),
-                    timeout: kit.timeout,
+                    id: resources.id,
+                    name: resources.name.to_string(),
+                    timeout: resources.timeout,
                     wanted: first_wanted(options.start),
                     since: TimeSource::Monotonic.now_ns(),
                 },
                 doorbell: self.doorbell_file.clone(),
                 lock_memory: self.values.lock_memory,
-                inbox: kit.inbox.clone(),
+                inbox: resources.inbox.clone(),
                 requests: self.requests(),
                 notices: self.notices.clone(),
             };
             self.staff(&jack, Clerk::Scout(Scout::new(errand, jack.clone())))?;
         }
-        Ok(Subscription::new(kit, options.start))
+        Ok(Subscription::new(resources, options.start))
     }
 
     /// Two publishers of one node must not pass for a restart.
@@ -147,12 +152,12 @@ impl Opener<'_> {
     }
 
     /// Also gives the addresses that a publisher listens on.
-    fn kit<Mail>(
+    fn resources<Mail>(
         &self,
         feeds: &Feeds,
         role: Role,
         key: &Secret,
-    ) -> Result<(Kit<Mail>, Jack, Vec<SocketAddr>), Error> {
+    ) -> Result<(Resources<Mail>, Jack, Vec<SocketAddr>), Error> {
         let Self { values, notices, rdma, counters, .. } = self;
         let buffers = match role {
             _ if values.link == Some(LinkKind::Shm) => 1,
@@ -174,7 +179,7 @@ impl Opener<'_> {
         let doorbell = self.doorbell.clone();
         let jack = self.node.call(|shell| shell.switchboard.open_desk(doorbell))?;
         let memberships = opened.iter().map(|feed| feed.membership.clone()).collect();
-        let kit = Kit {
+        let resources = Resources {
             id: u64::from_le_bytes(id).max(1),
             name: Arc::from(self.name),
             groups: feeds.groups(),
@@ -184,7 +189,7 @@ impl Opener<'_> {
             feeds: opened,
             pool,
             inbox: Inbox::new(self.doorbell.clone()),
-            steward: Box::new(Extension {
+            control: Box::new(Extension {
                 jack: jack.clone(),
                 memberships,
                 requests: self.requests(),
@@ -192,7 +197,7 @@ impl Opener<'_> {
             clock: self.clock.clone(),
             counters: counters.clone(),
         };
-        Ok((kit, jack, listening))
+        Ok((resources, jack, listening))
     }
 }
 

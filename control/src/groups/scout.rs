@@ -8,8 +8,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MemoryError, Request};
-use spinwire_dataplane::link::shm::{Board, BroadcastReader};
-use spinwire_dataplane::multicast::{Arrival, Host, Inbox};
+use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock};
+use spinwire_dataplane::multicast::{Inbox, LocalPublisher, Prepared};
 use spinwire_dataplane::wire::group::name_from;
 
 use super::line::{self, Applicant, DOORS, Doors, Jack, Line, Nonce, Word};
@@ -24,7 +24,7 @@ pub struct Errand {
     pub applicant: Applicant,
     pub doorbell: File,
     pub lock_memory: bool,
-    pub inbox: Inbox<Arrival>,
+    pub inbox: Inbox<Prepared>,
     pub requests: Requests,
     pub notices: Notices,
 }
@@ -86,25 +86,25 @@ impl Scout {
                 let word = Word::Application { proof, applicant: errand.applicant.clone() };
                 line.say(&word, &[errand.doorbell.as_fd()])
             }
-            ((Word::Offer { epoch, name, timeout, seat }, files), Stage::Applied) => {
+            ((Word::Offer { epoch, name, timeout, slot }, files), Stage::Applied) => {
                 *stage = Stage::Seated;
                 let (name, is_gone) = (name_from(name.as_bytes()), line.is_gone.clone());
                 let (inbox, notices, lock) =
                     (errand.inbox.clone(), errand.notices.clone(), errand.lock_memory);
                 let map = move || {
-                    let [ring, board] = &files[..] else {
+                    let [ring, control] = &files[..] else {
                         return Err(MemoryError::Foreign("it did not arrive; raise `ulimit -n`"));
                     };
-                    let (ring, board) =
-                        (BroadcastReader::open(ring, lock)?, Board::open(board, lock)?);
-                    Ok(Host { epoch, name, timeout, ring, board, seat, is_gone })
+                    let (ring, control) =
+                        (BroadcastReader::open(ring, lock)?, ControlBlock::open(control, lock)?);
+                    Ok(LocalPublisher { epoch, name, timeout, ring, control, slot, is_gone })
                 };
                 let line = Arc::downgrade(line);
                 errand.requests.request(Request::Run(Box::new(move || match map() {
-                    Ok(host) => inbox.post(Arrival::Host(host)),
+                    Ok(host) => inbox.post(Prepared::Local(host)),
                     Err(error) => {
                         notices.add(format!("a publisher's ring is not used: {error}"));
-                        // While it keeps our seat it waits for us, and is deaf to us on the network.
+                        // While it keeps our slot it waits for us, and is deaf to us on the network.
                         _ = line.upgrade().map(|line| line.say(&Word::Decline, &[]));
                     }
                 })));

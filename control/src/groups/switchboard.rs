@@ -10,7 +10,7 @@ use rustix::event::epoll::{self, CreateFlags, EventFlags};
 use spinwire_dataplane::base::{Control, MILLISECOND, NEVER, Nanos, Request};
 use spinwire_dataplane::link::group::Membership;
 use spinwire_dataplane::link::shm::Doorbell;
-use spinwire_dataplane::multicast::Steward;
+use spinwire_dataplane::multicast::GroupControl;
 
 use super::line::Jack;
 use super::porter::Porter;
@@ -114,7 +114,7 @@ impl Control for Extension {
     }
 }
 
-impl Steward for Extension {
+impl GroupControl for Extension {
     fn watch(&self) {
         let (epoll, token) = (&self.jack.epoll, self.jack.token(FEEDS));
         let once = EventFlags::IN | EventFlags::ONESHOT;

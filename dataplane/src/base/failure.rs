@@ -18,7 +18,7 @@ pub enum Cause {
     Restarted,
     /// The peer's process answers, but data does not get through on any rail.
     Unreachable,
-    /// The two ends could not agree on a key, a protocol version or a link.
+    /// The two ends could not agree on a key, a protocol version, a link or a subscriber's start.
     Refused,
     /// The peer sent something that the protocol does not allow.
     Protocol,

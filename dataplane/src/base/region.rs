@@ -66,7 +66,8 @@ fn process() -> u64 {
     static WIPED: LazyLock<Option<&AtomicU64>> = LazyLock::new(|| {
         // SAFETY: the kernel picks the address of a zeroed page, which is never unmapped.
         unsafe {
-            let page = mm::mmap_anonymous(ptr::null_mut(), 8, READ_WRITE, MapFlags::PRIVATE).ok()?;
+            let page =
+                mm::mmap_anonymous(ptr::null_mut(), 8, READ_WRITE, MapFlags::PRIVATE).ok()?;
             mm::madvise(page, 8, Advice::LinuxWipeOnFork).ok()?;
             Some(AtomicU64::from_ptr(page.cast()))
         }

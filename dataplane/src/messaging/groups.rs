@@ -2,7 +2,7 @@
 
 use super::{Event, Messenger, SendError};
 use crate::base::{Cause, Failure, new_failure};
-use crate::multicast::{Publisher, Refusal, Tiding};
+use crate::multicast::{Publisher, Refusal, SubscriberEvent};
 
 impl Messenger {
     #[inline(always)]
@@ -33,11 +33,11 @@ impl Messenger {
     #[inline(never)]
     pub fn serve_groups(&mut self, is_rung: bool) -> usize {
         let (events, counters) = (&mut self.events, &self.network.counters);
-        self.groups.serve(self.network.now, is_rung, &*self.control, |publisher, tiding| {
-            let event = match tiding {
-                Tiding::Joined(subscriber) => Event::Subscribed { publisher, subscriber },
-                Tiding::Overrun(subscriber) => Event::Overrun { publisher, subscriber },
-                Tiding::Left(subscriber, failure) => {
+        self.groups.serve(self.network.now, is_rung, &*self.control, |publisher, event| {
+            let event = match event {
+                SubscriberEvent::Joined(subscriber) => Event::Subscribed { publisher, subscriber },
+                SubscriberEvent::Overrun(subscriber) => Event::Overrun { publisher, subscriber },
+                SubscriberEvent::Left(subscriber, failure) => {
                     Event::Unsubscribed { publisher, subscriber, failure }
                 }
             };

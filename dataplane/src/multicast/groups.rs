@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::timing::TICK;
-use super::{Publication, Subscriber, SubscriberInfo, Subscription, Taken, Tiding};
+use super::liveness::TICK;
+use super::{Publication, Subscriber, SubscriberEvent, SubscriberInfo, Subscription, Taken};
 use crate::base::{Control, MILLISECOND, NEVER, Nanos, Request};
 
 /// For this long after traffic, a rescue comes back at every tick.
@@ -27,18 +27,24 @@ impl Publisher {
     }
 }
 
-/// Things under handles that no other in the process has had.
+/// Values under handles that no other in the process has had.
 struct Slots<T>(Vec<Option<(u64, Box<T>)>>);
 
+impl<T> Default for Slots<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
 impl<T> Slots<T> {
-    fn add(&mut self, thing: T) -> u64 {
+    fn add(&mut self, value: T) -> u64 {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let slot = self.0.iter().position(Option::is_none).unwrap_or_else(|| {
             self.0.push(None);
             self.0.len() - 1
         });
         let handle = SERIAL.fetch_add(1, Relaxed) << SLOT_BITS | slot as u64;
-        self.0[slot] = Some((handle, Box::new(thing)));
+        self.0[slot] = Some((handle, Box::new(value)));
         handle
     }
 
@@ -50,29 +56,23 @@ impl<T> Slots<T> {
     #[inline(always)]
     fn get(&mut self, handle: u64) -> Option<&mut T> {
         match self.slot(handle)? {
-            Some((known, thing)) if *known == handle => Some(thing),
+            Some((known, value)) if *known == handle => Some(value),
             _ => None,
         }
     }
 
     fn iter(&mut self) -> impl Iterator<Item = (u64, &mut T)> {
-        self.0.iter_mut().flatten().map(|(handle, thing)| (*handle, &mut **thing))
+        self.0.iter_mut().flatten().map(|(handle, value)| (*handle, &mut **value))
     }
 }
 
+#[derive(Default)]
 pub struct Groups {
     publications: Slots<Publication>,
     subscriptions: Slots<Subscription>,
     /// Whether some port is worth reading on every poll. The others are read when the doorbell rings.
     is_hot: bool,
     is_used: bool,
-}
-
-impl Default for Groups {
-    fn default() -> Self {
-        let (publications, subscriptions) = (Slots(Vec::new()), Slots(Vec::new()));
-        Self { publications, subscriptions, is_hot: false, is_used: false }
-    }
 }
 
 impl Groups {
@@ -108,7 +108,7 @@ impl Groups {
         self.publications.iter().for_each(|(_, publication)| publication.uncork());
     }
 
-    /// Says the publisher's last words, and gives it to be dropped where that may block.
+    /// Tells the subscribers, and gives the publisher to be dropped where that may block.
     pub fn close(&mut self, publisher: Publisher) -> Option<Box<Publication>> {
         let slot = self.publications.slot(publisher.0)?;
         let (_, mut publication) = slot.take_if(|(known, _)| *known == publisher.0)?;
@@ -130,13 +130,13 @@ impl Groups {
         now: Nanos,
         is_rung: bool,
         control: &dyn Control,
-        mut tell: impl FnMut(Publisher, Tiding),
+        mut tell: impl FnMut(Publisher, SubscriberEvent),
     ) -> usize {
         let (mut work, mut is_hot, mut is_used) = (0, false, false);
         for (handle, publication) in self.publications.iter() {
             work += publication.serve(now, is_rung);
-            while let Some(tiding) = publication.next_tiding() {
-                tell(Publisher(handle), tiding);
+            while let Some(event) = publication.next_event() {
+                tell(Publisher(handle), event);
                 work += 1;
             }
             (is_hot, is_used) = (is_hot | publication.wants_polls(), true);
@@ -177,7 +177,7 @@ impl Groups {
     /// Has all that brings work ring the doorbell. Says whether that holds from now on.
     pub fn prepare_to_sleep(&mut self, now: Nanos) -> bool {
         let mut is_ready = true;
-        self.subscriptions.iter().for_each(|(_, it)| is_ready &= it.doze(now));
+        self.subscriptions.iter().for_each(|(_, it)| is_ready &= it.request_wakeup(now));
         if is_ready {
             self.publications.iter().for_each(|(_, it)| it.watch());
             self.subscriptions.iter().for_each(|(_, it)| it.watch());
@@ -187,17 +187,14 @@ impl Groups {
         is_ready
     }
 
-    /// Ends every publisher, and says whether all their subscribers have all that they need.
+    /// For a worker that is dropped, which polls until this says true. It leaves the groups that it
+    /// subscribes to, so that nobody waits for it, and [winds up](Publication::wind_up) its publishers.
     pub fn wind_up(&mut self) -> bool {
-        let mut is_over = true;
-        self.publications.iter().for_each(|(_, it)| {
-            it.end();
-            is_over &= it.is_delivered();
-        });
-        is_over
+        self.subscriptions.0.drain(..).flatten().for_each(|(_, mut it)| it.leave());
+        self.publications.iter().fold(true, |is_done, (_, it)| it.wind_up() && is_done)
     }
 
-    /// Says everyone's last words, for a worker that is dropped.
+    /// Closes every publisher and leaves every group, for a worker that is dropped.
     pub fn close_all(&mut self) {
         self.publications.iter().for_each(|(_, it)| it.close());
         self.subscriptions.iter().for_each(|(_, it)| it.leave());

@@ -2,20 +2,21 @@
 //!
 //! A publisher appends messages to its history, a ring in shared memory. Subscribers on its host
 //! read that ring. For the others it is a stream of bytes, which is cut into datagrams anywhere,
-//! and repaired by ranges of positions. Time and datagrams go in, and datagrams and news come out.
+//! and repaired by ranges of positions. Time and datagrams go in, and datagrams and events come out.
 
+mod feeds;
 mod groups;
-mod kit;
-mod outlet;
+mod liveness;
 mod publish;
+mod resources;
 mod subscribe;
-mod timing;
 
 pub use groups::{Groups, Publisher};
-pub use kit::{Inbox, Kit, Steward};
 pub use publish::{
-    Guest, History, Policy, Publication, PublisherInfo, Refusal, SubscriberInfo, Terms, Tiding,
+    History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, Refusal,
+    SubscriberEvent, SubscriberInfo,
 };
+pub use resources::{GroupControl, Inbox, Resources};
 pub use subscribe::{
-    Arrival, Delivery, Host, Start, Subscriber, Subscription, Taken, first_wanted,
+    Delivery, LocalPublisher, Prepared, Start, Subscriber, Subscription, Taken, first_wanted,
 };

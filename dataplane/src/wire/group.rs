@@ -172,8 +172,6 @@ pub struct Beacon {
 }
 
 impl Beacon {
-    /// The publisher's very first.
-    pub const FIRST: u8 = 1;
     /// The publisher waits for the slowest.
     pub const WAITS: u8 = 1 << 1;
     /// It is held up, and wants a report from everyone.
@@ -185,6 +183,15 @@ impl Beacon {
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
+    }
+
+    /// The beacon, if it is sound, and the address.
+    pub fn parse(body: &[u8]) -> Option<(&Self, &[u8])> {
+        Self::ref_from_prefix(body).ok().filter(|(beacon, _)| {
+            beacon.history_size().is_some()
+                && (1..FAR).contains(&beacon.age.get())
+                && beacon.resume.get().is_some_and(|it| it.position >= beacon.floor.get())
+        })
     }
 
     pub fn history_size(&self) -> Option<usize> {
@@ -209,6 +216,13 @@ pub struct Welcome {
     pub name: [u8; LONGEST_NAME],
 }
 
+impl Welcome {
+    pub fn parse(body: &[u8]) -> Option<(&Self, &[Admission])> {
+        let (welcome, rest) = Self::ref_from_prefix(body).ok()?;
+        Some((welcome, FromBytes::ref_from_bytes(rest).ok()?))
+    }
+}
+
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Admission {
@@ -216,8 +230,14 @@ pub struct Admission {
     /// Of the report that this answers.
     pub count: U64,
     pub start: WirePoint,
-    /// 1 if the subscriber was there before the publisher.
-    pub is_early: u8,
+    pub flags: u8,
+}
+
+impl Admission {
+    /// The subscriber was there before the publisher.
+    pub const EARLY: u8 = 1;
+    /// It came later, and wants a message beyond the publisher's next.
+    pub const AHEAD: u8 = 1 << 1;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -227,8 +247,8 @@ pub struct Report {
     /// Each report's is higher than the last one's.
     pub count: U64,
     /// The age in the latest beacon that has arrived.
-    pub echo: U64,
-    /// Since it subscribed; all ones if it heard the publisher's first beacon, and zero if it returns.
+    pub beacon_age: U64,
+    /// Since it subscribed, and a trip more. Zero if it is known not to have been there first.
     pub age: U64,
     pub timeout: U64,
     /// The highest position that has arrived or been announced.

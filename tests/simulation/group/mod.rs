@@ -15,11 +15,11 @@ use spinwire_dataplane::base::{
 };
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Reach};
-use spinwire_dataplane::link::shm::{Board, BroadcastReader, Doorbell};
+use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Doorbell};
 use spinwire_dataplane::link::sim::{self, Cable};
 use spinwire_dataplane::multicast::{
-    Arrival, Guest, History, Host, Inbox, Kit, Policy, Publication, PublisherInfo, Start,
-    Subscription, Terms, first_wanted,
+    History, Inbox, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication,
+    PublisherConfig, PublisherInfo, Resources, Start, Subscription, first_wanted,
 };
 use spinwire_dataplane::wire::group::Key;
 
@@ -113,7 +113,7 @@ impl Arena {
     }
 
     /// Adds a member that is yet to be given its part.
-    fn kit<Mail>(&mut self, name: &str, is_publisher: bool) -> Kit<Mail> {
+    fn resources<T>(&mut self, name: &str, is_publisher: bool) -> Resources<T> {
         let (style, host) = (self.style, self.members.len());
         let address = Arc::new(AtomicU32::new(host as u32));
         let feed = |_| {
@@ -140,7 +140,7 @@ impl Arena {
             wake_at: NEVER,
         });
         self.wake(host, self.now);
-        Kit {
+        Resources {
             id: id_of(host),
             name: name.into(),
             groups: [SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), style.group_port); 2],
@@ -150,7 +150,7 @@ impl Arena {
             feeds,
             pool: Pool::new(1, MemoryOptions::default()).expect("a pool"),
             inbox: Inbox::new(doorbell),
-            steward: Box::new(Helper),
+            control: Box::new(Helper),
             clock: self.clock.clone(),
             counters,
         }
@@ -164,13 +164,13 @@ impl Arena {
 
     pub fn add_publisher(&mut self, name: &str) -> usize {
         let Style { history, policy, repair_percent, repair_rate, .. } = self.style;
-        let (kit, (history, files)) =
-            (self.kit(name, true), History::create(history, false).expect("a history"));
-        let terms = Terms { policy, repair_percent, repair_rate, listening: Vec::new() };
+        let (resources, (history, files)) =
+            (self.resources(name, true), History::create(history, false).expect("a history"));
+        let config = PublisherConfig { policy, repair_percent, repair_rate, listening: Vec::new() };
         self.cast(Part::Speaker(Box::new(Speaker {
-            inbox: kit.inbox.clone(),
-            publication: Publication::new(kit, history, terms),
-            tidings: Vec::new(),
+            inbox: resources.inbox.clone(),
+            publication: Publication::new(resources, history, config),
+            events: Vec::new(),
             published: 0,
             queue: VecDeque::new(),
             spacing: PACE,
@@ -180,8 +180,9 @@ impl Arena {
     }
 
     pub fn add_subscriber(&mut self, start: Start) -> usize {
-        let kit = self.kit(&format!("host {}", self.members.len()), false);
-        let (inbox, mut subscription) = (kit.inbox.clone(), Subscription::new(kit, start));
+        let resources = self.resources(&format!("host {}", self.members.len()), false);
+        let (inbox, mut subscription) =
+            (resources.inbox.clone(), Subscription::new(resources, start));
         self.cast(Part::Hearer(Box::new(Hearer {
             subscriber: subscription.subscriber(),
             subscription,
@@ -203,24 +204,31 @@ impl Arena {
 
     /// Gives `host` the ring of `publisher`. Returns the flag that tells each of the other's death.
     pub fn introduce(&mut self, host: usize, publisher: usize, start: Start) -> Arc<AtomicBool> {
-        let (seat, doorbell) = (host as u8, self.members[host].doorbell.clone());
+        let (slot, doorbell) = (host as u8, self.members[host].doorbell.clone());
         let (speaker, is_gone) = (self.speaker(publisher), Arc::<AtomicBool>::default());
         let ring = BroadcastReader::open(&speaker.files[0], false).expect("a ring");
-        let board = Board::open(&speaker.files[1], false).expect("a board");
-        speaker.inbox.post(Guest {
+        let control = ControlBlock::open(&speaker.files[1], false).expect("a control block");
+        speaker.inbox.post(LocalSubscriber {
             id: id_of(host),
             name: format!("host {host}").into(),
             wanted: first_wanted(start),
             is_early: false,
             timeout: TIMEOUT,
-            seat,
+            slot,
             doorbell,
             is_gone: is_gone.clone(),
         });
         let (epoch, name) = (id_of(publisher), speaker.publication.info().name);
-        let neighbour =
-            Host { epoch, name, timeout: TIMEOUT, ring, board, seat, is_gone: is_gone.clone() };
-        self.hearer(host).inbox.post(Arrival::Host(neighbour));
+        let neighbour = LocalPublisher {
+            epoch,
+            name,
+            timeout: TIMEOUT,
+            ring,
+            control,
+            slot,
+            is_gone: is_gone.clone(),
+        };
+        self.hearer(host).inbox.post(Prepared::Local(neighbour));
         is_gone
     }
 

@@ -6,7 +6,8 @@ use std::os::fd::OwnedFd;
 
 use spinwire_dataplane::base::{Cause, MICROSECOND, NEVER, Nanos};
 use spinwire_dataplane::multicast::{
-    Arrival, Delivery, Guest, Inbox, Publication, Subscriber, Subscription, Tiding,
+    Delivery, Inbox, LocalSubscriber, Prepared, Publication, Subscriber, SubscriberEvent,
+    Subscription,
 };
 
 use crate::payload;
@@ -31,13 +32,13 @@ pub struct Account {
 
 pub struct Speaker {
     pub publication: Publication,
-    pub tidings: Vec<Tiding>,
+    pub events: Vec<SubscriberEvent>,
     pub published: u64,
     /// The lengths of the messages that it is yet to publish, and the time between two.
     pub queue: VecDeque<usize>,
     pub spacing: Nanos,
     pub(super) next_at: Nanos,
-    pub inbox: Inbox<Guest>,
+    pub inbox: Inbox<LocalSubscriber>,
     pub files: [OwnedFd; 2],
 }
 
@@ -50,7 +51,7 @@ pub struct Hearer {
     pub busy_until: Nanos,
     /// Whether what comes is held to the promises, which a hostile publisher need not keep.
     pub is_trusting: bool,
-    pub inbox: Inbox<Arrival>,
+    pub inbox: Inbox<Prepared>,
 }
 
 impl Speaker {
@@ -69,7 +70,7 @@ impl Speaker {
             }
         }
         self.publication.serve(now, is_rung);
-        self.tidings.extend(std::iter::from_fn(|| self.publication.next_tiding()));
+        self.events.extend(std::iter::from_fn(|| self.publication.next_event()));
         self.publication.deadline().min(if self.queue.is_empty() { NEVER } else { self.next_at })
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use spinwire_dataplane::base::{Control, Request};
 use spinwire_dataplane::link::group::{Listener, Membership};
 use spinwire_dataplane::link::{Destination, sim};
-use spinwire_dataplane::multicast::Steward;
+use spinwire_dataplane::multicast::GroupControl;
 
 pub type Calls = Arc<Mutex<VecDeque<(usize, Vec<u8>)>>>;
 
@@ -22,7 +22,7 @@ impl Control for Helper {
     }
 }
 
-impl Steward for Helper {
+impl GroupControl for Helper {
     fn watch(&self) {}
 }
 

@@ -14,10 +14,10 @@ use crate::group::{Arena, KEY, Style};
 
 const PUBLISHER: usize = 0;
 const SUBSCRIBERS: [usize; 2] = [1, 2];
-/// The board's three lines of the publisher's, and the neighbour's seat.
-const BOARD_LINES: [usize; 4] = [1536, 1664, 1792, 4096 + 128 * SUBSCRIBERS[1]];
+/// The control block's three lines of the publisher's, and the neighbour's slot.
+const CONTROL_LINES: [usize; 4] = [1536, 1664, 1792, 4096 + 128 * SUBSCRIBERS[1]];
 
-/// Forges and drops datagrams, and overwrites the ring and the board. Nobody may panic or spin.
+/// Forges and drops datagrams, and overwrites the ring and the control block. Nobody may panic or spin.
 pub fn groups(script: &[u8]) {
     let mut script = Script(script);
     let how = script.byte();
@@ -37,7 +37,7 @@ pub fn groups(script: &[u8]) {
     }));
     arena.add_publisher("feed");
     let files = &mut arena.speaker(PUBLISHER).files;
-    let board = SharedRegion::open(&files[1], usize::MAX, false).expect("our own board");
+    let control = SharedRegion::open(&files[1], usize::MAX, false).expect("our own control block");
     // The real ring cannot be written to, so the neighbour may be given this in its place.
     let (ring, file) = SharedRegion::create("scribbled", style.history, false).expect("a ring");
     if how & 8 != 0 {
@@ -60,7 +60,7 @@ pub fn groups(script: &[u8]) {
         };
         match line & 31 {
             which @ 0..4 => {
-                scribble(&board, BOARD_LINES[usize::from(which)] + 8 * usize::from(line >> 5))
+                scribble(&control, CONTROL_LINES[usize::from(which)] + 8 * usize::from(line >> 5))
             }
             4 => scribble(&ring, 8 * usize::from(line >> 5)),
             5..10 => {

@@ -2,7 +2,7 @@
 //!
 //! As in a connection's ring, readers spin on the word where the next header will appear, and the
 //! writer keeps that zero. But the writer may overwrite what a reader has yet to read. It says so
-//! first on the [`Board`](super::Board), so a reader copies a message and then looks there.
+//! first in the [`ControlBlock`], so a reader copies a message and then looks there.
 #![allow(unsafe_code)]
 
 use std::os::fd::OwnedFd;
@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 
+use super::ControlBlock;
 use crate::base::{MemoryError, Mirror};
 use crate::wire::copy_bytes;
 use crate::wire::group::{ENTRY_HEADER, Entry, HISTORY_SIZES};
@@ -101,7 +102,17 @@ impl BroadcastWriter {
     }
 }
 
-/// All that it gives may be torn or from a later lap, until the board's floor says otherwise.
+/// What a stream has at a position.
+pub enum Read {
+    /// It has been copied, and the next is this much further on.
+    Message(u64),
+    /// Nothing yet.
+    Empty,
+    /// Nothing: it is no longer held, or the writer has ended.
+    Halted,
+    Corrupt,
+}
+
 pub struct BroadcastReader(Mirror);
 
 impl BroadcastReader {
@@ -113,25 +124,29 @@ impl BroadcastReader {
         Ok(Self(ring))
     }
 
+    /// Copies the message at `position` into the `room` for its length. What is read may be torn or
+    /// from a later lap, until the floor says otherwise.
     #[inline(always)]
-    pub fn size(&self) -> u64 {
-        self.0.size()
-    }
-
-    #[inline(always)]
-    pub fn header(&self, position: u64) -> u64 {
+    pub fn read<'a>(
+        &self,
+        control: &ControlBlock,
+        position: u64,
+        room: impl FnOnce(usize) -> &'a mut [u8],
+    ) -> Read {
         // Only a relaxed load is sure to work on memory that cannot be written.
-        let header = word(&self.0, position).load(Relaxed);
+        let header = u64::from_le(word(&self.0, position).load(Relaxed));
         fence(Acquire);
-        u64::from_le(header)
-    }
-
-    /// Fills `to` with the message whose header is at `position`.
-    #[inline(always)]
-    pub fn copy(&self, position: u64, to: &mut [u8]) {
-        let from = bytes(&self.0, position + ENTRY_HEADER as u64, to.len());
+        let Some((len, stride)) = Entry::parse(header, self.0.size()) else {
+            return match (control.floor() > position, header, control.last()) {
+                (false, 0, 0) => Read::Empty,
+                (false, 1.., _) => Read::Corrupt,
+                _ => Read::Halted,
+            };
+        };
+        let from = bytes(&self.0, position + ENTRY_HEADER as u64, len);
         // SAFETY: inside the mapping. The writer can change these bytes under the borrow, but not
         // where they are, and the copy is then thrown away.
-        copy_bytes(to, unsafe { &*from });
+        copy_bytes(room(len), unsafe { &*from });
+        if control.floor() > position { Read::Halted } else { Read::Message(stride) }
     }
 }

@@ -1,18 +1,18 @@
 //! The shared-memory link: rings of packed records between two workers on one host.
 
-mod board;
 mod broadcast;
 mod claims;
 mod connection;
+mod control_block;
 mod doorbell;
 mod remote;
 mod ring;
 mod segment;
 
-pub use board::{Board, Field};
-pub use broadcast::{BroadcastReader, BroadcastWriter};
+pub use broadcast::{BroadcastReader, BroadcastWriter, Read};
 pub use claims::Claims;
 pub use connection::{Attachment, Connection};
+pub use control_block::{ControlBlock, SlotField};
 pub use doorbell::{Calls, Doorbell};
 pub use remote::RemoteMemory;
 pub use ring::{Consumer, Corrupt, Producer, Signals};

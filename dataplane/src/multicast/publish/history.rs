@@ -4,29 +4,36 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use crate::base::MemoryError;
-use crate::link::shm::{Board, BroadcastWriter};
-use crate::wire::group::Point;
+use crate::link::shm::{BroadcastWriter, ControlBlock};
+use crate::wire::group::{Admission, Entry, FAR, Point};
 
 /// The history is given up in about this many steps.
 const MARKS: u64 = 64;
 
 pub struct History {
     pub(super) ring: BroadcastWriter,
-    pub(super) board: Board,
+    pub(super) control: ControlBlock,
     /// The sequence number of the next message.
     pub(super) next: u64,
+    /// Messages shorter than this are taken. Zero once the publisher has ended.
+    pub(super) takes_below: usize,
     /// Never empty. The first is the oldest message held.
     marks: VecDeque<Point>,
 }
 
 impl History {
-    /// Also gives the files of the ring and of the board, for subscribers on this host.
+    /// Also gives the files of the ring and of its control block, for subscribers on this host.
     pub fn create(size: usize, lock: bool) -> Result<(Self, [OwnedFd; 2]), MemoryError> {
         let (ring, ring_file) = BroadcastWriter::create(size, lock)?;
-        let (board, board_file) = Board::create(lock)?;
+        let (control, control_file) = ControlBlock::create(lock)?;
         let mut marks = VecDeque::with_capacity(MARKS as usize + 2);
         marks.push_back(Point::FIRST);
-        Ok((Self { ring, board, next: Point::FIRST.sequence, marks }, [ring_file, board_file]))
+        let (next, takes_below) = (Point::FIRST.sequence, Entry::longest(ring.size()) as usize + 1);
+        Ok((Self { ring, control, next, takes_below, marks }, [ring_file, control_file]))
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.takes_below == 0
     }
 
     pub(super) fn floor(&self) -> Point {
@@ -42,10 +49,16 @@ impl History {
         Point { position: self.ring.tail(), sequence: self.next }
     }
 
-    /// The nearest start at or before `sequence`, or else the oldest.
-    pub(super) fn locate(&self, sequence: u64) -> Point {
+    /// Where a new subscriber starts to read, and the flags of its [`Admission`]. That is the nearest
+    /// start at or before the message `wanted`, or else the oldest.
+    pub(super) fn start_for(&self, wanted: u64, is_early: bool) -> (Point, u8) {
+        if is_early {
+            return (self.floor(), Admission::EARLY);
+        }
         let starts = self.marks.iter().copied().chain([self.head()]);
-        starts.take_while(|start| start.sequence <= sequence).last().unwrap_or(self.floor())
+        let start = starts.take_while(|start| start.sequence <= wanted).last();
+        let flags = if (self.next + 1..FAR).contains(&wanted) { Admission::AHEAD } else { 0 };
+        (start.unwrap_or(self.floor()), flags)
     }
 
     /// Makes a mark of the head if one is due, and then says how many messages it is from the last.
@@ -53,7 +66,7 @@ impl History {
         let (last, head) = (self.resume(), self.head());
         (head.position >= last.position + self.ring.size() / MARKS).then(|| {
             self.marks.push_back(head);
-            self.board.set_resume(head);
+            self.control.set_resume(head);
             head.sequence - last.sequence
         })
     }
@@ -66,7 +79,7 @@ impl History {
                 return false;
             }
             self.marks.pop_front();
-            self.board.set_floor(self.floor().position);
+            self.control.set_floor(self.floor().position);
         }
         true
     }

@@ -2,40 +2,45 @@
 
 mod beacons;
 mod history;
+mod members;
 mod repairs;
-mod reports;
-mod roster;
-mod sending;
+mod sender;
+mod window;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use beacons::Beacons;
 pub use history::History;
-use repairs::Repairs;
-pub use roster::{Guest, SubscriberInfo, Tiding};
-use roster::{Roster, Summary, Way};
-use sending::Flight;
+pub use members::{LocalSubscriber, SubscriberEvent, SubscriberInfo};
+use members::{MOST_MEMBERS, Member, Members};
+use repairs::Moment;
+use sender::{Requester, Sender};
+use zerocopy::FromZeros;
 
-use super::outlet::{Intake, Outlet, split};
-use super::timing::{TICK, Vigil, heartbeat};
-use super::{Inbox, Kit, Steward};
-use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, NEVER, Nanos, Request};
-use crate::wire::group::{Admission, Entry, LONGEST_NAME, Welcome, group_id};
+use super::feeds::{FeedReceiver, split};
+use super::liveness::{Liveness, TICK};
+use super::{GroupControl, Inbox, Resources};
+use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos, Request};
+use crate::wire::group::{Beacon, Entry, Header, Kind, LONGEST_NAME, Report, Welcome, group_id};
 
 /// How long those who subscribed first have to make themselves known. Until then a publisher that
 /// waits keeps its first message, and none is taken to have delivered everything.
-const INTRODUCTION: Nanos = 100 * MILLISECOND;
+const STARTUP: Nanos = 100 * MILLISECOND;
+/// The most that a pause of the publisher counts towards that.
+const LONGEST_PAUSE: Nanos = 50 * MILLISECOND;
 /// An empty read of a socket costs a tenth of a message's trip, so reports are read only this often.
 const READ_EVERY: Nanos = 20 * MICROSECOND;
-/// Reading a seat slows its reader, so a publisher that is held up does so only this often.
+/// Reading a slot slows its reader, so a publisher that is held up does so only this often.
 const REVIEW_EVERY: Nanos = 5 * MICROSECOND;
 /// How far the ring is zeroed in one go, and how near to the end of that a message asks for more.
 const ZERO_AHEAD: u64 = 1024;
 const NEAR: u64 = 256;
 /// Messages closer together than this are a stream, which its readers trail.
 const DENSE: Nanos = 100;
+/// Holes of one report that are looked at.
+const MOST_HOLES: usize = 64;
+/// Nothing answers the last beacon, so it is repeated blindly.
+const LAST_BEACONS: usize = 3;
 
 /// What a publisher does when its history is full of messages that a subscriber has yet to take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +53,7 @@ pub enum Policy {
     NeverWait,
 }
 
-pub struct Terms {
+pub struct PublisherConfig {
     pub policy: Policy,
     /// Repairs take at most this share of the bytes of new data, and this rate besides.
     pub repair_percent: u8,
@@ -84,77 +89,69 @@ pub enum Refusal {
 
 pub struct Publication {
     history: History,
-    /// Messages shorter than this are taken. Zero once it has ended.
-    takes_below: usize,
-    summary: Summary,
-    epoch: u64,
+    members: Members,
+    receiver: FeedReceiver,
+    sender: Sender,
     name: Arc<str>,
-    terms: Terms,
-    roster: Roster,
-    /// Gone while it is being read.
-    intake: Option<Intake>,
-    outlet: Outlet,
-    flight: Flight,
-    repairs: Repairs,
-    beacons: Beacons,
+    listening: Vec<SocketAddr>,
     welcome: Welcome,
-    admissions: Vec<Admission>,
-    inbox: Inbox<Guest>,
-    steward: Box<dyn Steward>,
+    inbox: Inbox<LocalSubscriber>,
+    control: Box<dyn GroupControl>,
     clock: Clock,
-    vigil: Vigil,
-    now: Nanos,
-    born_at: Nanos,
     marked_at: Nanos,
     reviewed_at: Nanos,
     read_at: Nanos,
+    /// What is left of [`STARTUP`].
+    startup: Nanos,
+    /// Its age when the feeds were last found empty.
+    drained_at: Nanos,
     /// Whether the feeds may well hold more than was last read.
     has_unread: bool,
-    traffic_at: Nanos,
+    is_winding_up: bool,
 }
 
 impl Publication {
-    pub fn new(kit: Kit<Guest>, history: History, terms: Terms) -> Self {
-        let now = kit.clock.now();
-        let (intake, outlet) = split(kit.feeds, kit.pool, kit.key, kit.counters);
-        let mut welcome = Welcome { groups: kit.groups.map(group_id), name: [0; LONGEST_NAME] };
-        welcome.name[..kit.name.len()].copy_from_slice(kit.name.as_bytes());
-        let mut publication = Self {
-            takes_below: Entry::longest(history.ring.size()) as usize + 1,
+    pub fn new(
+        with: Resources<LocalSubscriber>,
+        history: History,
+        config: PublisherConfig,
+    ) -> Self {
+        let now = with.clock.now();
+        let (receiver, feeds) = split(with.feeds, with.pool, with.key, with.counters);
+        let mut welcome = Welcome { groups: with.groups.map(group_id), name: [0; LONGEST_NAME] };
+        welcome.name[..with.name.len()].copy_from_slice(with.name.as_bytes());
+        let mut beacon =
+            Beacon { history: history.ring.size().ilog2() as u8, ..Beacon::new_zeroed() };
+        (beacon.timeout, beacon.place) = (with.timeout.into(), with.place.into());
+        let members = Members::new(Liveness::new(with.timeout, now));
+        let mut sender = Sender::new(feeds, with.id, beacon, &config, now);
+        sender.send_beacon(&history, &members, 0);
+        Self {
             history,
-            summary: Summary::NOBODY,
-            epoch: kit.id,
-            name: kit.name,
-            repairs: Repairs::new(terms.repair_percent, terms.repair_rate, now),
-            terms,
-            roster: Roster::default(),
-            intake: Some(intake),
-            beacons: Beacons::new(kit.place),
-            outlet,
-            flight: Flight::default(),
+            members,
+            receiver,
+            sender,
+            name: with.name,
+            listening: config.listening,
             welcome,
-            admissions: Vec::new(),
-            inbox: kit.inbox,
-            steward: kit.steward,
-            clock: kit.clock,
-            vigil: Vigil::new(kit.timeout, now),
-            now,
-            born_at: now,
+            inbox: with.inbox,
+            control: with.control,
+            clock: with.clock,
             marked_at: now,
             reviewed_at: now,
             read_at: now,
+            startup: STARTUP,
+            drained_at: 0,
             has_unread: false,
-            traffic_at: now,
-        };
-        publication.send_beacon(0);
-        publication
+            is_winding_up: false,
+        }
     }
 
     /// Publishes the `len` bytes that `fill` writes, and returns their sequence number. Zero is a
     /// refusal, so that the result stays in a register. While `is_corked`, packets wait to be filled.
     #[inline(always)]
     pub fn publish(&mut self, len: usize, is_corked: bool, fill: impl FnOnce(&mut [u8])) -> u64 {
-        if len >= self.takes_below {
+        if len >= self.history.takes_below {
             return 0;
         }
         let end = self.history.ring.end_of(len);
@@ -164,16 +161,16 @@ impl Publication {
         self.history.ring.append(len, end, fill);
         let sequence = self.history.next;
         self.history.next = sequence + 1;
-        self.outlet.counters.bump(Counter::GroupMessagesPublished);
+        self.sender.feeds.counters.bump(Counter::GroupMessagesPublished);
         let is_near = end + NEAR >= self.history.ring.zeroed();
-        if is_near | self.has_remotes() | self.history.board.has_sleepers() {
-            self.follow_up(is_corked);
+        if is_near | self.members.has_remotes() | self.history.control.has_sleepers() {
+            self.after_append(is_corked);
         }
         sequence
     }
 
     pub fn refusal(&self, len: usize) -> Refusal {
-        match self.takes_below.checked_sub(1) {
+        match self.history.takes_below.checked_sub(1) {
             None => Refusal::Closed,
             Some(limit) if len > limit => Refusal::TooLarge { limit },
             Some(_) => Refusal::Busy,
@@ -185,230 +182,238 @@ impl Publication {
     #[inline(never)]
     fn make_room(&mut self, end: u64) -> bool {
         let until = (end + 1).next_multiple_of(64);
-        let has_room = self.free(until);
+        let has_room = self.history.free(until, self.keep_from()) || {
+            // A program may well try again without a poll, and keep a rescue out by that.
+            self.serve(self.clock.now(), false);
+            self.refresh();
+            self.history.free(until, self.keep_from())
+        };
         if has_room {
             self.history.ring.zero(end, until);
         } else {
-            self.beacons.is_held_up = true;
-            self.outlet.counters.bump(Counter::SendsRefused);
+            self.sender.is_blocked = true;
+            self.sender.feeds.counters.bump(Counter::SendsRefused);
         }
         has_room
     }
 
-    fn free(&mut self, until: u64) -> bool {
-        if self.history.free(until, self.hold()) {
-            return true;
-        }
-        // A program may well try again without a poll, and keep a rescue out by that.
-        self.serve(self.clock.now(), false);
-        if self.now >= self.reviewed_at + REVIEW_EVERY {
-            self.review();
-        }
-        self.history.free(until, self.hold())
-    }
-
     /// The position from which on the history must be kept.
-    fn hold(&self) -> u64 {
-        if !self.waits() {
-            return u64::MAX;
-        } else if self.age() < INTRODUCTION {
-            return 0;
+    fn keep_from(&self) -> u64 {
+        match self.sender.waits {
+            false => u64::MAX,
+            true if self.startup > 0 => 0,
+            true if self.members.has_remotes() => self.members.summary.taken.min(self.sender.sent),
+            true => self.members.summary.taken,
         }
-        let unsent = if self.has_remotes() { self.flight.sent } else { u64::MAX };
-        self.summary.taken.min(unsent)
     }
 
     /// All that comes after a message is in the ring, so that no reader there waits for it.
     #[inline(never)]
-    fn follow_up(&mut self, is_corked: bool) {
-        if self.history.board.has_sleepers() {
-            self.roster.wake(&self.history.board);
+    fn after_append(&mut self, is_corked: bool) {
+        if self.history.control.has_sleepers() {
+            self.members.wake(&self.history.control);
         }
-        let has_sent = self.has_remotes() && self.send_data(is_corked, usize::MAX) > 0;
-        let marked = self.history.mark();
         let (tail, zeroed) = (self.history.ring.tail(), self.history.ring.zeroed());
-        if tail + NEAR >= zeroed && self.history.free(zeroed + ZERO_AHEAD, self.hold()) {
+        let is_unsent = self.members.has_remotes() && self.sender.sent < tail;
+        if is_unsent {
+            self.sender.send_data(&self.history, &self.members, is_corked, usize::MAX);
+        }
+        let marked = self.history.mark();
+        if tail + NEAR >= zeroed && self.history.free(zeroed + ZERO_AHEAD, self.keep_from()) {
             self.history.ring.zero(zeroed, zeroed + ZERO_AHEAD);
         }
-        let is_held = self.has_remotes() && !is_corked && self.flight.sent < tail;
-        if marked.is_some() || has_sent && !is_corked || is_held {
+        if marked.is_some() || is_unsent && !is_corked {
             self.serve(self.clock.now(), false);
         }
         if let Some(messages) = marked {
-            let is_dense = self.now - self.marked_at < messages * DENSE;
-            self.history.ring.set_padded(self.summary.locals > 0 && !is_dense);
-            self.marked_at = self.now;
+            let is_dense = self.sender.now - self.marked_at < messages * DENSE;
+            self.history.ring.set_padded(self.members.summary.locals > 0 && !is_dense);
+            self.marked_at = self.sender.now;
         }
     }
 
     pub fn uncork(&mut self) {
-        if self.has_remotes() {
-            self.follow_up(false);
-            self.outlet.flush();
+        if self.members.has_remotes() {
+            self.after_append(false);
+            self.sender.feeds.flush();
         }
     }
 
     /// Does a bounded amount of work and returns how much.
     pub fn serve(&mut self, now: Nanos, is_rung: bool) -> usize {
-        self.now = self.now.max(now);
-        let mut work = 0;
-        let pause = if self.has_remotes() { READ_EVERY } else { TICK };
-        if is_rung || self.has_unread || self.now >= self.read_at + pause {
-            self.vigil.advance(self.now);
+        let (now, mut work) = (self.sender.now.max(now), 0);
+        self.sender.now = now;
+        let pause = if self.members.has_remotes() { READ_EVERY } else { TICK };
+        if is_rung || self.has_unread || now >= self.read_at + pause {
+            self.members.liveness.advance(now);
             work += self.read_reports();
-            (self.read_at, self.has_unread) = (self.now, work > 0);
-            self.outlet.reap();
+            self.startup = self.startup.saturating_sub(LONGEST_PAUSE.min(now - self.read_at));
+            (self.read_at, self.has_unread) = (now, work > 0);
+            self.sender.feeds.reap();
         }
-        if is_rung || self.now >= self.reviewed_at + TICK {
-            work += self.tick();
+        if is_rung || now >= self.reviewed_at + TICK {
+            while let Some(subscriber) = self.inbox.take() {
+                // Whoever had the slot before must be gone first.
+                self.review();
+                self.members.add_local(subscriber, &self.history);
+                work += 1;
+            }
+            self.review();
+            if now >= self.marked_at + TICK {
+                self.history.ring.set_padded(self.members.summary.locals > 0);
+            }
         }
-        if self.has_remotes() {
-            work += self.send_repairs() + self.send_backlog();
-        }
-        if self.now >= self.beacon_deadline() {
-            self.send_beacon(0);
-        }
-        work
+        work + self.sender.serve(&self.history, &self.members)
     }
 
-    fn tick(&mut self) -> usize {
-        let mut seated = 0;
-        while let Some(guest) = self.inbox.take() {
-            // Whoever had the seat before must be gone first.
-            self.review();
-            self.roster.seat(guest, &self.history, &self.vigil);
-            seated += 1;
+    /// Returns how many datagrams there were. Each may be anything at all.
+    fn read_reports(&mut self) -> usize {
+        let Self { history, members, sender, .. } = self;
+        sender.skip_unheard(history, members);
+        let count = self.receiver.receive(|feed, datagram, from| {
+            let parts = Header::parse(datagram).filter(|(header, _)| header.kind == Kind::REPORT);
+            let parts = parts.and_then(|(header, body)| Some((header, Report::parse(body)?)));
+            let Some((header, (report, name, holes))) = parts else {
+                return sender.feeds.counters.bump(Counter::GroupMalformed);
+            };
+            if !sender.feeds.verifies(datagram) {
+                return;
+            } else if header.epoch() != sender.epoch || !members.is_fresh(report, sender.age()) {
+                return from.iter().for_each(|from| sender.send_beacon_to(history, feed, from));
+            } else if !members.add_remote(report, name, sender.feeds.link, sender.sent) {
+                let text = format!("a publisher turns away subscribers beyond {MOST_MEMBERS}");
+                return self.control.request(Request::Notice(text));
+            }
+            let by = Requester {
+                received: header.position.get(),
+                unicast: from.as_ref().map(|_| report.subscriber.get()),
+                asked_at: Moment { position: report.seen.get(), age: report.beacon_age.get() },
+            };
+            // The report may have waited ever since the feeds were last empty.
+            let (is_early, from) = (report.age.get() > self.drained_at, from.map(|it| (feed, it)));
+            if members.on_report(history, (by.received, report), from, sender.sent, is_early) {
+                let holes = holes.iter().take(MOST_HOLES);
+                holes.for_each(|hole| sender.on_hole(history, members, hole, by));
+            }
+        });
+        if count > 0 {
+            sender.move_window(history, members);
+            sender.send_welcomes(&self.welcome, members);
+        } else {
+            self.drained_at = sender.age();
         }
-        self.review();
-        if self.now >= self.marked_at + TICK {
-            self.history.ring.set_padded(self.summary.locals > 0);
-        }
-        seated
+        count
     }
 
     fn review(&mut self) {
-        self.reviewed_at = self.now;
-        self.vigil.advance(self.now);
-        self.history.board.pulse().store(self.now, Relaxed);
-        let discard = |doorbell| self.steward.request(Request::Discard(Box::new(doorbell)));
-        self.roster.review(&self.history, &self.vigil, discard);
-        self.sum_up();
-    }
-
-    fn sum_up(&mut self) {
-        self.skip_unheard();
-        self.summary = self.roster.summary();
-        self.flight.land(self.summary.seen);
-    }
-
-    /// Nothing is sent while nobody on the network listens.
-    fn skip_unheard(&mut self) {
-        if !self.has_remotes() {
-            self.flight.sent = self.history.ring.tail();
-        }
-    }
-
-    fn waits(&self) -> bool {
-        self.terms.policy == Policy::Wait
-    }
-
-    fn age(&self) -> Nanos {
-        self.now - self.born_at
-    }
-
-    fn heartbeat(&self) -> Nanos {
-        heartbeat(self.vigil.timeout().min(self.summary.timeout))
-    }
-
-    #[inline(always)]
-    fn has_remotes(&self) -> bool {
-        self.summary.remotes != 0
-    }
-
-    /// Whether its feeds are worth a look on every poll.
-    pub fn wants_polls(&self) -> bool {
-        self.has_remotes() || self.has_unread
-    }
-
-    pub fn deadline(&self) -> Nanos {
-        let can_send = self.has_remotes() && self.can_send();
-        let repairs = if self.has_remotes() { self.repairs.deadline() } else { NEVER };
-        if can_send { self.now } else { self.beacon_deadline().min(repairs) }
-    }
-
-    pub fn traffic_at(&self) -> Nanos {
-        self.traffic_at
-    }
-
-    pub fn watch(&mut self) {
-        self.intake.iter_mut().for_each(Intake::arm);
-        self.steward.watch();
-        self.has_unread = true;
-    }
-
-    pub fn next_tiding(&mut self) -> Option<Tiding> {
-        self.roster.tidings.pop()
+        self.reviewed_at = self.sender.now;
+        self.members.liveness.advance(self.sender.now);
+        self.history.control.beat(self.sender.now);
+        self.members.review(&self.history, &*self.control);
+        self.sender.move_window(&self.history, &mut self.members);
     }
 
     /// Brings what is known of the subscribers on this host up to date.
     fn refresh(&mut self) {
-        self.now = self.now.max(self.clock.now());
-        if self.now >= self.reviewed_at + REVIEW_EVERY {
+        self.sender.now = self.sender.now.max(self.clock.now());
+        if self.sender.now >= self.reviewed_at + REVIEW_EVERY {
             self.review();
         }
     }
 
+    /// Whether its feeds are worth a look on every poll.
+    pub fn wants_polls(&self) -> bool {
+        self.members.has_remotes() || self.has_unread
+    }
+
+    pub fn deadline(&self) -> Nanos {
+        self.sender.deadline(&self.history, &self.members)
+    }
+
+    pub fn traffic_at(&self) -> Nanos {
+        self.sender.traffic_at
+    }
+
+    pub fn watch(&mut self) {
+        self.receiver.arm();
+        self.control.watch();
+        self.has_unread = true;
+    }
+
+    pub fn next_event(&mut self) -> Option<SubscriberEvent> {
+        self.members.events.pop_front()
+    }
+
     pub fn subscribers(&self) -> usize {
-        self.summary.locals + self.summary.remotes
+        self.members.summary.locals + self.members.summary.remotes
     }
 
     /// The slowest of those that it waits for, and the next message that this has to take.
     pub fn laggard(&self) -> Option<(SubscriberInfo, u64)> {
-        let (id, member) = self.roster.present().min_by_key(|(_, it)| it.taken.sequence)?;
-        let info = member.info(id, self.history.head());
-        (self.waits() && info.lag > 0).then_some((info, member.taken.sequence))
+        let is_awaited =
+            |it: &&Member| if self.is_winding_up { self.is_owed(it) } else { self.sender.waits };
+        let member =
+            self.members.present().filter(is_awaited).min_by_key(|it| it.taken.sequence)?;
+        let info = member.info(self.history.head());
+        (self.is_winding_up || info.lag > 0).then_some((info, member.taken.sequence))
     }
 
     pub fn info(&mut self) -> PublisherInfo {
         self.review();
-        let head = self.history.head();
         PublisherInfo {
             name: self.name.clone(),
-            epoch: self.epoch,
+            epoch: self.sender.epoch,
             oldest: self.history.floor().sequence,
-            next: head.sequence,
+            next: self.history.next,
             max_message: Entry::longest(self.history.ring.size()) as usize,
-            listening: self.terms.listening.clone(),
-            subscribers: self.roster.present().map(|(id, it)| it.info(id, head)).collect(),
+            listening: self.listening.clone(),
+            subscribers: self.members.present().map(|it| it.info(self.history.head())).collect(),
         }
     }
 
     /// Whether every subscriber has taken every message, and has heard of the end if there is one.
     pub fn is_delivered(&mut self) -> bool {
         self.refresh();
-        let has_heard =
-            |way: &Way| !self.has_ended() || !matches!(way, Way::Remote(it) if !it.knows_end);
-        self.age() >= INTRODUCTION
-            && self.summary.taken >= self.history.ring.tail()
-            && self.roster.present().all(|(_, member)| has_heard(&member.way))
+        let mut remotes = self.members.present().filter_map(Member::remote);
+        self.startup == 0
+            && self.members.summary.taken >= self.history.ring.tail()
+            && (!self.history.has_ended() || remotes.all(|remote| remote.knows_end))
     }
 
-    fn has_ended(&self) -> bool {
-        self.takes_below == 0
+    /// Ends, and says whether every living subscriber can do without the publisher from now on,
+    /// whenever its program takes the messages.
+    pub fn wind_up(&mut self) -> bool {
+        self.end();
+        self.refresh();
+        self.is_winding_up = true;
+        self.startup == 0 && !self.members.present().any(|it| self.is_owed(it))
+    }
+
+    fn is_owed(&self, member: &Member) -> bool {
+        // The ring outlasts its writer.
+        let Some(remote) = member.remote() else { return false };
+        // Such a one can receive no more until its program takes something.
+        let is_stuck = remote.received < self.history.floor().position
+            || remote.received >= member.taken.position + self.history.ring.size();
+        let lacks_data = remote.received < self.history.ring.tail();
+        !remote.knows_end || lacks_data && (self.sender.waits || !is_stuck)
     }
 
     /// Takes no more messages, and tells the subscribers so. Repair goes on.
     pub fn end(&mut self) {
-        if std::mem::take(&mut self.takes_below) != 0 {
-            self.history.board.set_last(self.history.next);
-            self.roster.wake(&self.history.board);
+        if std::mem::take(&mut self.history.takes_below) != 0 {
+            self.history.control.set_last(self.history.next);
+            self.members.wake(&self.history.control);
             self.refresh();
-            self.beacons.soon(self.now);
+            self.sender.timer.soon(self.sender.now);
         }
     }
 
     /// Tells subscribers that nothing more will come. Unless it has ended, that is a failure.
     pub fn close(&mut self) {
-        self.send_last_beacons();
+        self.sender.sent = self.history.ring.tail();
+        for _ in 0..LAST_BEACONS {
+            self.sender.send_beacon(&self.history, &self.members, Beacon::CLOSED);
+        }
     }
 }

@@ -20,8 +20,10 @@ pub enum Start {
     Now,
     /// With the oldest message that the publisher holds.
     Oldest,
-    /// With this message. If it is no longer held, a gap comes first, and then the oldest. It does
-    /// not apply to a publisher's restart, whose numbers begin again.
+    /// With this message. If it is no longer held, a gap comes first, and then the oldest. If it lies
+    /// beyond a running publisher's next message, or a publisher ends short of it, the subscriber gets
+    /// [`Delivery::Failed`] with [`Cause::Refused`]. It does not apply to a publisher's restart,
+    /// whose numbers begin again.
     Sequence(u64),
 }
 
@@ -61,7 +63,7 @@ pub enum Delivery<'a> {
         /// Their sequence numbers.
         missed: Range<u64>,
     },
-    /// A publisher's messages start, or go on after it was taken for dead.
+    /// A publisher's messages start, or go on after a failure.
     #[non_exhaustive]
     Joined {
         /// The publisher.
@@ -81,7 +83,8 @@ pub enum Delivery<'a> {
         /// Its name.
         name: &'a str,
     },
-    /// A publisher has died, been replaced or broken the protocol. It may have published more.
+    /// A publisher has died, been replaced or broken the protocol, and may have published more. Or it
+    /// has not reached the [`Start::Sequence`] that was asked for.
     #[non_exhaustive]
     Failed {
         /// The publisher.
@@ -93,7 +96,7 @@ pub enum Delivery<'a> {
     },
 }
 
-pub enum News {
+pub enum Notification {
     Gap(Range<u64>),
     Joined { next: u64, restarted: bool },
     Ended,
@@ -105,7 +108,7 @@ pub enum News {
 pub enum Taken {
     Nothing,
     Message,
-    News,
+    Notification,
 }
 
 /// A subscription to a group, which holds the delivery that was last taken. Dropping it leaves the
@@ -118,14 +121,14 @@ pub struct Subscriber {
     len: usize,
     buffer: Vec<u8>,
     name: Arc<str>,
-    news: News,
+    notification: Notification,
     /// The subscription lasts as long as this.
-    tether: Option<Arc<()>>,
+    alive: Option<Arc<()>>,
     doorbell: Doorbell,
 }
 
 impl Subscriber {
-    pub(super) fn new(tether: Arc<()>, doorbell: Doorbell) -> Self {
+    pub(super) fn new(alive: Arc<()>, doorbell: Doorbell) -> Self {
         Self {
             handle: 0,
             epoch: 0,
@@ -133,8 +136,8 @@ impl Subscriber {
             len: 0,
             buffer: vec![1; FIRST_BUFFER],
             name: "".into(),
-            news: News::Ended,
-            tether: Some(tether),
+            notification: Notification::Ended,
+            alive: Some(alive),
             doorbell,
         }
     }
@@ -154,9 +157,14 @@ impl Subscriber {
         self.buffer = vec![0; len.next_power_of_two()];
     }
 
-    pub(super) fn tell(&mut self, epoch: u64, name: &Arc<str>, news: News) -> Taken {
-        (self.epoch, self.name, self.news) = (epoch, name.clone(), news);
-        Taken::News
+    pub(super) fn tell(
+        &mut self,
+        epoch: u64,
+        name: &Arc<str>,
+        notification: Notification,
+    ) -> Taken {
+        (self.epoch, self.name, self.notification) = (epoch, name.clone(), notification);
+        Taken::Notification
     }
 }
 
@@ -169,32 +177,32 @@ impl Taken {
         }
         let text =
             "this subscriber is another worker's, or its worker is unusable; subscribe again";
-        subscriber.tell(0, &"".into(), News::Failed(new_failure(Cause::Aborted, text)))
+        subscriber.tell(0, &"".into(), Notification::Failed(new_failure(Cause::Aborted, text)))
     }
 
     #[inline(always)]
     pub fn delivery(self, subscriber: &Subscriber) -> Option<Delivery<'_>> {
         let (epoch, name) = (subscriber.epoch, &*subscriber.name);
-        Some(match (self, &subscriber.news) {
+        Some(match (self, &subscriber.notification) {
             (Self::Nothing, _) => return None,
             (Self::Message, _) => Delivery::Message {
                 epoch,
                 sequence: subscriber.sequence,
                 data: &subscriber.buffer[..subscriber.len],
             },
-            (_, News::Gap(missed)) => Delivery::Gap { epoch, name, missed: missed.clone() },
-            (_, &News::Joined { next, restarted }) => {
+            (_, Notification::Gap(missed)) => Delivery::Gap { epoch, name, missed: missed.clone() },
+            (_, &Notification::Joined { next, restarted }) => {
                 Delivery::Joined { epoch, name, next, restarted }
             }
-            (_, News::Ended) => Delivery::Ended { epoch, name },
-            (_, News::Failed(failure)) => Delivery::Failed { epoch, name, failure },
+            (_, Notification::Ended) => Delivery::Ended { epoch, name },
+            (_, Notification::Failed(failure)) => Delivery::Failed { epoch, name, failure },
         })
     }
 }
 
 impl Drop for Subscriber {
     fn drop(&mut self) {
-        self.tether = None;
+        self.alive = None;
         if !self.doorbell.is_inherited() {
             self.doorbell.ring_for_mail();
         }

@@ -1,250 +1,180 @@
-//! One subscriber: the publishers that it hears, and their turns at its program.
+//! One subscriber: its place in the poll loop, and what it makes of the datagrams of its group.
 
-mod datagrams;
+mod buffer;
+mod context;
 mod delivery;
 mod local;
 mod publishers;
+mod reception;
 mod remote;
-mod reporting;
 mod stream;
-mod window;
 
-use std::collections::VecDeque;
-use std::net::SocketAddrV4;
 use std::sync::{Arc, Weak};
 
+use buffer::ReceiveBuffer;
+use context::Context;
 pub use delivery::{Delivery, Start, Subscriber, Taken, first_wanted};
-pub use local::Host;
-use publishers::{Candidate, Past};
-use remote::Remote;
-use reporting::Voice;
-use stream::{Source, Stream};
-use window::Window;
+pub use local::LocalPublisher;
+use publishers::Publishers;
+use stream::Source;
+use zerocopy::IntoBytes;
 
-use super::outlet::{Intake, split};
-use super::timing::{TICK, Vigil, heartbeat};
-use super::{Inbox, Kit, Steward};
-use crate::base::{Clock, MILLISECOND, NEVER, Nanos, Request};
+use super::Resources;
+use super::feeds::FeedReceiver;
+use super::liveness::TICK;
+use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
-use crate::wire::group::{GroupId, group_id};
+use crate::wire::group::{Header, Kind};
 
 /// The longest that a publisher's address goes uncalled while nothing is heard from there.
 const CALL_EVERY: Nanos = 20 * MILLISECOND;
 
 /// What is made for a subscriber off its polling core.
-pub enum Arrival {
-    Host(Host),
-    Window { epoch: u64, window: Option<Window> },
-    Way { epoch: u64, feed: usize, address: Vec<u8>, way: Result<Destination, String> },
+pub enum Prepared {
+    Local(LocalPublisher),
+    Buffer { epoch: u64, buffer: Option<ReceiveBuffer> },
+    Address { epoch: u64, feed: usize, address: Vec<u8>, resolved: Result<Destination, String> },
 }
 
 pub struct Subscription {
-    streams: Vec<Stream>,
-    /// The stream that was last asked for a delivery.
-    turn: usize,
-    clock: Clock,
-    /// Publishers that have yet to admit us.
-    candidates: Vec<Candidate>,
-    past: VecDeque<Past>,
-    /// Gone while it is being read.
-    intake: Option<Intake>,
-    voice: Voice,
-    start: Start,
-    group: SocketAddrV4,
-    groups: [GroupId; 2],
-    place: u64,
-    inbox: Inbox<Arrival>,
-    steward: Box<dyn Steward>,
-    tether: Weak<()>,
-    vigil: Vigil,
+    publishers: Publishers,
+    receiver: FeedReceiver,
+    cx: Context,
+    /// Held by the program's [`Subscriber`].
+    alive: Weak<()>,
     has_warned: bool,
-    now: Nanos,
     ticked_at: Nanos,
     /// The feeds are read until then, or once if that is never. What publishers send to others would
     /// otherwise fill their queues, and leave no room for a beacon.
-    stirred_until: Nanos,
+    hot_until: Nanos,
     call_at: Nanos,
     traffic_at: Nanos,
 }
 
-fn sources<'a>(
-    streams: &'a mut [Stream],
-    candidates: &'a mut [Candidate],
-) -> impl Iterator<Item = &'a mut Source> {
-    let streams = streams.iter_mut().map(|stream| &mut stream.source);
-    streams.chain(candidates.iter_mut().map(|candidate| &mut candidate.source))
-}
-
-fn remote<'a>(
-    mut sources: impl Iterator<Item = &'a mut Source>,
-    epoch: u64,
-) -> Option<&'a mut Remote> {
-    sources.find_map(|source| match source {
-        Source::Remote(remote) if remote.epoch == epoch => Some(&mut **remote),
-        _ => None,
-    })
-}
-
 impl Subscription {
-    pub fn new(kit: Kit<Arrival>, start: Start) -> Self {
-        let now = kit.clock.now();
-        let (intake, outlet) = split(kit.feeds, kit.pool, kit.key, kit.counters);
-        let call_at = if outlet.lanes.iter().any(|lane| lane.to.is_some()) { now } else { NEVER };
+    pub fn new(with: Resources<Prepared>, start: Start) -> Self {
+        let (cx, receiver) = Context::new(with);
         Self {
-            streams: Vec::new(),
-            turn: 0,
-            clock: kit.clock,
-            candidates: Vec::new(),
-            past: VecDeque::new(),
-            intake: Some(intake),
-            voice: Voice {
-                outlet,
-                id: kit.id,
-                name: kit.name,
-                timeout: kit.timeout,
-                born_at: now,
-                count: 0,
-                publishers: 0,
-                chance: fastrand::Rng::with_seed(kit.id),
-            },
-            start,
-            group: kit.groups[0],
-            groups: kit.groups.map(group_id),
-            place: kit.place,
-            inbox: kit.inbox,
-            steward: kit.steward,
-            tether: Weak::new(),
-            vigil: Vigil::new(kit.timeout, now),
+            publishers: Publishers::new(start),
+            receiver,
+            alive: Weak::new(),
             has_warned: false,
-            now,
-            ticked_at: now,
-            stirred_until: 0,
-            call_at,
-            traffic_at: now,
+            ticked_at: cx.now,
+            hot_until: 0,
+            call_at: if cx.feeds.ports.iter().any(|port| port.to.is_some()) {
+                cx.now
+            } else {
+                NEVER
+            },
+            traffic_at: cx.now,
+            cx,
         }
     }
 
     /// Makes the program's end, of which there is one.
     pub fn subscriber(&mut self) -> Subscriber {
-        let tether = Arc::new(());
-        self.tether = Arc::downgrade(&tether);
-        Subscriber::new(tether, self.inbox.doorbell().clone())
+        let alive = Arc::new(());
+        self.alive = Arc::downgrade(&alive);
+        Subscriber::new(alive, self.cx.inbox.doorbell().clone())
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.tether.strong_count() == 0
+        self.alive.strong_count() == 0
     }
 
-    /// Puts the next delivery into `to`. Publishers take turns, so that none can starve another.
+    /// Puts the next delivery into `to`.
     #[inline(always)]
     pub fn take(&mut self, to: &mut Subscriber) -> Taken {
-        if let [stream] = &mut self.streams[..] {
-            return stream.take(to, &self.clock, &self.voice.outlet.counters);
+        match &mut self.publishers.streams[..] {
+            [stream] => stream.take(to, &self.cx.clock, &self.cx.feeds.counters),
+            _ => self.publishers.take_in_turn(&self.cx, to),
         }
-        self.take_in_turn(to)
     }
 
-    #[inline(never)]
-    fn take_in_turn(&mut self, to: &mut Subscriber) -> Taken {
-        for _ in 0..self.streams.len() {
-            self.turn = if self.turn + 1 < self.streams.len() { self.turn + 1 } else { 0 };
-            let taken = self.streams[self.turn].take(to, &self.clock, &self.voice.outlet.counters);
-            if taken != Taken::Nothing {
-                // Or a program could take the end of a forerunner for the end of the feed.
-                if self.streams[self.turn].is_over() {
-                    self.release_the_waiting();
-                }
-                return taken;
-            }
-        }
-        Taken::Nothing
-    }
-
-    /// Does a bounded amount of work and returns how much. Speaking comes before receiving, so that
+    /// Does a bounded amount of work and returns how much. Reporting comes before receiving, so that
     /// no message waits for a report.
     pub fn serve(&mut self, now: Nanos, is_rung: bool) -> usize {
-        self.now = self.now.max(now);
-        let is_tick = is_rung || self.now >= self.ticked_at + TICK;
+        self.cx.now = self.cx.now.max(now);
+        let is_tick = is_rung || self.cx.now >= self.ticked_at + TICK;
         let mut work = if is_tick { self.tick() } else { 0 };
-        for Stream { source, at, missed, .. } in &mut self.streams {
-            if let Source::Remote(remote) = source {
-                remote.speak(&mut self.voice, *at, *missed, self.now);
+        for stream in &mut self.publishers.streams {
+            if let Some(remote) = stream.source.remote() {
+                remote.serve(&mut self.cx, stream.at, stream.missed);
             }
         }
-        if (is_tick || self.wants_polls())
-            && let Some(mut intake) = self.intake.take()
-        {
-            let count = intake.receive(|feed, datagram, _| self.on_datagram(feed, datagram));
-            if count > 0 || self.stirred_until == NEVER {
-                self.stirred_until = self.now + if count > 0 { TICK } else { 0 };
+        if is_tick || self.wants_polls() {
+            let count = self.receive();
+            if count > 0 || self.hot_until == NEVER {
+                self.hot_until = self.cx.now + if count > 0 { TICK } else { 0 };
             }
             work += count;
-            self.intake = Some(intake);
         }
-        if !self.candidates.is_empty() {
-            work += self.court();
-        }
-        work
+        work + self.publishers.advance_joins(&mut self.cx)
+    }
+
+    /// Returns how many datagrams there were. Each may be anything at all.
+    #[inline]
+    fn receive(&mut self) -> usize {
+        let Self { publishers, cx, .. } = self;
+        self.receiver.receive(|feed, datagram, _| {
+            let Some((header, body)) = Header::parse(datagram) else {
+                return cx.feeds.counters.bump(Counter::GroupMalformed);
+            };
+            let stream = publishers.streams.iter_mut().find(|it| it.epoch == header.epoch());
+            match (header.kind, stream.map(|stream| (stream.source.remote(), stream.at))) {
+                // We read its ring, the welcome is another's, or it has yet to admit us.
+                (_, Some((None, _))) | (Kind::WELCOME, Some(_)) => {}
+                (Kind::DATA | Kind::REPAIR, None) => {}
+                (Kind::WELCOME, None) => publishers.on_welcome(cx, feed, header, body, datagram),
+                (_, stream) if !cx.feeds.verifies(datagram) => {
+                    if stream.is_none() && !std::mem::replace(&mut self.has_warned, true) {
+                        cx.notice(
+                            "datagrams are ignored as not made with this node's key; give its \
+                             publishers and subscribers the same SPINWIRE_KEY",
+                        );
+                    }
+                }
+                (Kind::DATA | Kind::REPAIR, Some((Some(remote), at))) => {
+                    remote.on_data(cx, feed, header, body, at.position);
+                    self.traffic_at = cx.now;
+                }
+                (Kind::BEACON, _) => publishers.on_beacon(cx, feed, header, body),
+                _ => cx.feeds.counters.bump(Counter::GroupMalformed),
+            }
+        })
     }
 
     fn tick(&mut self) -> usize {
-        self.ticked_at = self.now;
-        self.vigil.advance(self.now);
-        let mut work = 0;
-        while let Some(arrival) = self.inbox.take() {
-            self.on_arrival(arrival);
+        let (cx, mut work) = (&mut self.cx, 0);
+        self.ticked_at = cx.now;
+        cx.liveness.advance(cx.now);
+        while let Some(prepared) = cx.inbox.take() {
+            self.publishers.on_prepared(cx, prepared);
             work += 1;
         }
-        self.review();
-        self.voice.outlet.reap();
-        if self.now >= self.call_at {
-            self.call_at = self.now + self.heartbeat().min(CALL_EVERY);
-            self.call_the_unheard();
+        self.publishers.review(cx);
+        cx.feeds.reap();
+        // Where there is no multicast, a publisher sends only to those who have called.
+        if cx.now >= self.call_at {
+            self.call_at = cx.now + self.publishers.heartbeat(cx).min(CALL_EVERY);
+            for feed in (0..cx.feeds.ports.len()).filter(|&feed| !self.publishers.is_heard(feed)) {
+                let report = cx.next_report();
+                let body = [report.as_bytes(), cx.name.as_bytes()];
+                cx.feeds.send_on([feed], Header::new(Kind::REPORT, 0, 0), &body, |_| None);
+            }
+            cx.feeds.flush();
         }
         work
-    }
-
-    /// Where there is no multicast, a publisher speaks only when spoken to.
-    fn call_the_unheard(&mut self) {
-        for feed in 0..self.voice.outlet.lanes.len() {
-            let is_heard = self.streams.iter().any(|stream| match &stream.source {
-                _ if stream.is_over() => false,
-                Source::Remote(remote) => remote.tracks[feed].is_heard(),
-                Source::Local(_) => false,
-            });
-            if !is_heard {
-                self.voice.call(feed, self.now);
-            }
-        }
-    }
-
-    /// Has a helper thread make something.
-    fn prepare(&self, make: impl FnOnce() -> Arrival + Send + 'static) {
-        let inbox = self.inbox.clone();
-        self.steward.request(Request::Run(Box::new(move || inbox.post(make()))));
-    }
-
-    fn heartbeat(&self) -> Nanos {
-        let timeouts = self.streams.iter().map(|stream| match &stream.source {
-            Source::Local(local) => local.host.timeout,
-            Source::Remote(remote) => remote.beacon.timeout.get(),
-        });
-        heartbeat(timeouts.fold(self.vigil.timeout(), Nanos::min))
     }
 
     /// Whether its feeds are worth a look on every poll.
     pub fn wants_polls(&self) -> bool {
-        self.voice.publishers > 0 || self.now < self.stirred_until
+        self.cx.remotes > 0 || self.cx.now < self.hot_until
     }
 
     pub fn deadline(&self) -> Nanos {
-        let streams = self.streams.iter().filter_map(|stream| match &stream.source {
-            Source::Remote(remote) => Some(remote.reporting.deadline()),
-            Source::Local(_) => None,
-        });
-        let candidates = self.candidates.iter().map(Candidate::deadline);
-        let tick = (self.ticked_at + self.heartbeat()).min(self.call_at).max(self.ticked_at + TICK);
-        streams.chain(candidates).fold(tick, Nanos::min)
+        let tick = (self.ticked_at + self.publishers.heartbeat(&self.cx)).min(self.call_at);
+        self.publishers.deadline().min(tick.max(self.ticked_at + TICK))
     }
 
     pub fn traffic_at(&self) -> Nanos {
@@ -252,29 +182,21 @@ impl Subscription {
     }
 
     /// Asks the publishers on this host to ring. Says whether they can be relied on to.
-    pub fn doze(&mut self, now: Nanos) -> bool {
-        self.streams.iter_mut().fold(true, |is_ready, stream| match &mut stream.source {
-            Source::Local(local) => local.doze(now) && is_ready,
+    pub fn request_wakeup(&mut self, now: Nanos) -> bool {
+        self.publishers.streams.iter_mut().fold(true, |is_ready, stream| match &mut stream.source {
+            Source::Local(local) => local.request_wakeup(now) && is_ready,
             Source::Remote(_) => is_ready,
         })
     }
 
     pub fn watch(&mut self) {
-        self.intake.iter_mut().for_each(Intake::arm);
-        self.steward.watch();
-        self.stirred_until = NEVER;
+        self.receiver.arm();
+        self.cx.control.watch();
+        self.hot_until = NEVER;
     }
 
     /// Tells every publisher that we have gone.
     pub fn leave(&mut self) {
-        for Stream { source, at, missed, .. } in &mut self.streams {
-            match source {
-                Source::Local(local) => local.leave(),
-                Source::Remote(remote) => remote.leave(&mut self.voice, *at, *missed, self.now),
-            }
-        }
-        for candidate in &mut self.candidates {
-            candidate.leave(&mut self.voice, self.now);
-        }
+        self.publishers.leave(&mut self.cx);
     }
 }

@@ -1,15 +1,18 @@
 //! How a publisher comes to be one of a subscriber's streams, and how it stops being one.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::buffer::ReceiveBuffer;
+use super::context::Context;
 use super::local::Local;
-use super::reporting::Voice;
+use super::remote::Remote;
 use super::stream::{Phase, Source, Stream};
-use super::window::Window;
-use super::{Arrival, Start, Subscription, first_wanted, remote, sources};
-use crate::base::{Cause, MILLISECOND, NEVER, Nanos, Request};
-use crate::wire::group::{Beacon, Point};
+use super::{Prepared, Start, Subscriber, Taken, first_wanted};
+use crate::base::{Cause, Counter, MILLISECOND, NEVER, Nanos, Request};
+use crate::link::group::LONGEST_ADDRESS;
+use crate::multicast::liveness::heartbeat;
+use crate::wire::group::{Admission, Beacon, Header, Point, Welcome, group_id, name_from};
 
 /// The most publishers of one subscriber, and of those the most that it has yet to be admitted by.
 const MOST_PUBLISHERS: usize = 256;
@@ -20,47 +23,73 @@ const MOST_PAST: usize = 1024;
 const SHORT_PATIENCE: Nanos = 5;
 /// A candidate that is silent for this long may be a recording, and gives up its memory.
 const CANDIDATE_PATIENCE: Nanos = 1000 * MILLISECOND;
+/// How long the ring of a publisher on this host is waited for, before the network will have to do.
+const RING_FIRST: Nanos = 500 * MILLISECOND;
 
-pub struct Candidate {
-    pub source: Source,
-    /// When to have its window made, until that has been asked for.
-    pub prepare_at: Option<Nanos>,
+/// A publisher that has yet to admit us.
+struct Candidate {
+    source: Source,
+    /// When to have its buffer made, until that has been asked for.
+    prepare_at: Option<Nanos>,
 }
 
-impl Candidate {
-    pub fn is_remote(&self, epoch: u64) -> bool {
-        matches!(&self.source, Source::Remote(remote) if remote.epoch == epoch)
-    }
-
-    pub fn deadline(&self) -> Nanos {
-        match &self.source {
-            Source::Remote(remote) if remote.window.is_some() => remote.reporting.deadline(),
-            _ => self.prepare_at.unwrap_or(NEVER),
-        }
-    }
-
-    /// We may have been admitted without having heard of it.
-    pub fn leave(&mut self, voice: &mut Voice, now: Nanos) {
-        match &mut self.source {
-            Source::Local(local) if local.admission(voice.id).is_some() => local.leave(),
-            Source::Remote(remote) if remote.window.is_some() => {
-                remote.leave(voice, Point::FIRST, 0, now)
-            }
-            _ => {}
-        }
-    }
-}
-
-pub struct Past {
+struct Past {
     epoch: u64,
     name: Arc<str>,
     /// Where to go on if it turns out to be alive, unless it is to be ignored.
     next: Option<u64>,
 }
 
-impl Subscription {
-    pub(super) fn past(&self, epoch: u64) -> Option<&Past> {
-        self.past.iter().rev().find(|past| past.epoch == epoch)
+#[derive(Default)]
+pub struct Publishers {
+    pub streams: Vec<Stream>,
+    /// The stream that was last asked for a delivery.
+    turn: usize,
+    candidates: Vec<Candidate>,
+    past: VecDeque<Past>,
+    start: Start,
+}
+
+impl Publishers {
+    pub fn new(start: Start) -> Self {
+        Self { start, ..Self::default() }
+    }
+
+    /// Publishers take turns, so that none can starve another.
+    #[inline(never)]
+    pub fn take_in_turn(&mut self, cx: &Context, to: &mut Subscriber) -> Taken {
+        for _ in 0..self.streams.len() {
+            self.turn = if self.turn + 1 < self.streams.len() { self.turn + 1 } else { 0 };
+            let taken = self.streams[self.turn].take(to, &cx.clock, &cx.feeds.counters);
+            if taken != Taken::Nothing {
+                // Or a program could take the end of a predecessor for the end of the feed.
+                if self.streams[self.turn].is_over() {
+                    self.start_successors();
+                }
+                return taken;
+            }
+        }
+        Taken::Nothing
+    }
+
+    fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
+        let streams = self.streams.iter_mut().map(|it| &mut it.source);
+        streams
+            .chain(self.candidates.iter_mut().map(|it| &mut it.source))
+            .filter_map(Source::remote)
+    }
+
+    fn remote(&mut self, epoch: u64) -> Option<&mut Remote> {
+        self.remotes().find(|remote| remote.epoch == epoch)
+    }
+
+    fn count_remotes(&mut self, cx: &mut Context) {
+        cx.remotes = self.remotes().filter(|it| it.reception.buffer.is_some()).count() as u32;
+    }
+
+    /// [`Past::next`], if the publisher is remembered.
+    fn past(&self, epoch: u64) -> Option<Option<u64>> {
+        self.past.iter().rev().find(|past| past.epoch == epoch).map(|past| past.next)
     }
 
     fn remember(&mut self, past: Past) {
@@ -70,51 +99,120 @@ impl Subscription {
         self.past.push_back(past);
     }
 
-    fn discard(&self, thing: impl Send + 'static) {
-        self.steward.request(Request::Discard(Box::new(thing)));
+    pub fn is_heard(&self, feed: usize) -> bool {
+        self.streams.iter().any(|stream| match &stream.source {
+            Source::Remote(remote) => !stream.is_over() && remote.reception.feeds[feed].is_heard(),
+            Source::Local(_) => false,
+        })
     }
 
-    fn notice(&self, text: String) {
-        self.steward.request(Request::Notice(format!("in group {}, {text}", self.group)));
+    pub fn heartbeat(&self, cx: &Context) -> Nanos {
+        let timeouts = self.streams.iter().map(|stream| match &stream.source {
+            Source::Local(local) => local.publisher.timeout,
+            Source::Remote(remote) => remote.reception.beacon.timeout.get(),
+        });
+        heartbeat(timeouts.fold(cx.liveness.timeout, Nanos::min))
     }
 
-    pub(super) fn has_room_for(&self, epoch: u64) -> bool {
-        if self.streams.len() + self.candidates.len() >= MOST_PUBLISHERS {
-            self.notice(format!("publishers beyond {MOST_PUBLISHERS} go unheard; use more groups"));
-            return false;
+    pub fn deadline(&self) -> Nanos {
+        let streams = self.streams.iter().map(|it| (&it.source, None));
+        let all = streams.chain(self.candidates.iter().map(|it| (&it.source, it.prepare_at)));
+        all.fold(NEVER, |earliest, (source, prepare_at)| match source {
+            Source::Remote(it) if it.reception.buffer.is_some() => earliest.min(it.deadline()),
+            _ => earliest.min(prepare_at.unwrap_or(NEVER)),
+        })
+    }
+
+    pub fn on_beacon(&mut self, cx: &mut Context, feed: usize, header: &Header, body: &[u8]) {
+        let parts = Beacon::parse(body).filter(|(_, address)| address.len() <= LONGEST_ADDRESS);
+        let Some((beacon, address)) = parts else {
+            return cx.feeds.counters.bump(Counter::GroupMalformed);
+        };
+        let epoch = header.epoch();
+        if self.remote(epoch).is_none() && !beacon.has(Beacon::CLOSED) {
+            if self.streams.len() + self.candidates.len() >= MOST_PUBLISHERS {
+                cx.notice(format!(
+                    "publishers beyond {MOST_PUBLISHERS} go unheard; use more groups"
+                ));
+            } else if self.candidates.len() < MOST_CANDIDATES && self.past(epoch) != Some(None) {
+                let remote = Remote::new(epoch, *beacon, self.past(epoch).is_none(), cx);
+                let is_near = cx.place != 0 && cx.place == beacon.place.get();
+                let prepare_at = Some(cx.now + if is_near { RING_FIRST } else { 0 });
+                self.candidates
+                    .push(Candidate { source: Source::Remote(remote.into()), prepare_at });
+            }
         }
-        self.candidates.len() < MOST_CANDIDATES
-            && self.past(epoch).is_none_or(|past| past.next.is_some())
+        if let Some(remote) = self.remote(epoch) {
+            remote.on_beacon(cx, feed, header.position.get(), beacon, address);
+        }
     }
 
-    pub(super) fn on_arrival(&mut self, arrival: Arrival) {
-        let sources = sources(&mut self.streams, &mut self.candidates);
-        match arrival {
-            Arrival::Host(host) => {
-                drop(sources);
-                let source = Source::Local(Local::new(host, &self.vigil));
+    #[cold]
+    pub fn on_welcome(
+        &mut self,
+        cx: &mut Context,
+        feed: usize,
+        header: &Header,
+        body: &[u8],
+        datagram: &[u8],
+    ) {
+        let Some((welcome, admissions)) = Welcome::parse(body) else {
+            return cx.feeds.counters.bump(Counter::GroupMalformed);
+        };
+        let candidates = self.candidates.iter_mut().enumerate();
+        let mut remotes = candidates.filter_map(|(index, it)| Some((index, it.source.remote()?)));
+        let Some((index, remote)) = remotes.find(|(_, it)| it.epoch == header.epoch()) else {
+            return;
+        };
+        let is_ours =
+            |it: &&Admission| it.subscriber.get() == cx.id && it.count.get() > remote.began_after;
+        // Most are for others, and not worth the check of their tag.
+        let is_proven = |_: &_| remote.reception.buffer.is_some() && cx.feeds.verifies(datagram);
+        let admission = admissions.iter().find(is_ours).filter(is_proven);
+        let Some((flags, start)) = admission.and_then(|it| Some((it.flags, it.start.get()?)))
+        else {
+            return;
+        };
+        let name = name_from(&welcome.name);
+        // The same port or address may lead to a publisher of another group.
+        if !cx.groups.iter().any(|&group| welcome.groups.contains(&group_id(group))) {
+            remote.leave(cx, start, 0);
+            cx.notice(format!("publisher {name} is ignored, as it publishes to another group"));
+            self.remember(Past { epoch: header.epoch(), name: "".into(), next: None });
+            return cx.discard(self.candidates.remove(index).source);
+        }
+        remote.reception.see(feed, header.position.get(), cx.now);
+        remote.reception.jump(start);
+        remote.report_soon(cx);
+        self.admit(cx, index, name, start, flags);
+    }
+
+    pub fn on_prepared(&mut self, cx: &mut Context, prepared: Prepared) {
+        match prepared {
+            Prepared::Local(publisher) => {
+                let source = Source::Local(Local::new(publisher, &cx.liveness));
                 self.candidates.push(Candidate { source, prepare_at: None });
             }
-            Arrival::Window { window: None, .. } => {
-                drop(sources);
-                self.notice("there is no memory for a publisher's history; lower its size".into());
+            Prepared::Buffer { buffer: None, .. } => {
+                cx.notice("there is no memory for a publisher's history; lower its size");
             }
-            Arrival::Window { epoch, window } => match remote(sources, epoch) {
-                Some(remote) if remote.window.is_none() => remote.window = window,
-                _ => self.discard(window),
+            Prepared::Buffer { epoch, buffer } => match self.remote(epoch) {
+                Some(it) if it.reception.buffer.is_none() => it.reception.buffer = buffer,
+                _ => cx.discard(buffer),
             },
-            Arrival::Way { epoch, feed, address, way } => {
-                let Some(remote) = remote(sources, epoch) else { return };
-                match way {
-                    _ if remote.tracks[feed].address != address => {}
-                    Ok(way) => {
-                        remote.tracks[feed].way = Some(way);
-                        remote.answer_soon(&mut self.voice, self.now);
+            Prepared::Address { epoch, feed, address, resolved } => {
+                let Some(remote) = self.remote(epoch) else { return };
+                let state = &mut remote.reception.feeds[feed];
+                match resolved {
+                    _ if state.address != address => {}
+                    Ok(destination) => {
+                        state.destination = Some(destination);
+                        remote.report_soon(cx);
                     }
                     Err(reason) => {
                         // The next beacon brings another try.
-                        remote.tracks[feed].address.clear();
-                        self.notice(format!("a publisher cannot be answered: {reason}"));
+                        state.address.clear();
+                        cx.notice(format!("a publisher cannot be answered: {reason}"));
                     }
                 }
             }
@@ -122,174 +220,155 @@ impl Subscription {
     }
 
     /// Takes each candidate a step further, and returns how many were admitted. They keep the order
-    /// in which they came, by which a restart is told from its forerunner.
-    pub(super) fn court(&mut self) -> usize {
+    /// in which they came, by which a restart is told from its predecessor.
+    #[inline]
+    pub fn advance_joins(&mut self, cx: &mut Context) -> usize {
         let (before, mut index) = (self.streams.len(), 0);
-        while let Some(candidate) = self.candidates.get(index) {
-            let epoch = candidate.source.epoch();
-            let wanted =
-                self.past(epoch).and_then(|it| it.next).unwrap_or(first_wanted(self.start));
+        while let Some(epoch) = self.candidates.get(index).map(|it| it.source.epoch()) {
+            self.count_remotes(cx);
+            let wanted = self.past(epoch).flatten().unwrap_or(first_wanted(self.start));
             let Candidate { source, prepare_at } = &mut self.candidates[index];
             match source {
                 Source::Local(local) => {
-                    if let Some((start, is_early)) = local.admission(self.voice.id) {
-                        let name = local.host.name.clone();
-                        self.admit(index, name, start, is_early);
+                    if let Some((start, flags)) = local.admission(cx.id) {
+                        let name = local.publisher.name.clone();
+                        self.admit(cx, index, name, start, flags);
                         continue;
                     }
                 }
-                Source::Remote(remote) if remote.window.is_some() => {
-                    remote.knock(&mut self.voice, wanted, self.now);
-                }
+                Source::Remote(it) if it.reception.buffer.is_some() => it.request_join(cx, wanted),
                 Source::Remote(remote) => {
-                    if prepare_at.take_if(|due| self.now >= *due).is_some() {
-                        let size = remote.beacon.history_size();
-                        let window = move || size.and_then(Window::new);
-                        self.prepare(move || Arrival::Window { epoch, window: window() });
+                    if prepare_at.take_if(|due| cx.now >= *due).is_some() {
+                        let size = remote.reception.beacon.history_size();
+                        let make = move || size.and_then(ReceiveBuffer::new);
+                        cx.prepare(move || Prepared::Buffer { epoch, buffer: make() });
                     }
                 }
             }
             index += 1;
         }
-        self.count_publishers();
         self.streams.len() - before
     }
 
-    fn count_publishers(&mut self) {
-        let sources = sources(&mut self.streams, &mut self.candidates);
-        let is_read = |it: &&mut Source| matches!(it, Source::Remote(it) if it.window.is_some());
-        self.voice.publishers = sources.filter(is_read).count() as u32;
-    }
-
-    /// Makes a stream of a candidate.
-    pub(super) fn admit(&mut self, index: usize, name: Arc<str>, start: Point, is_early: bool) {
+    /// Makes a stream of a candidate. `flags` are those of its [`Admission`].
+    fn admit(&mut self, cx: &Context, index: usize, name: Arc<str>, start: Point, flags: u8) {
         let Candidate { source, .. } = self.candidates.remove(index);
-        let epoch = source.epoch();
-        let gone_on = self.past(epoch).map(|past| past.next);
-        if gone_on == Some(None) || self.streams.iter().any(|stream| stream.epoch == epoch) {
-            return self.discard(source);
+        let (epoch, is_early) = (source.epoch(), flags & Admission::EARLY != 0);
+        let past = self.past(epoch);
+        if past == Some(None) || self.streams.iter().any(|stream| stream.epoch == epoch) {
+            return cx.discard(source);
         }
         let mut restarted = self.past.iter().any(|past| past.name == name);
-        for rival in self.streams.iter_mut().filter(|stream| stream.name == name) {
-            (rival.rivalled_at, restarted) = (Some(self.vigil.stamp()), true);
+        for namesake in self.streams.iter_mut().filter(|stream| stream.name == name) {
+            (namesake.replaced_at, restarted) = (Some(cx.liveness.now()), true);
         }
-        let wanted = match (gone_on.flatten(), self.start) {
+        let wanted = match (past.flatten(), self.start) {
             (Some(next), _) => next,
             (_, Start::Sequence(_)) if !(restarted && is_early) => first_wanted(self.start),
             _ if is_early => 1,
             _ => start.sequence,
         };
         let is_local = matches!(source, Source::Local(_));
-        self.streams.push(Stream::new(source, name, start, wanted, restarted && gone_on.is_none()));
-        self.release_the_waiting();
-        if is_local {
-            self.spare_the_ports();
+        let mut stream = Stream::new(source, name, start, wanted, restarted && past.is_none());
+        stream.is_ahead = flags & Admission::AHEAD != 0;
+        self.streams.push(stream);
+        self.start_successors();
+        // What a publisher on this host sends to others would only fill our queues.
+        for port in cx.feeds.ports.iter().filter(|_| is_local) {
+            let locals = self.streams.iter().filter(|it| matches!(it.source, Source::Local(_)));
+            let epochs: Vec<_> = locals.map(|stream| stream.epoch).collect();
+            let membership = port.membership.clone();
+            cx.control.request(Request::Run(Box::new(move || membership.ignore(&epochs))));
         }
     }
 
-    /// Ignores a publisher of another group, which the same port or address has led to.
-    pub(super) fn turn_down(&mut self, index: usize, name: Arc<str>) {
-        let Candidate { source, .. } = self.candidates.remove(index);
-        self.notice(format!("publisher {name} is ignored, as it publishes to another group"));
-        self.remember(Past { epoch: source.epoch(), name: "".into(), next: None });
-        self.discard(source);
-    }
-
-    /// What a publisher on this host sends to others would only fill our queues.
-    fn spare_the_ports(&self) {
-        let locals = self.streams.iter().filter(|it| matches!(it.source, Source::Local(_)));
-        let epochs: Vec<_> = locals.map(|stream| stream.epoch).collect();
-        for lane in &self.voice.outlet.lanes {
-            let (membership, epochs) = (lane.membership.clone(), epochs.clone());
-            self.steward.request(Request::Run(Box::new(move || membership.ignore(&epochs))));
-        }
-    }
-
-    /// A restarted publisher starts once its forerunner has had its last word, or has proved alive.
-    pub(super) fn release_the_waiting(&mut self) {
+    /// A restarted publisher starts once its predecessor is over, or has proved alive.
+    fn start_successors(&mut self) {
         for index in 0..self.streams.len() {
             let Phase::Waiting { restarted } = self.streams[index].phase else { continue };
             let name = &self.streams[index].name;
-            let mut rivals =
+            let mut earlier =
                 self.streams[..index].iter().filter(|it| it.name == *name && !it.is_over());
-            if rivals.clone().all(|rival| rival.rivalled_at.is_none()) {
-                let restarted = restarted && rivals.next().is_none();
+            if earlier.clone().all(|stream| stream.replaced_at.is_none()) {
+                let restarted = restarted && earlier.next().is_none();
                 self.streams[index].phase = Phase::Announcing { restarted };
             }
         }
     }
 
-    /// Judges who is alive, and lets go of those who have had their last word.
-    pub(super) fn review(&mut self) {
+    /// Judges who is alive, and lets go of those that nothing more is to be done for.
+    pub fn review(&mut self, cx: &mut Context) {
+        let short_patience = SHORT_PATIENCE * self.heartbeat(cx);
         for index in (0..self.streams.len()).rev() {
-            if self.is_spent(index) {
-                let mut stream = self.streams.remove(index);
-                let may_return = stream.phase == Phase::Failed && !stream.is_corrupt();
-                let next = may_return.then(|| stream.next());
-                self.remember(Past { epoch: stream.epoch, name: stream.name, next });
-                match &mut stream.source {
-                    Source::Local(local) => local.leave(),
-                    // It may be we who were silent, and it may still wait for our word.
-                    Source::Remote(remote)
-                        if stream.phase == Phase::Ended && !remote.beacon.has(Beacon::CLOSED) =>
-                    {
-                        remote.leave(&mut self.voice, stream.at, stream.missed, self.now)
+            if !is_finished(&mut self.streams[index], cx, short_patience) {
+                continue;
+            }
+            let stream = self.streams.remove(index);
+            let next =
+                (stream.phase == Phase::Failed && !stream.is_corrupt()).then(|| stream.next());
+            self.remember(Past { epoch: stream.epoch, name: stream.name, next });
+            match &stream.source {
+                Source::Local(local) => local.leave(),
+                // It may be we who were silent, and it may still wait for our report.
+                Source::Remote(it) => {
+                    if stream.phase == Phase::Ended && !it.reception.beacon.has(Beacon::CLOSED) {
+                        it.leave(cx, stream.at, stream.missed);
                     }
-                    Source::Remote(_) => {}
                 }
-                self.discard(stream.source);
             }
+            cx.discard(stream.source);
         }
-        for index in (0..self.candidates.len()).rev() {
-            let source = &self.candidates[index].source;
-            let is_lost = match source {
+        let is_lost = |candidate: &mut Candidate| {
+            let is_silent = match &candidate.source {
                 // It may have come and gone, and left its messages behind.
-                Source::Local(it) => it.is_gone() && it.admission(self.voice.id).is_none(),
-                Source::Remote(it) => self.vigil.since(it.heard_at) >= CANDIDATE_PATIENCE,
+                Source::Local(it) => it.is_gone() && it.admission(cx.id).is_none(),
+                Source::Remote(it) => cx.liveness.now() - it.heard_at >= CANDIDATE_PATIENCE,
             };
-            if is_lost || self.streams.iter().any(|stream| stream.epoch == source.epoch()) {
-                let Candidate { source, .. } = self.candidates.remove(index);
-                self.discard(source);
-            }
-        }
-        self.release_the_waiting();
-        self.count_publishers();
+            is_silent || self.streams.iter().any(|stream| stream.epoch == candidate.source.epoch())
+        };
+        self.candidates.extract_if(.., is_lost).for_each(|lost| cx.discard(lost.source));
+        self.start_successors();
+        self.count_remotes(cx);
     }
 
-    /// Judges one stream, and says whether nothing more is to be done for it.
-    fn is_spent(&mut self, index: usize) -> bool {
-        let short_patience = SHORT_PATIENCE * self.heartbeat();
-        let (stream, vigil) = (&mut self.streams[index], &self.vigil);
-        let (heard_at, is_gone, is_local) = match &mut stream.source {
-            Source::Local(local) => {
-                local.tick(self.now, stream.at, vigil);
-                (local.heard_at, local.is_gone(), true)
+    pub fn leave(&mut self, cx: &mut Context) {
+        let streams = self.streams.iter().map(|it| (&it.source, it.at, it.missed));
+        // We may have been admitted without having heard of it.
+        let candidates = self.candidates.iter().map(|it| (&it.source, Point::FIRST, 0));
+        for (source, at, missed) in streams.chain(candidates) {
+            match source {
+                Source::Local(local) if local.admission(cx.id).is_some() => local.leave(),
+                Source::Remote(it) if it.reception.buffer.is_some() => it.leave(cx, at, missed),
+                _ => {}
             }
-            Source::Remote(remote) => (remote.heard_at, remote.beacon.has(Beacon::CLOSED), false),
-        };
-        let is_quiet = vigil.since(heard_at) >= short_patience;
-        // What it sent just before it died may come in after its successor's welcome.
-        stream.rivalled_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
-        if stream.rivalled_at.is_some() && (is_gone || is_quiet) {
-            stream.fail(Cause::Restarted, || "has been started anew".into());
-        } else if is_gone {
-            stream.fail(Cause::Dead, || "is dead: it has gone without ending".into());
-        } else if vigil.has_lapsed(heard_at) {
-            let timeout = Duration::from_nanos(vigil.timeout());
-            stream.fail(Cause::Dead, || {
-                format!(
-                    "is dead: nothing came from it for {timeout:?}; check that it runs and can \
-                     reach this host, or raise peer_timeout"
-                )
-            });
-        } else {
-            stream.revive();
         }
-        // One that has ended is answered until it closes, and one that is only stopped keeps our seat.
-        let is_awaited = !is_gone && (is_local || !is_quiet);
-        // Answers that stop short of the end would hold it for ever.
-        let is_short =
-            stream.phase == Phase::Ended && stream.at.sequence < stream.source.extent().0;
-        stream.is_over() && (!is_awaited || is_short || stream.is_corrupt())
     }
+}
+
+/// Judges whether a stream's publisher is alive, and says whether nothing more is to be done for it.
+fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool {
+    let (heard_at, is_gone, is_local) = match &mut stream.source {
+        Source::Local(local) => {
+            local.tick(cx.now, stream.at, &cx.liveness);
+            (local.heard_at, local.is_gone(), true)
+        }
+        Source::Remote(it) => (it.heard_at, it.reception.beacon.has(Beacon::CLOSED), false),
+    };
+    let is_quiet = cx.liveness.now() - heard_at >= short_patience;
+    // What it sent just before it died may come in after its successor's welcome.
+    stream.replaced_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
+    if stream.replaced_at.is_some() && (is_gone || is_quiet) {
+        stream.fail(Cause::Restarted, || "has been started anew".into());
+    } else if is_gone {
+        stream.fail(Cause::Dead, || "is dead: it has gone without ending".into());
+    } else if cx.liveness.has_lapsed(heard_at) {
+        stream.fail(Cause::Dead, || cx.liveness.verdict());
+    } else {
+        stream.revive();
+    }
+    // One that has ended is answered until it closes, and one that is only stopped keeps our slot.
+    let is_awaited = !is_gone && (is_local || !is_quiet);
+    // Reports that stop short of the end would hold it for ever.
+    let is_short = stream.phase == Phase::Ended && stream.at.sequence < stream.source.extent().0;
+    stream.is_over() && (!is_awaited || is_short || stream.is_corrupt())
 }

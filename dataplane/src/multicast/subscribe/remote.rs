@@ -1,119 +1,276 @@
-//! Receiving from a publisher on the network: what has come, and what is lost.
+//! A publisher on the network: when a subscriber reports to it, and what it says.
+//!
+//! A loss is often everyone's. So a request waits for a random time that grows with the audience,
+//! and is never made if the repair that another has asked for comes first.
 
-use super::delivery::Subscriber;
-use super::reporting::Reporting;
-use super::stream::Read;
-use super::window::Window;
-use crate::base::{MILLISECOND, NEVER, Nanos};
-use crate::link::Destination;
-use crate::wire::group::{Beacon, ENTRY_HEADER, Entry, FAR, Point};
+use std::ops::Range;
 
-/// A feed that has brought nothing for this long, while another has, is not waited for.
-const SKEW: Nanos = 10 * MILLISECOND;
+use zerocopy::{FromZeros, IntoBytes};
 
-/// What one feed has shown of the publisher.
-pub struct Track {
-    /// The highest position that it has brought or announced.
-    seen: u64,
-    /// Since when it has stood still behind another feed.
-    behind_since: Nanos,
-    /// The age in its latest beacon.
-    age: Nanos,
-    /// The publisher's port as it was last announced, and the way there once that is resolved.
-    pub address: Vec<u8>,
-    pub way: Option<Destination>,
-}
+use super::Prepared;
+use super::context::Context;
+use super::reception::Reception;
+use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
+use crate::multicast::feeds::charge;
+use crate::multicast::liveness::heartbeat;
+use crate::wire::group::{Beacon, HEADER, Header, Hole, Kind, Point, Report};
 
-impl Track {
-    pub fn is_heard(&self) -> bool {
-        self.age != 0
-    }
+/// Up to this many subscribers answer at once. Each further one spreads the answers by this much.
+const FEW: u64 = 8;
+const SPREAD_EACH: Nanos = 2 * MICROSECOND;
+/// The first wait for a welcome, and for a repair. Each doubles, up to a heartbeat.
+const FIRST_JOIN_RETRY: Nanos = 2 * MILLISECOND;
+const FIRST_RETRY: Nanos = 300 * MICROSECOND;
+/// How long progress may go unreported: by a publisher that waits for it, and by one that does not.
+const PROGRESS_AWAITED: Nanos = MILLISECOND;
+const PROGRESS: Nanos = 10 * MILLISECOND;
+const MOST_HOLES: usize = 32;
+/// The most that one report asks for. The next waits for it, which paces a long repair.
+const MOST_ASKED: u64 = 128 << 10;
+/// Nothing answers a leaving report, so it is repeated blindly.
+const LEAVING_REPORTS: usize = 3;
+/// What a report's age allows for its own trip.
+const LONGEST_TRIP: Nanos = 50 * MILLISECOND;
+
+#[derive(Default)]
+struct Timers {
+    report_at: Nanos,
+    ask_at: Nanos,
+    /// Whether `ask_at` is for a hole that has not been asked for.
+    is_armed: bool,
+    retry: Nanos,
+    /// When a feed will no longer be waited for.
+    skewed_at: Nanos,
 }
 
 pub struct Remote {
     pub epoch: u64,
-    /// The latest.
-    pub beacon: Beacon,
-    /// Made on a helper thread.
-    pub window: Option<Window>,
-    pub tracks: Vec<Track>,
-    /// The highest over the feeds.
-    pub seen: u64,
+    pub reception: Reception,
     pub heard_at: Nanos,
-    pub reporting: Reporting,
+    /// An admission that answers a report up to this one is from an earlier attempt.
+    pub began_after: u64,
+    /// Until a beacon shows that the publisher is older than the subscriber.
+    may_be_early: bool,
+    timers: Timers,
+    /// What the last report said, and the room that has been read free since.
+    told: (u64, u64),
+    freed: u32,
+    /// Where the last request ended, and whether it left holes out.
+    asked_until: u64,
+    is_partial: bool,
 }
 
 impl Remote {
-    pub fn new(epoch: u64, beacon: Beacon, feeds: usize, reporting: Reporting) -> Self {
-        let track =
-            |_| Track { seen: 0, behind_since: NEVER, age: 0, address: Vec::new(), way: None };
-        let tracks = (0..feeds).map(track).collect();
-        Self { epoch, beacon, window: None, tracks, seen: 0, heard_at: 0, reporting }
+    pub fn new(epoch: u64, beacon: Beacon, is_first_contact: bool, cx: &Context) -> Self {
+        let (ask_at, skewed_at, retry) = (NEVER, NEVER, FIRST_JOIN_RETRY);
+        Self {
+            epoch,
+            reception: Reception::new(beacon, cx.feeds.ports.len()),
+            heard_at: cx.liveness.now(),
+            began_after: cx.count,
+            may_be_early: is_first_contact,
+            timers: Timers { ask_at, skewed_at, retry, ..Timers::default() },
+            told: (0, 0),
+            freed: 0,
+            asked_until: 0,
+            is_partial: false,
+        }
     }
 
-    /// Everything up to `position` has been sent on `feed`.
+    pub fn deadline(&self) -> Nanos {
+        self.timers.report_at.min(self.timers.ask_at).min(self.timers.skewed_at)
+    }
+
+    /// The program has taken all before the position `taken`.
     #[inline]
-    pub fn see(&mut self, feed: usize, position: u64, now: Nanos) {
-        if position <= self.tracks[feed].seen {
+    pub fn on_data(&mut self, cx: &Context, feed: usize, header: &Header, body: &[u8], taken: u64) {
+        let (position, reception) = (header.position.get(), &mut self.reception);
+        let end = position + body.len() as u64;
+        if end > reception.seen {
+            self.heard_at = cx.liveness.now();
+        }
+        reception.see(feed, end, cx.now);
+        self.freed = self.freed.saturating_add(charge(cx.feeds.is_socket, HEADER + body.len()));
+        let is_new = reception.buffer.as_mut().is_some_and(|it| it.store(position, body, taken));
+        // Requests are answered, so there is no cause to make them less often.
+        if is_new && header.kind == Kind::REPAIR {
+            self.timers.retry = FIRST_RETRY;
+        }
+        let counter = if is_new { Counter::GroupPacketsReceived } else { Counter::GroupUnneeded };
+        cx.feeds.counters.bump(counter);
+    }
+
+    pub fn on_beacon(
+        &mut self,
+        cx: &mut Context,
+        feed: usize,
+        sent: u64,
+        beacon: &Beacon,
+        address: &[u8],
+    ) {
+        if beacon.age.get() > self.reception.beacon.age.get() {
+            self.heard_at = cx.liveness.now();
+        }
+        if !self.reception.on_beacon(feed, beacon) {
             return;
         }
-        (self.tracks[feed].seen, self.tracks[feed].behind_since) = (position, NEVER);
-        self.seen = self.seen.max(position);
-        for track in self.tracks.iter_mut().filter(|track| track.seen < self.seen) {
-            track.behind_since = track.behind_since.min(now);
+        // The time at which the poll began may be from before the beacon was sent.
+        self.may_be_early &= cx.clock.now() + 1 >= cx.born_at + beacon.age.get();
+        self.reception.see(feed, sent, cx.now);
+        if beacon.has(Beacon::ASKS) {
+            self.report_soon(cx);
+        }
+        let (port, state) = (&cx.feeds.ports[feed], &mut self.reception.feeds[feed]);
+        if port.to.is_none() && (state.address != address || state.address.is_empty()) {
+            state.address = address.to_vec();
+            let (epoch, membership, address) =
+                (self.epoch, port.membership.clone(), address.to_vec());
+            cx.prepare(move || {
+                let resolved = membership.resolve(&address);
+                Prepared::Address { epoch, feed, address, resolved }
+            });
         }
     }
 
-    /// Says whether the beacon is newer than any that its feed has brought.
-    pub fn on_beacon(&mut self, feed: usize, beacon: &Beacon) -> bool {
-        let (age, track) = (beacon.age.get(), &mut self.tracks[feed]);
-        let is_new = age > track.age;
-        track.age = track.age.max(age);
-        if age > self.beacon.age.get() {
-            self.beacon = *beacon;
+    fn heartbeat(&self, cx: &Context) -> Nanos {
+        heartbeat(cx.liveness.timeout.min(self.reception.beacon.timeout.get()))
+    }
+
+    fn spread(&self) -> Nanos {
+        u64::from(self.reception.beacon.audience.get()).saturating_sub(FEW) * SPREAD_EACH
+    }
+
+    fn backoff(&self, cx: &mut Context) -> Nanos {
+        let longest = self.spread().min(self.heartbeat(cx));
+        cx.rng.u64(..=longest)
+    }
+
+    fn next_retry(&mut self, cx: &mut Context) -> Nanos {
+        let retry = self.timers.retry;
+        self.timers.retry = (2 * retry).min(self.heartbeat(cx));
+        retry + self.backoff(cx)
+    }
+
+    pub fn report_soon(&mut self, cx: &mut Context) {
+        self.timers.report_at = self.timers.report_at.min(cx.now + self.backoff(cx));
+    }
+
+    /// Asks to be admitted at `wanted`, when that is due.
+    pub fn request_join(&mut self, cx: &mut Context, wanted: u64) {
+        if cx.now >= self.timers.report_at {
+            self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, 0, &[]);
+            // Many may be joining at once, of whom the audience says nothing yet.
+            let retry = self.next_retry(cx);
+            self.timers.report_at = cx.now + retry + cx.rng.u64(..=retry);
         }
-        is_new
     }
 
-    /// What is missing before this position is lost on every feed that works, and is still so at the
-    /// time that comes with it unless something arrives.
-    pub fn lost_below(&self, now: Nanos) -> (u64, Nanos) {
-        let patience = |track: &Track| track.behind_since.saturating_add(SKEW);
-        let working = self.tracks.iter().filter(|track| now < patience(track));
-        working.map(|track| (track.seen, patience(track))).min().unwrap_or((self.seen, NEVER))
-    }
-
-    /// Whether something is missing that the publisher no longer holds.
+    /// Reports if that is due.
     #[inline]
-    pub fn is_overrun(&self) -> bool {
-        self.window.as_ref().is_some_and(|window| window.received() < self.beacon.floor.get())
+    pub fn serve(&mut self, cx: &mut Context, at: Point, missed: u64) {
+        if self.told != (at.position, self.reception.seen) {
+            self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
+        }
+        self.review_holes(cx, at);
+        if cx.now >= self.timers.report_at.min(self.timers.ask_at) {
+            self.report(cx, at, missed);
+        }
+    }
+
+    fn progress_delay(&self, cx: &Context, at: Point) -> Nanos {
+        let size = self.reception.buffer.as_ref().map_or(0, |buffer| buffer.size());
+        match self.reception.beacon.has(Beacon::WAITS) {
+            true if self.freed >= cx.room() / 3 || at.position - self.told.0 >= size / 4 => 0,
+            true => PROGRESS_AWAITED + 8 * self.spread(),
+            false => PROGRESS + 8 * self.spread(),
+        }
+    }
+
+    /// The positions within which holes are worth asking for.
+    fn askable(&mut self, at: Point, now: Nanos) -> Range<u64> {
+        self.timers.skewed_at = NEVER;
+        match &self.reception.buffer {
+            Some(it) if it.received() < self.reception.seen && !self.reception.is_overrun() => {
+                let lost_below;
+                (lost_below, self.timers.skewed_at) = self.reception.lost_below(now);
+                it.received()..lost_below.min(at.position + it.size())
+            }
+            _ => 0..0,
+        }
     }
 
     #[inline]
-    pub fn read(&self, at: Point, to: &mut Subscriber) -> Read {
-        if let Some(window) = &self.window
-            && let Some(header) = window.header(at.position)
-        {
-            let Some((len, stride)) = Entry::parse(header, window.size()) else {
-                return Read::Corrupt;
-            };
-            if at.position + stride <= window.received() {
-                window.copy(at.position + ENTRY_HEADER as u64, to.room(len));
-                return Read::Message(stride);
+    fn review_holes(&mut self, cx: &mut Context, at: Point) {
+        let range = self.askable(at, cx.now);
+        let (Some(buffer), false) = (&self.reception.buffer, range.is_empty()) else {
+            (self.timers.ask_at, self.timers.is_armed) = (NEVER, false);
+            self.timers.retry = FIRST_RETRY;
+            return;
+        };
+        let is_awaiting = self.is_partial && range.start < self.asked_until;
+        let is_new = || buffer.holes(self.asked_until..range.end).next().is_some();
+        if self.timers.ask_at == NEVER || !self.timers.is_armed && !is_awaiting && is_new() {
+            self.timers.ask_at = self.timers.ask_at.min(cx.now + self.backoff(cx));
+            self.timers.is_armed = true;
+        }
+    }
+
+    #[inline(never)]
+    fn report(&mut self, cx: &mut Context, at: Point, missed: u64) {
+        let (mut holes, mut count) = ([Hole::new_zeroed(); MOST_HOLES], 0);
+        if cx.now >= self.timers.ask_at {
+            let room = cx.feeds.mtu - HEADER - size_of::<Report>() - cx.name.len();
+            count = self.list_holes(&mut holes[..MOST_HOLES.min(room / size_of::<Hole>())], cx, at);
+            self.timers.ask_at = cx.now + self.next_retry(cx);
+            cx.feeds.counters.bump(Counter::GroupRequests);
+        }
+        self.send(cx, 0, at, missed, &holes[..count]);
+        let heartbeat = self.heartbeat(cx);
+        self.timers.report_at = cx.now + cx.rng.u64(heartbeat / 2..=heartbeat);
+        (self.told, self.freed) = ((at.position, self.reception.seen), 0);
+    }
+
+    /// Returns how many it has put into `holes`.
+    fn list_holes(&mut self, holes: &mut [Hole], cx: &Context, at: Point) -> usize {
+        let range = self.askable(at, cx.now);
+        let Some(buffer) = &self.reception.buffer else { return 0 };
+        // The answer must fit the port's queue, whatever the size of the datagrams.
+        let (mut budget, mut count) = (MOST_ASKED.min(u64::from(cx.room()) / 16).max(256), 0);
+        for (hole, place) in buffer.holes(range.clone()).zip(holes) {
+            let len = budget.min(hole.end - hole.start);
+            let offset = (hole.start - range.start) as u32;
+            *place = Hole { offset: offset.into(), len: (len as u32).into() };
+            (self.asked_until, budget, count) = (hole.start + len, budget - len, count + 1);
+            if budget == 0 {
+                break;
             }
         }
-        if self.is_overrun() || self.beacon.has(Beacon::ENDED) { Read::Halted } else { Read::Empty }
+        self.is_partial = buffer.holes(self.asked_until..range.end).next().is_some();
+        self.timers.is_armed = false;
+        count
     }
 
-    pub fn way_out(&self) -> Option<Point> {
-        self.beacon.resume.get().filter(|_| self.is_overrun())
+    pub fn leave(&self, cx: &mut Context, at: Point, missed: u64) {
+        (0..LEAVING_REPORTS).for_each(|_| self.send(cx, Report::LEAVING, at, missed, &[]));
     }
 
-    pub fn jump(&mut self, to: Point) {
-        self.window.iter_mut().for_each(|window| window.skip_to(to.position));
-    }
-
-    pub fn extent(&self) -> (u64, bool) {
-        (self.beacon.next.get().min(FAR), self.beacon.has(Beacon::ENDED))
+    fn send(&self, cx: &mut Context, flags: u8, taken: Point, missed: u64, holes: &[Hole]) {
+        let Reception { beacon, buffer, feeds, seen } = &self.reception;
+        let age = if self.may_be_early { cx.now - cx.born_at + LONGEST_TRIP } else { 0 };
+        let report = Report {
+            beacon_age: beacon.age,
+            age: age.into(),
+            seen: (*seen).into(),
+            taken: taken.into(),
+            missed: missed.into(),
+            flags: flags | if beacon.has(Beacon::ENDED) { Report::KNOWS_END } else { 0 },
+            ..cx.next_report()
+        };
+        let received = buffer.as_ref().map_or(0, |buffer| buffer.received());
+        let header = Header::new(Kind::REPORT, self.epoch, received);
+        let body = [report.as_bytes(), cx.name.as_bytes(), holes.as_bytes()];
+        let heard = (0..feeds.len()).filter(|&feed| feeds[feed].is_heard());
+        cx.feeds.send_on(heard, header, &body, |feed| &feeds[feed].destination);
+        cx.feeds.flush();
     }
 }

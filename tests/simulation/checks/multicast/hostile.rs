@@ -67,7 +67,7 @@ fn a_listener_without_the_key_changes_nothing_by_replay_or_forgery() {
     }
     arena.finish(0);
     assert_eq!(arena.account(1, 0).told, [JOINED, Told::Ended]);
-    assert_eq!((arena.account(1, 0).messages, arena.speaker(0).tidings.len()), (500, 1));
+    assert_eq!((arena.account(1, 0).messages, arena.speaker(0).events.len()), (500, 1));
     assert_eq!(arena.count(0, Counter::GroupPacketsResent), 1);
     for counter in [Counter::GroupUnproven, Counter::GroupMalformed] {
         assert!(arena.count(0, counter) > 0 && arena.count(1, counter) > 0);
@@ -96,7 +96,7 @@ fn a_recording_keeps_neither_end_alive_and_fools_no_newcomer() {
             }
             None => {
                 let speaker = arena.speaker(0);
-                assert_eq!((speaker.publication.subscribers(), speaker.tidings.len()), (0, 2));
+                assert_eq!((speaker.publication.subscribers(), speaker.events.len()), (0, 2));
             }
         }
     }
@@ -144,10 +144,10 @@ fn with_ring(policy: Policy, ring: Option<std::os::fd::OwnedFd>) -> (Arena, Shar
     arena.add_publisher("feed");
     let files = &mut arena.speaker(0).files;
     ring.into_iter().for_each(|ring| files[0] = ring);
-    let board = SharedRegion::open(&files[1], usize::MAX, false).unwrap();
+    let control = SharedRegion::open(&files[1], usize::MAX, false).unwrap();
     arena.add_neighbour(0, Start::Now);
     arena.until(|arena| arena.account(1, 0).next == 1);
-    (arena, board)
+    (arena, control)
 }
 
 #[test]
@@ -168,13 +168,13 @@ fn a_subscriber_cannot_write_to_the_ring() {
 }
 
 #[test]
-fn no_scribble_on_the_ring_or_the_board_causes_a_panic() {
+fn no_scribble_on_the_ring_or_its_control_block_causes_a_panic() {
     let mut taken = 0;
     for seed in 0..40 {
         let mut rng = Rng::with_seed(seed);
         let (ring, file) = SharedRegion::create("scribbled", 64 << 10, false).unwrap();
         let policy = pick(&mut rng, &[Policy::Wait, Policy::NeverWait]);
-        let (mut arena, board) = with_ring(policy, rng.bool().then_some(file));
+        let (mut arena, control) = with_ring(policy, rng.bool().then_some(file));
         arena.hearer(1).is_trusting = false;
         arena.publish(0, 100, 1000);
         for _ in 0..40 {
@@ -184,9 +184,9 @@ fn no_scribble_on_the_ring_or_the_board_causes_a_panic() {
             (0..ring.size())
                 .step_by(rng.usize(1..64) * 8)
                 .for_each(|at| ring.word(at).store(word, Relaxed));
-            // The writer's lines, and the seat.
+            // The writer's lines, and the slot.
             let line = pick(&mut rng, &[1536, 1664, 1792, 4096 + 128]);
-            board.word(line + 8 * rng.usize(..8)).store(awkward(&mut rng), Relaxed);
+            control.word(line + 8 * rng.usize(..8)).store(awkward(&mut rng), Relaxed);
             arena.speaker(0).publication.info();
             arena.run_for(200 * MICROSECOND);
         }

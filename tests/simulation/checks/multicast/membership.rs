@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use spinwire_dataplane::base::{Cause, Counter, MICROSECOND, MILLISECOND};
-use spinwire_dataplane::multicast::{Delivery, Policy, Start, Taken, Tiding};
+use spinwire_dataplane::multicast::{Delivery, Policy, Start, SubscriberEvent, Taken};
 use spinwire_dataplane::wire::group::Kind;
 
 use super::{JOINED, all_get, audience, lose};
@@ -15,7 +15,7 @@ fn mixed(policy: Policy) -> Arena {
     let neighbours = [(); 2].map(|()| arena.add_neighbour(0, Start::Now));
     arena.run_for(100 * MILLISECOND);
     assert!(neighbours.iter().all(|&host| arena.account(host, 0).next == 1));
-    arena.speaker(0).tidings.clear();
+    arena.speaker(0).events.clear();
     arena
 }
 
@@ -35,7 +35,7 @@ fn a_publisher_that_waits_is_held_by_the_slowest_for_any_time_and_sees_who_that_
         assert!((300..=315).contains(&published), "{published}");
         assert_eq!([slow, slow + 1].map(|host| lag_of(&mut arena, host)), [published, 0]);
         all_get(&mut arena, 4, 500);
-        assert!(arena.speaker(0).tidings.is_empty());
+        assert!(arena.speaker(0).events.is_empty());
     }
 }
 
@@ -51,7 +51,7 @@ fn one_that_never_waits_names_who_fell_out_and_that_one_gets_a_gap_and_goes_on()
         arena.run_for(100 * MILLISECOND);
         arena.publish(0, 1, 200);
         arena.finish(0);
-        let [Tiding::Overrun(named)] = &arena.speaker(0).tidings[..] else { panic!() };
+        let [SubscriberEvent::Overrun(named)] = &arena.speaker(0).events[..] else { panic!() };
         assert_eq!(named.id, id_of(slow));
         let account = arena.account(slow, 0);
         let [JOINED, Told::Gap(missed), Told::Ended] = &account.told[..] else {
@@ -66,13 +66,13 @@ fn one_that_never_waits_names_who_fell_out_and_that_one_gets_a_gap_and_goes_on()
 fn one_whose_port_has_queued_more_than_the_history_is_not_said_to_have_fallen_out() {
     let style = Style { policy: Policy::NeverWait, port_room: 4096, ..Style::default() };
     let mut arena = audience(style, 1);
-    arena.speaker(0).tidings.clear();
+    arena.speaker(0).events.clear();
     arena.members[1].stopped_until = arena.now + 100 * MILLISECOND;
     arena.speaker(0).spacing = 20_000;
     arena.publish(0, 2000, 200);
     all_get(&mut arena, 1, 2000);
     arena.finish(0);
-    assert!(arena.speaker(0).tidings.is_empty());
+    assert!(arena.speaker(0).events.is_empty());
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn a_stopped_subscriber_holds_nobody_beyond_the_timeout_and_is_told_when_it_retu
         assert!(arena.speaker(0).published < 1000);
         arena.run_for(TIMEOUT / 4 + 10 * MILLISECOND);
         assert_eq!(arena.account(stopped + 1, 0).messages, 1000);
-        let [Tiding::Left(named, why)] = &arena.speaker(0).tidings[..] else { panic!() };
+        let [SubscriberEvent::Left(named, why)] = &arena.speaker(0).events[..] else { panic!() };
         assert_eq!((named.id, why.cause()), (id_of(stopped), Cause::Dead));
 
         arena.until(|arena| arena.speaker(0).publication.subscribers() == 4);
@@ -122,7 +122,7 @@ fn a_publisher_taken_for_dead_goes_on_where_it_was() {
 }
 
 #[test]
-fn a_restart_is_told_before_the_timeout_with_what_was_lost_of_the_forerunner() {
+fn a_restart_is_told_before_the_timeout_with_what_was_lost_of_the_predecessor() {
     let mut arena = audience(Style::default(), 1);
     lose(&mut arena, |path, kind, position| path.from == 0 && kind <= Kind::REPAIR && position > 0);
     arena.publish(0, 3, 200);
@@ -163,7 +163,7 @@ fn late_joiners_start_where_they_ask_whether_first_or_not_and_on_either_link() {
         (Start::Oldest, oldest),
         (Start::Sequence(900), 900),
         (Start::Sequence(5), 5),
-        (Start::Sequence(1005), 1005),
+        (Start::Sequence(1001), 1001),
         (Start::Now, 1001),
     ] {
         joiners
@@ -218,8 +218,8 @@ fn nobody_of_another_key_or_group_is_heard_or_served() {
 fn a_neighbour_that_sleeps_is_rung_for_once() {
     let mut arena = mixed(Policy::Wait);
     let now = arena.now;
-    assert!(!arena.hearer(3).subscription.doze(now));
-    assert!(arena.hearer(3).subscription.doze(now + MILLISECOND));
+    assert!(!arena.hearer(3).subscription.request_wakeup(now));
+    assert!(arena.hearer(3).subscription.request_wakeup(now + MILLISECOND));
     for is_rung in [true, false] {
         arena.speaker(0).publication.publish(0, false, |_| {});
         assert_eq!(
@@ -227,20 +227,6 @@ fn a_neighbour_that_sleeps_is_rung_for_once() {
             [is_rung, false]
         );
     }
-}
-
-#[test]
-fn one_whose_start_never_comes_does_not_hold_up_the_end() {
-    let mut arena = audience(Style::default(), 0);
-    arena.add_subscriber(Start::Sequence(100));
-    arena.until(|arena| arena.account(1, 0).next == 100);
-    lose(&mut arena, |_, kind, _| kind == Kind::DATA);
-    arena.publish(0, 1, 200);
-    arena.finish(0);
-    assert_eq!(
-        arena.account(1, 0).told,
-        [Told::Joined { next: 100, restarted: false }, Told::Ended]
-    );
 }
 
 #[test]
@@ -252,7 +238,7 @@ fn one_whose_queue_takes_longer_than_the_timeout_to_read_is_not_taken_for_dead()
         arena.run_for(20 * MILLISECOND + MICROSECOND);
     }
     assert!(arena.now > 2 * TIMEOUT);
-    assert!(matches!(arena.speaker(0).tidings[..], [Tiding::Joined(_)]));
+    assert!(matches!(arena.speaker(0).events[..], [SubscriberEvent::Joined(_)]));
 }
 
 #[test]
@@ -286,7 +272,7 @@ fn a_start_that_is_gone_is_a_gap_with_each_of_two_running_publishers_of_one_name
 }
 
 #[test]
-fn a_restart_on_the_ring_follows_its_forerunner_though_both_are_found_at_once() {
+fn a_restart_on_the_ring_follows_its_predecessor_though_both_are_found_at_once() {
     let mut arena = Arena::new(1, Style { feeds: 0, ..Style::default() });
     arena.add_subscriber(Start::Oldest);
     arena.members[0].stopped_until = 20 * MILLISECOND;
@@ -371,9 +357,9 @@ fn a_gap_just_before_a_subscriber_leaves_is_known_to_the_publisher() {
         arena.hearer(slow).subscription.leave();
         arena.run_for(100 * MILLISECOND);
         let missed = arena.count(slow, Counter::GroupMessagesMissed);
-        let tidings = &arena.speaker(0).tidings;
-        let left = tidings.iter().find_map(|tiding| match tiding {
-            Tiding::Left(subscriber, _) => Some(subscriber.missed),
+        let events = &arena.speaker(0).events;
+        let left = events.iter().find_map(|event| match event {
+            SubscriberEvent::Left(subscriber, _) => Some(subscriber.missed),
             _ => None,
         });
         assert!(missed > 0 && left == Some(missed), "{left:?} of {missed}");

@@ -1,9 +1,11 @@
-//! Publishers and subscribers. Host 0 is the first publisher.
+//! Publishers and subscribers. LocalPublisher 0 is the first publisher.
 
 mod hostile;
 mod membership;
 mod repair;
 mod seeds;
+mod stalls;
+mod starts;
 
 use spinwire_dataplane::multicast::Start;
 use spinwire_dataplane::wire::group::Header;

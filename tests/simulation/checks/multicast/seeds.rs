@@ -1,7 +1,7 @@
 //! Groups whose every particular a seed chooses.
 
 use fastrand::Rng;
-use spinwire_dataplane::base::{MICROSECOND, MILLISECOND};
+use spinwire_dataplane::base::{Cause, MICROSECOND, MILLISECOND};
 use spinwire_dataplane::multicast::{Policy, Start};
 
 use crate::checks::seeds::check_some_seeds;
@@ -70,6 +70,7 @@ fn play(seed: u64) {
     arena.network.cuts.clear();
     let last_pause = arena.members.iter().map(|member| member.stopped_until).max().unwrap();
     arena.run_for(last_pause.saturating_sub(arena.now) + 200 * MILLISECOND);
+    stop_one(&mut arena, rng.usize(..));
     (0..publishers).for_each(|publisher| arena.finish(publisher));
     for host in publishers..arena.members.len() {
         let Part::Hearer(hearer) = &arena.members[host].part else { continue };
@@ -79,12 +80,34 @@ fn play(seed: u64) {
             let published = arena.speaker(publisher).published;
             let account = arena.account(host, publisher);
             assert!(account.next > published, "host {host} of {published}: {account:?}");
-            assert_eq!(account.told.last(), Some(&Told::Ended), "host {host}");
+            let is_ahead = account.next > published + 1;
+            let last = if is_ahead { Told::Failed(Cause::Refused) } else { Told::Ended };
+            assert_eq!(account.told.last(), Some(&last), "host {host}");
             // Only a start that is no longer held makes a gap where the publisher waits.
             let has_gap = account.told.iter().skip(2).any(|told| matches!(told, Told::Gap(_)));
             assert!(!has_gap || style.policy == Policy::NeverWait || has_had_outage, "{account:?}");
         }
     }
+}
+
+/// While a subscriber is stopped, all the others must get whatever the first publisher accepts.
+fn stop_one(arena: &mut Arena, choice: usize) {
+    let is_subscriber = |&host: &usize| matches!(arena.members[host].part, Part::Hearer(_));
+    let mut hosts: Vec<_> = (0..arena.members.len()).filter(is_subscriber).collect();
+    if hosts.is_empty() {
+        return;
+    }
+    let have_all = |arena: &mut Arena, hosts: &[usize]| {
+        let published = arena.speaker(0).published;
+        hosts.iter().all(|&host| arena.account(host, 0).next > published)
+    };
+    arena.until(|arena| arena.speaker(0).queue.is_empty() && have_all(arena, &hosts));
+    let stopped = hosts.swap_remove(choice % hosts.len());
+    arena.members[stopped].stopped_until = arena.now + TIMEOUT * 3 / 4;
+    arena.publish(0, 400, 100);
+    arena.run_for(TIMEOUT * 3 / 4 - MILLISECOND);
+    assert!(have_all(arena, &hosts), "host {stopped} holds up the others");
+    arena.run_for(2 * MILLISECOND);
 }
 
 #[test]

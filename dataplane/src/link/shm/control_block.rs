@@ -1,4 +1,4 @@
-//! The words beside a broadcast ring: the writer's news, and a seat for each reader.
+//! The words beside a broadcast ring: the writer's state, and a slot for each reader.
 //!
 //! Every reader can write all of it, so each value is unchecked input to whoever reads it.
 
@@ -13,27 +13,27 @@ use crate::wire::group::Point;
 const FLOOR: usize = 1536;
 const LAST: usize = FLOOR + 8;
 const SLEEPERS: usize = FLOOR + 128;
-const PULSE: usize = FLOOR + 256;
+const HEARTBEAT: usize = FLOOR + 256;
 /// A count, and then two points, of which its lowest bit chooses one.
-const RESUME: usize = PULSE + 8;
+const RESUME: usize = HEARTBEAT + 8;
 
-const FIRST_SEAT: usize = 4096;
-const SEAT: usize = 128;
-const SIZE: usize = FIRST_SEAT + Board::SEATS * SEAT;
+const FIRST_SLOT: usize = 4096;
+const SLOT: usize = 128;
+const SIZE: usize = FIRST_SLOT + ControlBlock::SLOTS * SLOT;
 
-pub struct Board(SharedRegion);
+pub struct ControlBlock(SharedRegion);
 
-/// One of a seat's words.
+/// One of a slot's words.
 #[derive(Clone, Copy)]
-pub enum Field {
+pub enum SlotField {
     /// How far the reader's program has come. The writer puts the start there.
     Position,
     Sequence,
-    /// The reader's identity, once the writer has prepared the seat.
-    Ticket,
-    /// 1 if the reader was there before the writer.
-    Early,
-    Pulse,
+    /// The reader's identity, once the writer has prepared the slot.
+    Owner,
+    /// Those of the reader's admission.
+    Flags,
+    Heartbeat,
     Missed,
     /// 1 once the reader has left in good order.
     Left,
@@ -41,20 +41,20 @@ pub enum Field {
     Asleep,
 }
 
-impl Board {
-    pub const SEATS: usize = 256;
+impl ControlBlock {
+    pub const SLOTS: usize = 256;
 
     pub fn create(lock: bool) -> Result<(Self, OwnedFd), MemoryError> {
-        let (region, file) = SharedRegion::create("spinwire-board", SIZE, lock)?;
-        let board = Self(region);
-        board.set_resume(Point::FIRST);
-        Ok((board, file))
+        let (region, file) = SharedRegion::create("spinwire-history-control", SIZE, lock)?;
+        let block = Self(region);
+        block.set_resume(Point::FIRST);
+        Ok((block, file))
     }
 
     pub fn open(file: &OwnedFd, lock: bool) -> Result<Self, MemoryError> {
         let region = SharedRegion::open(file, SIZE, lock)?;
         if region.size() < SIZE {
-            return Err(MemoryError::Foreign("its board is too small"));
+            return Err(MemoryError::Foreign("its control block is too small"));
         }
         Ok(Self(region))
     }
@@ -82,8 +82,13 @@ impl Board {
         self.0.word(LAST).load(Acquire)
     }
 
-    pub fn pulse(&self) -> &AtomicU64 {
-        self.0.word(PULSE)
+    pub fn beat(&self, now: u64) {
+        self.0.word(HEARTBEAT).store(now, Relaxed);
+    }
+
+    /// Changes while the writer's process runs.
+    pub fn heartbeat(&self) -> u64 {
+        self.0.word(HEARTBEAT).load(Relaxed)
     }
 
     fn resume_words(&self, count: u64) -> [&AtomicU64; 2] {
@@ -115,28 +120,28 @@ impl Board {
     }
 
     #[inline(always)]
-    pub fn seat(&self, seat: u8, field: Field) -> &AtomicU64 {
-        self.0.word(FIRST_SEAT + usize::from(seat) * SEAT + 8 * field as usize)
+    pub fn slot(&self, slot: u8, field: SlotField) -> &AtomicU64 {
+        self.0.word(FIRST_SLOT + usize::from(slot) * SLOT + 8 * field as usize)
     }
 
     #[inline(always)]
-    pub fn set_progress(&self, seat: u8, at: Point) {
-        self.seat(seat, Field::Position).store(at.position, Release);
-        self.seat(seat, Field::Sequence).store(at.sequence, Release);
+    pub fn set_progress(&self, slot: u8, at: Point) {
+        self.slot(slot, SlotField::Position).store(at.position, Release);
+        self.slot(slot, SlotField::Sequence).store(at.sequence, Release);
     }
 
-    pub fn progress(&self, seat: u8) -> Option<Point> {
-        let sequence = self.seat(seat, Field::Sequence).load(Acquire);
-        Point::checked(self.seat(seat, Field::Position).load(Acquire), sequence)
+    pub fn progress(&self, slot: u8) -> Option<Point> {
+        let sequence = self.slot(slot, SlotField::Sequence).load(Acquire);
+        Point::checked(self.slot(slot, SlotField::Position).load(Acquire), sequence)
     }
 
-    /// Prepares a seat for the reader called `ticket`, which until then does not write to it.
-    pub fn admit(&self, seat: u8, ticket: u64, start: Point, is_early: bool) {
-        for field in [Field::Missed, Field::Left, Field::Asleep] {
-            self.seat(seat, field).store(0, Relaxed);
+    /// Prepares a slot for the reader `owner`, which until then does not write to it.
+    pub fn admit(&self, slot: u8, owner: u64, start: Point, flags: u8) {
+        for field in [SlotField::Missed, SlotField::Left, SlotField::Asleep] {
+            self.slot(slot, field).store(0, Relaxed);
         }
-        self.seat(seat, Field::Early).store(is_early.into(), Relaxed);
-        self.set_progress(seat, start);
-        self.seat(seat, Field::Ticket).store(ticket, Release);
+        self.slot(slot, SlotField::Flags).store(flags.into(), Relaxed);
+        self.set_progress(slot, start);
+        self.slot(slot, SlotField::Owner).store(owner, Release);
     }
 }

@@ -22,7 +22,9 @@ pub fn charge(is_socket: bool, len: usize) -> u32 {
     (2 * len as u32 + 512).max(2304)
 }
 
-pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> (Intake, Outlet) {
+pub type Halves = (FeedReceiver, FeedSender);
+
+pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> Halves {
     let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.port.capabilities.kind);
     let mtu = feeds.iter().map(|feed| feed.mtu).fold(MAX_PACKET, usize::min).max(SMALLEST_MTU);
     let capacity = feeds.iter().map(|feed| feed.port.capabilities.capacity).min().unwrap_or(0);
@@ -34,21 +36,21 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> (Int
             Reach::Announced => (None, None),
             Reach::Callers(listener) => (None, Some(listener)),
         };
-        ((port.receiver, listener), Lane { transmitter: port.transmitter, to, membership })
+        ((port.receiver, listener), FeedPort { transmitter: port.transmitter, to, membership })
     });
-    let (sources, lanes) = halves.unzip();
-    let intake = Intake { sources, buffer: vec![0; MAX_PACKET].into() };
-    (intake, Outlet { lanes, pool, key, link, is_socket, mtu, room, counters })
+    let (sources, ports) = halves.unzip();
+    let receiver = FeedReceiver { sources, buffer: vec![0; MAX_PACKET].into() };
+    (receiver, FeedSender { ports, pool, key, link, is_socket, mtu, room, counters })
 }
 
-pub struct Intake {
+pub struct FeedReceiver {
     sources: Vec<(Receiver, Option<Box<dyn Listener>>)>,
     buffer: Box<[u8]>,
 }
 
-impl Intake {
-    /// Shows `deliver` a bounded number of datagrams, each with its feed and, on a listener's, the
-    /// way back. Returns how many.
+impl FeedReceiver {
+    /// Shows `deliver` a bounded number of datagrams, each with its feed and, on a listener's, its
+    /// sender's address. Returns how many.
     #[inline]
     pub fn receive(&mut self, mut deliver: impl FnMut(usize, &[u8], Option<Destination>)) -> usize {
         let mut count = 0;
@@ -71,23 +73,16 @@ impl Intake {
     }
 }
 
-pub struct Lane {
+pub struct FeedPort {
     transmitter: Transmitter,
     /// Where it sends, if that is one place.
     pub to: Option<Destination>,
     pub membership: Arc<dyn Membership>,
 }
 
-/// A datagram that is ready to go, and holds a buffer until it is released.
-#[must_use]
-pub struct Sealed {
-    packet: PacketId,
-    pub len: usize,
-}
-
-pub struct Outlet {
+pub struct FeedSender {
     // Declared before the pool, which they have registered, so that they are dropped first.
-    pub lanes: Vec<Lane>,
+    pub ports: Vec<FeedPort>,
     pool: Pool,
     key: Key,
     pub link: LinkKind,
@@ -98,24 +93,46 @@ pub struct Outlet {
     pub counters: Counters,
 }
 
-impl Outlet {
+impl FeedSender {
     /// Whether a feed holds all the buffers that one may. A quarter is kept for the others, which
     /// must go on if its rail stands still.
     #[inline]
     fn is_full(&self, feed: usize) -> bool {
         let (all, kept) = (self.pool.capacity(), self.pool.capacity() / 4);
-        self.pool.available() <= kept && self.lanes[feed].transmitter.backlog() >= all - kept
+        self.pool.available() <= kept && self.ports[feed].transmitter.backlog() >= all - kept
     }
 
     #[inline]
     fn take_buffer(&mut self) -> Option<PacketId> {
-        let has_room = (0..self.lanes.len()).any(|feed| !self.is_full(feed));
+        let has_room = (0..self.ports.len()).any(|feed| !self.is_full(feed));
         has_room.then(|| self.pool.take())?
     }
 
-    /// Makes a datagram of a header and the parts of a body, unless no link has room for it.
+    /// Whether each feed sends to one address: a group, or a subscriber's one publisher.
+    pub fn is_addressed(&self) -> bool {
+        self.ports.iter().all(|port| port.to.is_some())
+    }
+
+    /// Queues a datagram of a header and the parts of a body on every feed. A feed without an address
+    /// of its own sends a copy to each of `to`. Returns the length, unless no link had room.
     #[inline]
-    pub fn seal(&mut self, header: Header, body: &[&[u8]]) -> Option<Sealed> {
+    pub fn send<'a, To: IntoIterator<Item = &'a Destination>>(
+        &mut self,
+        header: Header,
+        body: &[&[u8]],
+        to: impl Fn(usize) -> To,
+    ) -> Option<usize> {
+        self.send_on(0..self.ports.len(), header, body, to)
+    }
+
+    #[inline]
+    pub fn send_on<'a, To: IntoIterator<Item = &'a Destination>>(
+        &mut self,
+        feeds: impl IntoIterator<Item = usize>,
+        header: Header,
+        body: &[&[u8]],
+        to: impl Fn(usize) -> To,
+    ) -> Option<usize> {
         let packet = self.take_buffer().or_else(|| {
             self.flush();
             self.reap();
@@ -129,35 +146,36 @@ impl Outlet {
             len += part.len();
         }
         self.key.seal(&mut bytes[..len]);
-        Some(Sealed { packet, len })
+        for feed in feeds {
+            match self.ports[feed].to {
+                Some(_) => self.queue(feed, None, packet, len),
+                None => to(feed).into_iter().for_each(|to| self.queue(feed, Some(to), packet, len)),
+            }
+        }
+        self.pool.release(packet);
+        Some(len)
     }
 
-    /// Queues a datagram for `to`, or else for the one place that the feed sends to.
     #[inline]
-    pub fn queue(&mut self, feed: usize, to: Option<&Destination>, sealed: &Sealed) {
+    fn queue(&mut self, feed: usize, to: Option<&Destination>, packet: PacketId, len: usize) {
         if self.is_full(feed) {
             return self.counters.bump(Counter::LinkSendErrors);
         }
-        let lane = &mut self.lanes[feed];
-        if let Some(to) = to.or(lane.to.as_ref()) {
-            lane.transmitter.queue(to, sealed.packet, sealed.len, &mut self.pool);
-            self.counters.add(Counter::GroupBytesSent, sealed.len as u64);
+        let port = &mut self.ports[feed];
+        if let Some(to) = to.or(port.to.as_ref()) {
+            port.transmitter.queue(to, packet, len, &mut self.pool);
+            self.counters.add(Counter::GroupBytesSent, len as u64);
         }
-    }
-
-    #[inline]
-    pub fn release(&mut self, sealed: Sealed) {
-        self.pool.release(sealed.packet);
     }
 
     #[inline]
     pub fn flush(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| lane.transmitter.flush(&mut self.pool));
+        self.ports.iter_mut().for_each(|port| port.transmitter.flush(&mut self.pool));
     }
 
     /// Takes send completions, and sends what the links had no room for.
     pub fn reap(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| lane.transmitter.reap_now(&mut self.pool));
+        self.ports.iter_mut().for_each(|port| port.transmitter.reap_now(&mut self.pool));
     }
 
     /// Whether a holder of the key made `datagram`. It is counted if not.

@@ -11,24 +11,25 @@ pub fn heartbeat(timeout: Nanos) -> Nanos {
 }
 
 /// Judges silence, by a time that all but stands still while this process does.
-pub struct Vigil {
-    timeout: Nanos,
+pub struct Liveness {
+    pub timeout: Nanos,
     looked_at: Nanos,
-    watched: Nanos,
+    now: Nanos,
 }
 
-impl Vigil {
+impl Liveness {
     pub fn new(timeout: Nanos, now: Nanos) -> Self {
-        Self { timeout, looked_at: now, watched: 0 }
+        Self { timeout, looked_at: now, now: 0 }
     }
 
     pub fn advance(&mut self, now: Nanos) {
-        self.watched += now.saturating_sub(self.looked_at).min(self.timeout / 4);
+        self.now += now.saturating_sub(self.looked_at).min(self.timeout / 4);
         self.looked_at = now;
     }
 
-    pub fn timeout(&self) -> Nanos {
-        self.timeout
+    /// The time to remember when a peer is heard.
+    pub fn now(&self) -> Nanos {
+        self.now
     }
 
     /// A little less than the timeout, so that the verdict comes within it.
@@ -36,16 +37,16 @@ impl Vigil {
         self.timeout / 10 * 9
     }
 
-    /// The moment to remember when a peer is heard.
-    pub fn stamp(&self) -> Nanos {
-        self.watched
+    pub fn has_lapsed(&self, heard_at: Nanos) -> bool {
+        self.now - heard_at >= self.patience()
     }
 
-    pub fn since(&self, stamp: Nanos) -> Nanos {
-        self.watched - stamp
-    }
-
-    pub fn has_lapsed(&self, stamp: Nanos) -> bool {
-        self.since(stamp) >= self.patience()
+    /// What is said of a peer that has lapsed.
+    pub fn verdict(&self) -> String {
+        format!(
+            "is dead: nothing came from it for {:?}; check that it runs and can reach this host, \
+             or raise peer_timeout",
+            std::time::Duration::from_nanos(self.timeout)
+        )
     }
 }

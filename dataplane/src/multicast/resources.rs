@@ -10,7 +10,7 @@ use crate::link::group::Feed;
 use crate::link::shm::Doorbell;
 use crate::wire::group::Key;
 
-pub struct Kit<Mail> {
+pub struct Resources<T> {
     /// A publisher's epoch, of 48 bits, or a subscriber's identity. Random, and never zero.
     pub id: u64,
     /// At most [`LONGEST_NAME`](crate::wire::group::LONGEST_NAME) bytes.
@@ -24,32 +24,32 @@ pub struct Kit<Mail> {
     pub feeds: Vec<Feed>,
     /// The buffers that the feeds send from.
     pub pool: Pool,
-    pub inbox: Inbox<Mail>,
-    pub steward: Box<dyn Steward>,
+    pub inbox: Inbox<T>,
+    pub control: Box<dyn GroupControl>,
     pub clock: Clock,
     pub counters: Counters,
 }
 
 /// The control thread, as one publisher or subscriber sees it. Dropping it ends its services.
-pub trait Steward: Control {
+pub trait GroupControl: Control {
     /// Has the worker's doorbell rung, once, when one of the feeds is readable.
     fn watch(&self);
 }
 
-/// Finished things on their way to a publisher or subscriber.
-pub struct Inbox<Mail> {
-    queue: Arc<SegQueue<Mail>>,
+/// From the control and helper threads to a publisher or subscriber.
+pub struct Inbox<T> {
+    queue: Arc<SegQueue<T>>,
     doorbell: Doorbell,
 }
 
-impl<Mail> Inbox<Mail> {
+impl<T> Inbox<T> {
     /// `doorbell` is the worker's.
     pub fn new(doorbell: Doorbell) -> Self {
         Self { queue: Arc::default(), doorbell }
     }
 
-    pub fn post(&self, mail: Mail) {
-        self.queue.push(mail);
+    pub fn post(&self, item: T) {
+        self.queue.push(item);
         self.doorbell.ring_for_mail();
     }
 
@@ -57,12 +57,12 @@ impl<Mail> Inbox<Mail> {
         &self.doorbell
     }
 
-    pub(super) fn take(&self) -> Option<Mail> {
+    pub(super) fn take(&self) -> Option<T> {
         self.queue.pop()
     }
 }
 
-impl<Mail> Clone for Inbox<Mail> {
+impl<T> Clone for Inbox<T> {
     fn clone(&self) -> Self {
         Self { queue: self.queue.clone(), doorbell: self.doorbell.clone() }
     }

@@ -8,7 +8,7 @@ use crate::wire::group::ENTRY_HEADER;
 /// Runs of bytes beyond a hole that are kept. What would make another is dropped, and asked for later.
 const MOST_RUNS: usize = 1024;
 
-pub struct Window {
+pub struct ReceiveBuffer {
     /// As large as the publisher's history, so that whatever that holds fits.
     bytes: Box<[u8]>,
     /// All before this has arrived, or has been given up.
@@ -17,7 +17,7 @@ pub struct Window {
     runs: VecDeque<Range<u64>>,
 }
 
-impl Window {
+impl ReceiveBuffer {
     /// `size` is a power of two. This faults the memory in, so it belongs on a helper thread.
     pub fn new(size: usize) -> Option<Self> {
         let mut bytes = Vec::new();

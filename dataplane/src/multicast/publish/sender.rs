@@ -1,0 +1,277 @@
+//! All that a publisher sends on the network: new data, repairs, beacons and welcomes.
+
+use std::ops::Range;
+
+use zerocopy::IntoBytes;
+
+use super::beacons::BeaconTimer;
+use super::members::Members;
+use super::repairs::{Moment, Repairs};
+use super::window::SendWindow;
+use super::{History, Policy, PublisherConfig};
+use crate::base::{Counter, NEVER, Nanos};
+use crate::link::Destination;
+use crate::link::group::LONGEST_ADDRESS;
+use crate::multicast::feeds::{FeedSender, charge};
+use crate::wire::group::{Admission, Beacon, HEADER, Header, Hole, Kind, Welcome};
+
+/// Datagrams that one poll sends, of new data and again of repairs.
+const BURST: usize = 64;
+
+pub struct Sender {
+    pub feeds: FeedSender,
+    pub epoch: u64,
+    pub waits: bool,
+    /// All before this position has been sent once.
+    pub sent: u64,
+    pub now: Nanos,
+    pub born_at: Nanos,
+    pub traffic_at: Nanos,
+    pub timer: BeaconTimer,
+    /// Whether a message has been refused since the last beacon.
+    pub is_blocked: bool,
+    /// Whether data has been sent since the timer was last told.
+    has_sent: bool,
+    window: SendWindow,
+    repairs: Repairs,
+    /// The last one.
+    beacon: Beacon,
+    /// Room for that of a feed's port.
+    address: Vec<u8>,
+}
+
+impl Sender {
+    /// `beacon` has the fields that never change.
+    pub fn new(
+        feeds: FeedSender,
+        epoch: u64,
+        beacon: Beacon,
+        config: &PublisherConfig,
+        now: Nanos,
+    ) -> Self {
+        Self {
+            feeds,
+            epoch,
+            waits: config.policy == Policy::Wait,
+            sent: 0,
+            now,
+            born_at: now,
+            traffic_at: now,
+            timer: BeaconTimer::default(),
+            is_blocked: false,
+            has_sent: false,
+            window: SendWindow::new(),
+            repairs: Repairs::new(config.repair_percent, config.repair_rate, now),
+            beacon,
+            address: Vec::with_capacity(LONGEST_ADDRESS),
+        }
+    }
+
+    pub fn age(&self) -> Nanos {
+        self.now - self.born_at
+    }
+
+    /// The bytes of the stream that one datagram takes.
+    fn payload(&self, members: &Members) -> u64 {
+        (self.feeds.mtu.min(members.summary.mtu) - HEADER) as u64
+    }
+
+    fn can_send(&self, history: &History, members: &Members) -> bool {
+        self.sent < history.ring.tail() && self.window.has_room(members.summary.room)
+    }
+
+    /// Nothing is sent while nobody on the network listens.
+    pub fn skip_unheard(&mut self, history: &History, members: &Members) {
+        if !members.has_remotes() {
+            self.sent = history.ring.tail();
+        }
+    }
+
+    /// Sums up the members anew, and moves the window as far as they allow.
+    pub fn move_window(&mut self, history: &History, members: &mut Members) {
+        self.skip_unheard(history, members);
+        let furthest = members.furthest();
+        if !self.window.has_room(members.summary.room) {
+            self.window.release(furthest, self.now.saturating_sub(members.heartbeat()));
+        }
+        members.sum_up(self.window.start.min(furthest));
+        self.window.release(members.summary.seen, NEVER);
+    }
+
+    /// Does a bounded amount of work and returns how much.
+    pub fn serve(&mut self, history: &History, members: &Members) -> usize {
+        let mut work = 0;
+        if members.has_remotes() {
+            work = self.send_repairs(history, members)
+                + self.send_data(history, members, false, BURST);
+            if std::mem::take(&mut self.has_sent) {
+                self.timer.on_data(self.now);
+                self.traffic_at = self.now;
+            }
+        }
+        // Subscribers spread their requests by the size of the audience, so it must not be far out.
+        let has_grown = members.summary.remotes as u32 > self.beacon.audience.get() / 2 * 3 + 8;
+        if has_grown || self.now >= self.timer.deadline(members.heartbeat()) {
+            self.send_beacon(history, members, 0);
+        }
+        work
+    }
+
+    pub fn deadline(&self, history: &History, members: &Members) -> Nanos {
+        self.timer.deadline(members.heartbeat()).min(match members.has_remotes() {
+            true if self.can_send(history, members) => self.now,
+            true => self.repairs.deadline(),
+            false => NEVER,
+        })
+    }
+
+    /// Sends at most `most` datagrams of new data, and returns how many.
+    #[inline]
+    pub fn send_data(
+        &mut self,
+        history: &History,
+        members: &Members,
+        is_corked: bool,
+        most: usize,
+    ) -> usize {
+        // One that never waits may have overwritten what its links had no room for.
+        self.sent = self.sent.max(history.floor().position);
+        let (payload, mut count) = (self.payload(members), 0);
+        while count < most
+            && self.can_send(history, members)
+            && let end = history.ring.tail().min(self.sent + payload)
+            && (!is_corked || end - self.sent == payload)
+            && let Some(len) = self.send_range(history, members, Kind::DATA, self.sent..end, None)
+        {
+            if self.waits {
+                self.window.push(end, charge(self.feeds.is_socket, len), self.now);
+            }
+            self.repairs.earn(len);
+            (self.sent, count) = (end, count + 1);
+        }
+        if count > 0 {
+            if !is_corked {
+                self.feeds.flush();
+            }
+            self.feeds.counters.add(Counter::GroupPacketsSent, count as u64);
+            self.has_sent = true;
+        }
+        count
+    }
+
+    /// Queues the repair of a hole, whose offset counts from what the requester has received.
+    pub fn on_hole(&mut self, history: &History, members: &Members, hole: &Hole, by: Requester) {
+        let start = by.received + u64::from(hole.offset.get());
+        let range = start..self.sent.min(start + u64::from(hole.len.get()));
+        let (is_gone, piece) = (start < history.floor().position, self.payload(members));
+        let was_merged = !is_gone && self.repairs.request(range, by.unicast, by.asked_at, piece);
+        self.feeds.counters.add(Counter::GroupRequestsMerged, was_merged.into());
+        // The beacon tells of the floor, or lets the next request show that a repair was lost.
+        if is_gone || was_merged && !self.repairs.is_waiting() {
+            self.timer.soon(self.now);
+        }
+    }
+
+    fn send_repairs(&mut self, history: &History, members: &Members) -> usize {
+        let mut count = 0;
+        while count < BURST
+            && self.repairs.is_waiting()
+            && let Some(repair) = self.repairs.next(self.now)
+        {
+            let mut len = 0;
+            if repair.range.start >= history.floor().position {
+                let sent = self.send_range(history, members, Kind::REPAIR, repair.range, repair.to);
+                let Some(sent) = sent else { break };
+                self.feeds.counters.bump(Counter::GroupPacketsResent);
+                self.feeds.counters.add(Counter::GroupBytesResent, sent as u64);
+                len = sent;
+            }
+            self.repairs.pay(len, Moment { position: self.sent, age: self.beacon.age.get() });
+            count += 1;
+        }
+        if count > 0 {
+            self.feeds.flush();
+            self.traffic_at = self.now;
+        }
+        count
+    }
+
+    /// Returns the datagram's length, unless there was no buffer for it.
+    #[inline]
+    fn send_range(
+        &mut self,
+        history: &History,
+        members: &Members,
+        kind: u8,
+        range: Range<u64>,
+        to: Option<u64>,
+    ) -> Option<usize> {
+        let bytes = history.ring.read(range.start, (range.end - range.start) as usize);
+        let header = Header::new(kind, self.epoch, range.start);
+        self.feeds.send(header, &[bytes], |feed| members.addresses(feed, to))
+    }
+
+    pub fn send_welcomes(&mut self, welcome: &Welcome, members: &mut Members) {
+        let fit = (self.payload(members) as usize - size_of::<Welcome>()) / size_of::<Admission>();
+        for batch in members.admissions.chunks(if self.feeds.is_addressed() { fit } else { 1 }) {
+            let header = Header::new(Kind::WELCOME, self.epoch, self.sent);
+            let to = |feed| members.addresses(feed, Some(batch[0].subscriber.get()));
+            self.feeds.send(header, &[welcome.as_bytes(), batch.as_bytes()], to);
+        }
+        members.admissions.clear();
+        self.feeds.flush();
+    }
+
+    pub fn send_beacon(&mut self, history: &History, members: &Members, mut flags: u8) {
+        self.skip_unheard(history, members);
+        let is_behind = self.sent < history.ring.tail();
+        if std::mem::take(&mut self.is_blocked) || is_behind || history.has_ended() {
+            flags |= Beacon::ASKS;
+        }
+        self.beacon.audience = (members.summary.remotes as u32).into();
+        self.update_beacon(history, flags);
+        for feed in 0..self.feeds.ports.len() {
+            self.address.clear();
+            self.feeds.ports[feed].membership.announce(&mut self.address);
+            let header = Header::new(Kind::BEACON, self.epoch, self.sent);
+            let body = [self.beacon.as_bytes(), &self.address];
+            self.feeds.send_on(feed..feed + 1, header, &body, |feed| members.addresses(feed, None));
+        }
+        self.feeds.flush();
+        self.timer.on_beacon(self.now, members.heartbeat());
+    }
+
+    /// Answers a subscriber that has called by unicast, and may know nothing of us yet.
+    pub fn send_beacon_to(&mut self, history: &History, feed: usize, to: &Destination) {
+        self.update_beacon(history, 0);
+        let header = Header::new(Kind::BEACON, self.epoch, self.sent);
+        self.feeds.send_on(feed..feed + 1, header, &[self.beacon.as_bytes()], |_| [to]);
+    }
+
+    fn update_beacon(&mut self, history: &History, flags: u8) {
+        let (floor, resume) = match flags & Beacon::CLOSED {
+            0 => (history.floor(), history.resume()),
+            _ => (history.head(), history.head()),
+        };
+        self.beacon = Beacon {
+            age: self.age().max(self.beacon.age.get() + 1).into(),
+            floor: floor.position.into(),
+            resume: resume.into(),
+            next: history.next.into(),
+            flags: flags
+                | if self.waits { Beacon::WAITS } else { 0 }
+                | if history.has_ended() { Beacon::ENDED } else { 0 },
+            ..self.beacon
+        };
+    }
+}
+
+/// Who asks for repair.
+#[derive(Clone, Copy)]
+pub struct Requester {
+    /// It has all before this position.
+    pub received: u64,
+    /// Its id, where there is no multicast.
+    pub unicast: Option<u64>,
+    pub asked_at: Moment,
+}

@@ -1,0 +1,119 @@
+//! Receiving from a publisher on the network: what has come, and what is lost.
+
+use super::buffer::ReceiveBuffer;
+use super::delivery::Subscriber;
+use crate::base::{MILLISECOND, NEVER, Nanos};
+use crate::link::Destination;
+use crate::link::shm::Read;
+use crate::wire::group::{Beacon, ENTRY_HEADER, Entry, FAR, Point};
+
+/// A feed that has brought nothing for this long, while another has, is not waited for.
+const SKEW: Nanos = 10 * MILLISECOND;
+
+/// What one feed has shown of the publisher.
+pub struct FeedState {
+    /// The highest position that it has brought or announced.
+    seen: u64,
+    /// Since when it has stood still behind another feed.
+    behind_since: Nanos,
+    /// The age in its latest beacon.
+    age: Nanos,
+    /// The publisher's port as it was last announced, and once that is resolved.
+    pub address: Vec<u8>,
+    pub destination: Option<Destination>,
+}
+
+impl FeedState {
+    pub fn is_heard(&self) -> bool {
+        self.age != 0
+    }
+}
+
+pub struct Reception {
+    /// The latest.
+    pub beacon: Beacon,
+    /// Made on a helper thread.
+    pub buffer: Option<ReceiveBuffer>,
+    pub feeds: Vec<FeedState>,
+    /// The highest over the feeds.
+    pub seen: u64,
+}
+
+impl Reception {
+    pub fn new(beacon: Beacon, feeds: usize) -> Self {
+        let state = |_| FeedState {
+            seen: 0,
+            behind_since: NEVER,
+            age: 0,
+            address: Vec::new(),
+            destination: None,
+        };
+        Self { beacon, buffer: None, feeds: (0..feeds).map(state).collect(), seen: 0 }
+    }
+
+    /// Everything up to `position` has been sent on `feed`.
+    #[inline]
+    pub fn see(&mut self, feed: usize, position: u64, now: Nanos) {
+        if position <= self.feeds[feed].seen {
+            return;
+        }
+        (self.feeds[feed].seen, self.feeds[feed].behind_since) = (position, NEVER);
+        self.seen = self.seen.max(position);
+        for state in self.feeds.iter_mut().filter(|state| state.seen < self.seen) {
+            state.behind_since = state.behind_since.min(now);
+        }
+    }
+
+    /// Says whether the beacon is newer than any that its feed has brought.
+    pub fn on_beacon(&mut self, feed: usize, beacon: &Beacon) -> bool {
+        let (age, state) = (beacon.age.get(), &mut self.feeds[feed]);
+        let is_new = age > state.age;
+        state.age = state.age.max(age);
+        if age > self.beacon.age.get() {
+            self.beacon = *beacon;
+        }
+        is_new
+    }
+
+    /// What is missing before this position is lost on every feed that works, and is still so at the
+    /// time that comes with it unless something arrives.
+    pub fn lost_below(&self, now: Nanos) -> (u64, Nanos) {
+        let patience = |state: &FeedState| state.behind_since.saturating_add(SKEW);
+        let working = self.feeds.iter().filter(|state| now < patience(state));
+        working.map(|state| (state.seen, patience(state))).min().unwrap_or((self.seen, NEVER))
+    }
+
+    /// Whether something is missing that the publisher no longer holds.
+    #[inline]
+    pub fn is_overrun(&self) -> bool {
+        self.buffer.as_ref().is_some_and(|buffer| buffer.received() < self.beacon.floor.get())
+    }
+
+    #[inline]
+    pub fn read(&self, at: Point, to: &mut Subscriber) -> Read {
+        if let Some(buffer) = &self.buffer
+            && let Some(header) = buffer.header(at.position)
+        {
+            let Some((len, stride)) = Entry::parse(header, buffer.size()) else {
+                return Read::Corrupt;
+            };
+            if at.position + stride <= buffer.received() {
+                buffer.copy(at.position + ENTRY_HEADER as u64, to.room(len));
+                return Read::Message(stride);
+            }
+        }
+        if self.is_overrun() || self.beacon.has(Beacon::ENDED) { Read::Halted } else { Read::Empty }
+    }
+
+    pub fn resume_point(&self) -> Option<Point> {
+        self.beacon.resume.get().filter(|_| self.is_overrun())
+    }
+
+    pub fn jump(&mut self, to: Point) {
+        self.buffer.iter_mut().for_each(|buffer| buffer.skip_to(to.position));
+    }
+
+    pub fn extent(&self) -> (u64, bool) {
+        (self.beacon.next.get().min(FAR), self.beacon.has(Beacon::ENDED))
+    }
+}
