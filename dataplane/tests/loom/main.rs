@@ -1,27 +1,38 @@
-//! The ring, the claims, the rescue gate and the handoff, in every interleaving that `loom` can find.
+//! The rings, the doorbell, the claims, the rescue gate and the handoff, in every interleaving that
+//! `loom` can find.
 //!
 //! The shipping files are compiled here unchanged. This crate poses as `std`, `rustix` and their own
 //! crate, so that the atomics, fences, cells and mutex that they name are those of [`stand_ins`].
 #![no_std]
 #![allow(dead_code)]
+#![allow(clippy::arc_with_non_send_sync, reason = "loom's threads need not be sent")]
 
 extern crate self as rustix;
 extern crate self as std;
 extern crate std as real;
 
+#[path = "../../src/link/shm/broadcast.rs"]
+mod broadcast;
 #[path = "../../src/link/shm/claims.rs"]
 mod claims;
+#[path = "../../src/link/shm/control_block.rs"]
+mod control_block;
+#[path = "../../src/link/shm/doorbell.rs"]
+mod doorbell;
 #[path = "../../src/worker/gate.rs"]
 mod gate;
 #[path = "../../src/worker/handoff.rs"]
 mod handoff;
+#[path = "../../src/wire/record.rs"]
+mod record;
 #[path = "../../src/link/shm/ring.rs"]
 mod ring;
-#[path = "../../src/wire/record.rs"]
-mod wire;
 
+mod broadcast_models;
+mod doorbell_models;
 mod models;
 mod stand_ins;
 
-use real::{boxed, hint, mem, ops, ptr, slice};
-use stand_ins::{base, cell, param, sync, thread};
+use control_block::ControlBlock;
+use real::{boxed, hint, marker, mem, ops, ptr, slice, time};
+use stand_ins::{base, cell, os, param, sync, thread, wire};

@@ -1,5 +1,4 @@
 //! What a few threads do with each. Loom reports any two accesses to a cell that are not ordered.
-#![allow(clippy::arc_with_non_send_sync, reason = "loom's threads need not be sent")]
 
 use loom::cell::UnsafeCell;
 use loom::thread;
@@ -12,11 +11,11 @@ use crate::gate::gate;
 use crate::handoff::handoff;
 use crate::ring::{Consumer, Place, Producer, footprint};
 
-fn cells(count: usize) -> Arc<Vec<UnsafeCell<()>>> {
+pub fn cells(count: usize) -> Arc<Vec<UnsafeCell<()>>> {
     Arc::new((0..count).map(|_| UnsafeCell::new(())).collect())
 }
 
-fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+pub fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(model);

@@ -21,6 +21,11 @@ struct Memory {
     half_twins: Vec<loom::sync::atomic::AtomicU32>,
     /// Words that stand for atomics outside the region, each of which holds its word's offset.
     lent: Cell<usize>,
+    /// A memory file is too large to have twins. These are the offsets that it has used, which get
+    /// the words from the last one down.
+    file_offsets: RefCell<Vec<usize>>,
+    has_file: Cell<bool>,
+    futex: (loom::sync::Mutex<()>, loom::sync::Condvar),
 }
 
 real::thread_local! {
@@ -28,9 +33,25 @@ real::thread_local! {
     static MEMORY: RefCell<real::rc::Weak<Memory>> = RefCell::default();
 }
 
-/// Passes on the plain writes, and finds the offset of `address`.
-fn locate<T: Copy + Into<u64>>(address: &Cell<T>) -> (Rc<Memory>, usize) {
-    let memory = MEMORY.with_borrow(real::rc::Weak::upgrade).expect("a region");
+loom::thread_local! {
+    static WAS_SEQ_CST: Cell<bool> = Cell::new(false);
+}
+
+fn memory() -> Rc<Memory> {
+    MEMORY.with_borrow(real::rc::Weak::upgrade).expect("a region")
+}
+
+/// Loom takes a `SeqCst` access for `AcqRel`. In a memory file, two in a row get the fence that
+/// keeps them in order.
+fn keep_order(memory: &Memory, order: sync::atomic::Ordering) {
+    let is_seq_cst = order == sync::atomic::Ordering::SeqCst;
+    if memory.has_file.get() && WAS_SEQ_CST.with(|was| was.replace(is_seq_cst)) && is_seq_cst {
+        loom::sync::atomic::fence(order);
+    }
+}
+
+fn pass_on_plain_writes() -> Rc<Memory> {
+    let memory = memory();
     let written: Vec<_> = (0..WORDS)
         .map(|index| (index, memory.words[index].get()))
         .filter(|&(index, word)| memory.known[index].replace(word) != word)
@@ -38,6 +59,12 @@ fn locate<T: Copy + Into<u64>>(address: &Cell<T>) -> (Rc<Memory>, usize) {
     for (index, word) in written {
         memory.twins[index].store(word, sync::atomic::Ordering::Relaxed);
     }
+    memory
+}
+
+/// Passes on the plain writes, and finds the offset of `address`.
+fn locate<T: Copy + Into<u64>>(address: &Cell<T>) -> (Rc<Memory>, usize) {
+    let memory = pass_on_plain_writes();
     let offset = real::ptr::from_ref(address).addr().wrapping_sub(memory.words.as_ptr().addr());
     let offset = if offset < 8 * WORDS { offset } else { address.get().into() as usize };
     (memory, offset)
@@ -45,7 +72,8 @@ fn locate<T: Copy + Into<u64>>(address: &Cell<T>) -> (Rc<Memory>, usize) {
 
 pub mod base {
     use super::sync::atomic::{AtomicU32, AtomicU64};
-    use super::{Cell, MEMORY, Memory, Rc, WORDS};
+    use super::{Cell, MEMORY, Memory, Rc, WORDS, memory};
+    use crate::os::fd::OwnedFd;
 
     pub struct Limits;
 
@@ -55,11 +83,64 @@ pub mod base {
     }
 
     #[derive(Debug)]
-    pub struct MemoryError;
+    pub enum MemoryError {
+        Foreign(&'static str),
+    }
 
-    pub struct SharedRegion(Rc<Memory>);
+    /// The start of the model's region. Nothing may run over its end, as it is mapped only once.
+    pub struct Mirror(Rc<Memory>);
+
+    impl Mirror {
+        pub const SIZE: usize = 128;
+
+        pub fn create(_: &str, _: usize, _: bool) -> Result<(Self, OwnedFd), MemoryError> {
+            Ok((Self(memory()), OwnedFd))
+        }
+
+        pub fn open(_: &OwnedFd, _: usize, _: bool) -> Result<Self, MemoryError> {
+            Ok(Self(memory()))
+        }
+
+        pub fn size(&self) -> u64 {
+            Self::SIZE as u64
+        }
+
+        pub fn at(&self, position: u64) -> *mut u8 {
+            self.0
+                .words
+                .as_ptr()
+                .cast_mut()
+                .cast::<u8>()
+                .wrapping_add(position as usize % Self::SIZE)
+        }
+    }
+
+    /// The model's region, or with a size the one memory file that lies within it.
+    pub struct SharedRegion(Rc<Memory>, Option<usize>);
 
     impl SharedRegion {
+        pub fn create(_: &str, len: usize, lock: bool) -> Result<(Self, OwnedFd), MemoryError> {
+            Ok((Self::open(&OwnedFd, len, lock)?, OwnedFd))
+        }
+
+        pub fn open(_: &OwnedFd, len: usize, _: bool) -> Result<Self, MemoryError> {
+            memory().has_file.set(true);
+            Ok(Self(memory(), Some(len)))
+        }
+
+        pub fn is_inherited(&self) -> bool {
+            false
+        }
+
+        fn word_of_file(&self, offset: usize) -> usize {
+            let mut used = self.0.file_offsets.borrow_mut();
+            let index = used.iter().position(|&it| it == offset).unwrap_or_else(|| {
+                used.push(offset);
+                used.len() - 1
+            });
+            8 * (WORDS - 1 - index)
+        }
+
         pub fn zeroed() -> Self {
             let memory = Rc::new(Memory {
                 words: [const { Cell::new(0) }; WORDS],
@@ -67,9 +148,12 @@ pub mod base {
                 twins: (0..WORDS).map(|_| Default::default()).collect(),
                 half_twins: (0..4).map(|_| Default::default()).collect(),
                 lent: Cell::new(0),
+                file_offsets: Default::default(),
+                has_file: Cell::new(false),
+                futex: Default::default(),
             });
             MEMORY.set(Rc::downgrade(&memory));
-            Self(memory)
+            Self(memory, None)
         }
 
         pub fn wiped_on_fork(_: usize) -> Result<Self, MemoryError> {
@@ -77,7 +161,7 @@ pub mod base {
         }
 
         pub fn size(&self) -> usize {
-            8 * WORDS
+            self.1.unwrap_or(8 * WORDS)
         }
 
         pub fn as_ptr(&self) -> *mut u8 {
@@ -86,12 +170,15 @@ pub mod base {
 
         pub fn word(&self, offset: usize) -> &AtomicU64 {
             assert!(offset < self.size());
+            let offset = self.1.map_or(offset, |_| self.word_of_file(offset));
             // SAFETY: inside the region, and only the address is used.
             unsafe { &*self.as_ptr().add(offset).cast() }
         }
 
         pub fn half_word(&self, offset: usize) -> &AtomicU32 {
             assert!(offset < self.size());
+            // A file has only one.
+            let offset = self.1.map_or(offset, |_| 0);
             // SAFETY: as above.
             unsafe { &*self.as_ptr().add(offset).cast() }
         }
@@ -122,12 +209,18 @@ pub mod sync {
         pub use loom::sync::atomic::fence as compiler_fence;
         pub use real::sync::atomic::Ordering;
 
-        use super::super::{Cell, MEMORY, locate};
+        use super::super::{Cell, keep_order, locate, memory, pass_on_plain_writes};
+
+        pub fn fence(order: Ordering) {
+            pass_on_plain_writes();
+            loom::sync::atomic::fence(order);
+        }
 
         macro_rules! forward {
-            ($twins:ident, $($method:ident($($name:ident: $kind:ty),*) -> $result:ty;)*) => {$(
+            ($twins:ident, $($method:ident($($name:ident: $kind:ty),*) $(by $order:ident)? -> $result:ty;)*) => {$(
                 pub fn $method(&self, $($name: $kind),*) -> $result {
                     let (memory, offset) = locate(&self.0);
+                    $(keep_order(&memory, $order);)?
                     memory.$twins[offset / size_of::<Self>()].$method($($name),*)
                 }
             )*};
@@ -136,10 +229,18 @@ pub mod sync {
         pub struct AtomicU32(Cell<u32>);
 
         impl AtomicU32 {
+            pub fn store(&self, value: u32, order: Ordering) {
+                let (memory, offset) = locate(&self.0);
+                match memory.has_file.get() {
+                    // Loom gives a store no place in the order of the swaps that it races with.
+                    true => _ = self.swap(value, order),
+                    false => memory.half_twins[offset / 4].store(value, order),
+                }
+            }
+
             forward! { half_twins,
-                load(order: Ordering) -> u32;
-                store(value: u32, order: Ordering) -> ();
-                swap(value: u32, order: Ordering) -> u32;
+                load(order: Ordering) by order -> u32;
+                swap(value: u32, order: Ordering) by order -> u32;
             }
         }
 
@@ -147,7 +248,7 @@ pub mod sync {
 
         impl Default for AtomicU64 {
             fn default() -> Self {
-                let memory = MEMORY.with_borrow(real::rc::Weak::upgrade).expect("a region");
+                let memory = memory();
                 Self(Cell::new(8 * memory.lent.replace(memory.lent.get() + 1) as u64))
             }
         }
@@ -160,6 +261,7 @@ pub mod sync {
 
             pub fn store(&self, value: u64, order: Ordering) {
                 let (memory, offset) = locate(&self.0);
+                keep_order(&memory, order);
                 // So that zeroing it again shows as a change.
                 memory.words[offset / 8].set(value);
                 memory.known[offset / 8].set(value);
@@ -167,13 +269,45 @@ pub mod sync {
             }
 
             forward! { twins,
-                load(order: Ordering) -> u64;
-                fetch_add(value: u64, order: Ordering) -> u64;
-                fetch_and(value: u64, order: Ordering) -> u64;
-                fetch_or(value: u64, order: Ordering) -> u64;
+                load(order: Ordering) by order -> u64;
+                swap(value: u64, order: Ordering) by order -> u64;
+                fetch_add(value: u64, order: Ordering) by order -> u64;
+                fetch_and(value: u64, order: Ordering) by order -> u64;
+                fetch_or(value: u64, order: Ordering) by order -> u64;
                 fetch_update(set: Ordering, get: Ordering, change: impl FnMut(u64) -> Option<u64>)
                     -> Result<u64, u64>;
             }
+        }
+    }
+}
+
+pub mod os {
+    pub mod fd {
+        pub struct OwnedFd;
+    }
+}
+
+pub mod wire {
+    use super::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    pub use crate::record::*;
+
+    pub mod group {
+        pub use spinwire_dataplane::wire::group::{ENTRY_HEADER, Entry, Point};
+
+        use crate::base::Mirror;
+
+        pub const HISTORY_SIZES: real::ops::RangeInclusive<usize> = Mirror::SIZE..=Mirror::SIZE;
+    }
+
+    /// A copy out of the region may race with a writer, so it sees whatever relaxed loads could.
+    pub fn copy_bytes(to: &mut [u8], from: &[u8]) {
+        if !super::memory().words.as_ptr_range().contains(&from.as_ptr().cast()) {
+            return crate::record::copy_bytes(to, from);
+        }
+        for (to, from) in to.chunks_mut(8).zip(from.chunks(8)) {
+            // SAFETY: inside the region, and only the address is used.
+            let word = unsafe { AtomicU64::from_ptr(from.as_ptr().cast_mut().cast()) };
+            to.copy_from_slice(&word.load(Relaxed).to_ne_bytes()[..to.len()]);
         }
     }
 }
@@ -185,6 +319,41 @@ pub mod param {
 }
 
 pub mod thread {
+    /// Without a time limit, so that a lost wakeup is a deadlock.
+    pub mod futex {
+        use super::super::memory;
+        use crate::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+        pub struct Timespec;
+
+        impl TryFrom<real::time::Duration> for Timespec {
+            type Error = ();
+
+            fn try_from(_: real::time::Duration) -> Result<Self, ()> {
+                Err(())
+            }
+        }
+
+        pub struct Flags;
+
+        impl Flags {
+            pub fn empty() -> Self {
+                Self
+            }
+        }
+
+        pub fn wait(word: &AtomicU32, _: Flags, expected: u32, _: Option<&Timespec>) -> bool {
+            let (lock, queue) = &memory().futex;
+            let guard = lock.lock().expect("no panic");
+            word.load(Relaxed) == expected && queue.wait(guard).is_ok()
+        }
+
+        pub fn wake(_: &AtomicU32, _: Flags, _: u32) -> bool {
+            let (lock, queue) = &memory().futex;
+            lock.lock().map(|_guard| queue.notify_one()).is_ok()
+        }
+    }
+
     pub enum MembarrierCommand {
         RegisterPrivateExpedited,
         PrivateExpedited,
