@@ -204,6 +204,33 @@ fn two_workers_that_hold_each_other_up_can_both_be_dropped() {
 }
 
 #[test]
+fn on_the_ring_an_end_that_keeps_a_rescue_out_for_longer_than_the_timeout_is_alive() {
+    const TIMEOUT: Duration = Duration::from_secs(3);
+    let venues = [(); 2].map(|()| Venue::new(Way::Ring));
+    let settings = venues[0].settings().peer_timeout(TIMEOUT).idle(Idle::Park);
+    let mut hearers =
+        venues.map(|venue| Hearer::new(worker(settings.clone()), venue.subscribing()));
+    // Each worker publishes to the other.
+    let publishers =
+        [0, 1].map(|end| hearers[end].worker.publisher(venues[1 - end].publishing()).unwrap());
+    hearers.iter_mut().for_each(|hearer| hearer.until(|it| it.next == 1));
+    let [busy, other] = &mut hearers;
+    std::thread::scope(|scope| {
+        let batch = scope.spawn(|| {
+            busy.worker.batch(|sender| {
+                std::thread::sleep(TIMEOUT * 11 / 10);
+                sender.publish(publishers[0], message(1))
+            })
+        });
+        other.until(|it| it.next == 2);
+        batch.join().unwrap().unwrap();
+    });
+    assert_eq!(other.told, [JOINED]);
+    assert!(matches!(other.worker.next_event(), Some(Event::Subscribed { .. })));
+    assert!(other.worker.next_event().is_none());
+}
+
+#[test]
 fn a_subscriber_that_is_dropped_leaves_and_one_of_another_worker_says_so_once() {
     on_each_way(|venue| {
         let mut near = worker(venue.settings());

@@ -47,6 +47,7 @@ pub struct Porter {
     jack: Jack,
     door: u32,
     listener: Line,
+    control: ControlBlock,
     callers: BTreeMap<u32, Caller>,
     last_caller: u32,
 }
@@ -60,7 +61,16 @@ impl Porter {
         net::listen(&socket, ControlBlock::SLOTS as i32)?;
         // A queue that we cannot empty must not keep the thread awake.
         let listener = jack.plug(socket, DOOR, EventFlags::IN | EventFlags::ET)?;
-        Ok(Self { house, jack, door, listener, callers: BTreeMap::new(), last_caller: DOOR })
+        let control = ControlBlock::open(&house.files[1], false).map_err(|_| Errno::NOMEM)?;
+        Ok(Self {
+            house,
+            jack,
+            door,
+            listener,
+            control,
+            callers: BTreeMap::new(),
+            last_caller: DOOR,
+        })
     }
 
     /// One of its lines is readable.
@@ -76,6 +86,8 @@ impl Porter {
 
     /// Callers beyond the limit wait in the door's queue, until the next of them or the next round.
     pub fn answer_door(&mut self, now: Nanos) {
+        // The worker gives no heartbeat while it is in a handler.
+        self.control.beat(now);
         self.callers.retain(|_, it| it.slot.is_some() || now < it.came_at + PATIENCE);
         while self.callers.values().filter(|it| it.slot.is_none()).count() < MOST_UNPROVEN
             && let Ok(socket) = net::accept_with(&self.listener, FLAGS)
