@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -32,9 +33,24 @@ struct end {
 static struct end a, b;
 static char outgoing[LARGE], incoming[LARGE], first, second, third;
 
+/* Standard error as it was at the start. What the provider prints goes to a file in memory. */
+static FILE *report;
+
 static void fail(int line, const char *text) {
-    fprintf(stderr, "calls.c:%d: %s does not hold\n", line, text);
+    char printed[4096] = "";
+    if (pread(STDERR_FILENO, printed, sizeof printed - 1, 0) > 0) fputs(printed, report);
+    fprintf(report, "calls.c:%d: %s does not hold\n", line, text);
     exit(1);
+}
+
+/* Checks what was printed since the last call: one line that has both texts, or nothing if they are null. */
+static void expect_printed(const char *peer, const char *cause) {
+    static off_t checked;
+    char line[4096] = "";
+    ssize_t len = pread(STDERR_FILENO, line, sizeof line - 1, checked);
+    checked += len;
+    CHECK(peer ? strstr(line, "spinwire: ") == line && strchr(line, '\n') == line + len - 1 : len == 0);
+    CHECK(!peer || (strstr(line, peer) && strstr(line, cause)));
 }
 
 static struct fi_info *hints(void) {
@@ -133,8 +149,9 @@ static void refuses_what_it_does_not_offer(void) {
 static void a_bad_setting_fails_the_domain(void) {
     struct fid_domain *domain;
     setenv("SPINWIRE_EAGER_LIMIT", "plenty", 1);
-    CHECK(fi_domain(a.fabric, a.info, &domain, NULL) == -FI_EINVAL);
+    for (int i = 0; i < 2; i++) CHECK(fi_domain(a.fabric, a.info, &domain, NULL) == -FI_EINVAL);
     unsetenv("SPINWIRE_EAGER_LIMIT");
+    expect_printed("SPINWIRE_EAGER_LIMIT", "plenty");
 }
 
 static void addresses_come_and_go(void) {
@@ -143,6 +160,7 @@ static void addresses_come_and_go(void) {
     size_t len = NAME, room = sizeof text;
     memcpy(names[1], a.name, NAME);
     CHECK(fi_av_insert(a.av, names, 2, at, 0, NULL) == 1 && at[0] == FI_ADDR_NOTAVAIL);
+    expect_printed("address", "");
     OK(fi_av_lookup(a.av, at[1], found, &len));
     OK(memcmp(found, a.name, NAME));
     CHECK(strstr(fi_av_straddr(a.av, found, text, &room), "127.0.0.1"));
@@ -217,6 +235,19 @@ static void a_cancelled_receive_takes_nothing(void) {
     OK(fi_cancel(&b.ep->fid, &second));
     expect(&b, &second, 0);
     expect_nothing(&b);
+}
+
+static void any_context_comes_back(void) {
+    void *const contexts[] = {NULL, (void *)((1ull << 48) - 1), (void *)(1ull << 48), (void *)~0ull};
+    for (int i = 0; i < 4; i++) {
+        OK(fi_trecv(b.ep, incoming, 8, NULL, b.peer, 5, 0, contexts[i]));
+        OK(fi_cancel(&b.ep->fid, contexts[i]));
+        expect(&b, contexts[i], FI_ECANCELED);
+        OK(fi_trecv(b.ep, incoming, 8, NULL, b.peer, 5, 0, contexts[i]));
+        OK(fi_tsend(a.ep, outgoing, 8, NULL, a.peer, 5, contexts[i]));
+        CHECK(expect(&a, contexts[i], 0).flags == (FI_SEND | FI_TAGGED));
+        CHECK(expect(&b, contexts[i], 0).len == 8);
+    }
 }
 
 static void post_multi(char *start, size_t len, void *context) {
@@ -316,14 +347,89 @@ static void a_signal_ends_a_wait(void) {
     CHECK(fi_cq_sread(a.cq, &entry, 1, NULL, -1) == -FI_EAGAIN);
 }
 
-static pid_t victim;
-static char victim_name[NAME];
+/* Makes `other` the peer of `end`. */
+static void introduce(struct end *end, const char *other) {
+    CHECK(fi_av_insert(end->av, other, 1, &end->peer, 0, NULL) == 1);
+}
+
+/* Posts a multi-receive that names the peer, and a plain receive behind it. */
+static void post_multi_and_plain(struct end *end, void *multi, void *plain) {
+    struct fi_msg buffer = {&(struct iovec){incoming, 500}, NULL, 1, end->peer, multi, 0};
+    OK(fi_recvmsg(end->ep, &buffer, FI_MULTI_RECV | FI_COMPLETION));
+    OK(fi_recv(end->ep, incoming, 8, NULL, end->peer, plain));
+}
+
+/* Sends what nobody will match, so that it ends only with the connection. */
+static void expect_send_to_fail(struct end *end, int err) {
+    OK(fi_tsendmsg(end->ep, message(end, outgoing, 8, 99, &third), FI_COMPLETION | FI_MATCH_COMPLETE));
+    expect(end, &third, err);
+}
+
+/* Posts more receives that name a peer which has closed, and cancels them and those with contexts 1 to 3. */
+static void expect_receives_to_wait(struct end *end) {
+    OK(fi_trecv(end->ep, incoming, 8, NULL, end->peer, 9, 0, (void *)4));
+    post_multi_and_plain(end, (void *)5, (void *)6);
+    OK(fi_trecvmsg(end->ep, message(end, NULL, 0, 9, &first), FI_PEEK | FI_COMPLETION));
+    expect(end, &first, FI_ENOMSG);
+    expect_nothing(end);
+    for (uintptr_t context = 1; context <= 6; context++) {
+        OK(fi_cancel(&end->ep->fid, (void *)context));
+        expect(end, (void *)context, FI_ECANCELED);
+        expect_nothing(end);
+    }
+}
+
+static void receives_outlive_a_peer_that_closes(void) {
+    struct end stays, leaves;
+    open_end(&stays, FI_AV_TABLE), open_end(&leaves, FI_AV_TABLE);
+    introduce(&stays, leaves.name), introduce(&leaves, stays.name);
+    OK(fi_tsendmsg(leaves.ep, message(&leaves, "last", 5, 10, &first), FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    expect(&leaves, &first, 0);
+    OK(fi_trecv(stays.ep, incoming, 8, NULL, stays.peer, 9, 0, (void *)1));
+    post_multi_and_plain(&stays, (void *)2, (void *)3);
+    close_end(&leaves);
+    expect_nothing(&stays);
+    expect_printed(NULL, NULL);
+    expect_send_to_fail(&stays, FI_ECONNRESET);
+    expect_printed("peer", "closed");
+    expect_receives_to_wait(&stays);
+    OK(fi_trecv(stays.ep, incoming, 8, NULL, stays.peer, 10, 0, &first));
+    expect(&stays, &first, 0);
+    OK(strcmp(incoming, "last"));
+    close_end(&stays);
+}
+
+static void receives_outlive_a_peer_that_closed_before_any_contact(void) {
+    for (int keeps_domain = 0; keeps_domain < 2; keeps_domain++) {
+        struct end stays, leaves;
+        struct fid_ep *sibling;
+        open_end(&stays, FI_AV_TABLE), open_end(&leaves, FI_AV_TABLE);
+        if (keeps_domain) {
+            OK(fi_endpoint(leaves.domain, leaves.info, &sibling, NULL));
+            OK(fi_getname(&sibling->fid, leaves.name, &(size_t){NAME}));
+        }
+        introduce(&stays, leaves.name);
+        keeps_domain ? OK(fi_close(&sibling->fid)) : close_end(&leaves);
+        OK(fi_trecv(stays.ep, incoming, 8, NULL, stays.peer, 9, 0, (void *)1));
+        post_multi_and_plain(&stays, (void *)2, (void *)3);
+        expect_send_to_fail(&stays, FI_EHOSTUNREACH);
+        expect_printed("peer", "");
+        expect_receives_to_wait(&stays);
+        close_end(&stays);
+        if (keeps_domain) close_end(&leaves);
+    }
+}
+
+static struct victim {
+    pid_t pid;
+    char name[NAME], pid_text[16];
+} victims[3];
 
 /* Forks an endpoint that only polls. It comes first, while this process has one thread. */
-static void start_victim(void) {
+static void start_victim(struct victim *victim) {
     int ends[2];
     OK(pipe(ends));
-    if ((victim = fork()) == 0) {
+    if ((victim->pid = fork()) == 0) {
         struct fi_cq_tagged_entry entry;
         OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
         open_end(&a, FI_AV_TABLE);
@@ -331,36 +437,93 @@ static void start_victim(void) {
         for (;;) fi_cq_sread(a.cq, &entry, 1, NULL, -1);
     }
     close(ends[1]);
-    CHECK(read(ends[0], victim_name, NAME) == NAME);
+    CHECK(read(ends[0], victim->name, NAME) == NAME);
+    sprintf(victim->pid_text, "%d", victim->pid);
+}
+
+static void signal_victim(struct victim *victim, int signal) {
+    OK(kill(victim->pid, signal));
+    CHECK(waitpid(victim->pid, NULL, WUNTRACED) == victim->pid);
+}
+
+/* Makes the victim the peer of `end`, and waits until it has a message. */
+static void reach(struct end *end, struct victim *victim) {
+    introduce(end, victim->name);
+    OK(fi_tsendmsg(end->ep, message(end, outgoing, 8, 8, &third), FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    expect(end, &third, 0);
+}
+
+/* Reads an error that names the victim for each context in the set, in any order. */
+static void expect_failures(struct end *end, struct victim *victim, int contexts) {
+    while (contexts) {
+        char text[600];
+        struct fi_cq_err_entry entry = {0};
+        CHECK(fi_cq_sread(end->cq, &entry, 1, NULL, PATIENCE_MS) == -FI_EAVAIL);
+        CHECK(fi_cq_readerr(end->cq, &entry, 0) == 1 && entry.err == FI_EHOSTUNREACH);
+        CHECK(strstr(fi_cq_strerror(end->cq, entry.prov_errno, entry.err_data, text, sizeof text), victim->pid_text));
+        CHECK(contexts & 1 << (uintptr_t)entry.op_context);
+        contexts ^= 1 << (uintptr_t)entry.op_context;
+    }
 }
 
 static void a_dead_peer_fails_all_that_waits_on_it(void) {
-    char text[600], pid[16];
-    int seen = 0;
-    sprintf(pid, "%d", victim);
-    CHECK(fi_av_insert(a.av, victim_name, 1, &a.peer, 0, NULL) == 1);
-    deliver(8);
-    OK(kill(victim, SIGSTOP));
-    CHECK(waitpid(victim, NULL, WUNTRACED) == victim);
+    struct victim *victim = &victims[0];
+    reach(&a, victim);
+    signal_victim(victim, SIGSTOP);
     OK(fi_tinject(a.ep, outgoing, 8, a.peer, 8));
     OK(fi_trecv(a.ep, incoming, 8, NULL, a.peer, 8, 0, (void *)1));
     OK(fi_tsend(a.ep, outgoing, LARGE, NULL, a.peer, 8, (void *)2));
     OK(fi_tsendmsg(a.ep, message(&a, outgoing, 8, 8, (void *)3), FI_COMPLETION | FI_DELIVERY_COMPLETE));
     expect_nothing(&a);
-    OK(kill(victim, SIGKILL));
-    CHECK(waitpid(victim, NULL, 0) == victim);
-    for (int i = 0; i < 4; i++) {
-        struct fi_cq_err_entry entry = {0};
-        CHECK(fi_cq_sread(a.cq, &entry, 1, NULL, PATIENCE_MS) == -FI_EAVAIL);
-        CHECK(fi_cq_readerr(a.cq, &entry, 0) == 1 && entry.err == FI_EHOSTUNREACH);
-        fprintf(stderr, "%s\n", fi_cq_strerror(a.cq, entry.prov_errno, entry.err_data, text, sizeof text));
-        CHECK(strstr(text, pid));
-        seen |= 1 << (uintptr_t)entry.op_context;
-    }
-    CHECK(seen == 0xf);
-    OK(fi_tsend(a.ep, outgoing, 8, NULL, a.peer, 8, &first));
-    expect(&a, &first, FI_EHOSTUNREACH);
+    signal_victim(victim, SIGKILL);
+    expect_failures(&a, victim, 0xf);
+    OK(fi_tsend(a.ep, outgoing, 8, NULL, a.peer, 8, (void *)1));
+    OK(fi_trecv(a.ep, incoming, 8, NULL, a.peer, 8, 0, (void *)2));
+    OK(fi_trecvmsg(a.ep, message(&a, NULL, 0, 8, (void *)3), FI_PEEK | FI_COMPLETION));
+    post_multi_and_plain(&a, (void *)4, (void *)5);
+    expect_failures(&a, victim, 0x3e);
     CHECK(fi_tinject(a.ep, outgoing, 8, a.peer, 8) == -FI_EHOSTUNREACH);
+    expect_printed(victim->pid_text, "is dead");
+}
+
+static void a_multi_receive_or_a_peek_alone_notices_a_death(void) {
+    struct victim *victim = &victims[1];
+    struct end multi, peeks;
+    struct fi_cq_err_entry entry = {.err = FI_ENOMSG};
+    open_end(&multi, FI_AV_TABLE), open_end(&peeks, FI_AV_TABLE);
+    reach(&multi, victim), reach(&peeks, victim);
+    post_multi_and_plain(&multi, (void *)1, (void *)2);
+    signal_victim(victim, SIGKILL);
+    for (int waited = 0; entry.err == FI_ENOMSG && waited < PATIENCE_MS; waited++) {
+        usleep(1000);
+        OK(fi_trecvmsg(peeks.ep, message(&peeks, NULL, 0, 8, &first), FI_PEEK | FI_COMPLETION));
+        CHECK(fi_cq_read(peeks.cq, &entry, 1) == -FI_EAVAIL && fi_cq_readerr(peeks.cq, &entry, 0) == 1);
+    }
+    CHECK(entry.err == FI_EHOSTUNREACH);
+    expect_printed(victim->pid_text, "is dead");
+    expect_failures(&multi, victim, 0x6);
+    expect_printed(victim->pid_text, "is dead");
+    close_end(&multi), close_end(&peeks);
+}
+
+/* That the default is to wait takes over ten seconds to show: see `paused` in programs.c. */
+static void a_stopped_peer_fails_if_the_user_sets_a_timeout(void) {
+    struct victim *victim = &victims[2];
+    struct end strict, patient;
+    setenv("SPINWIRE_PEER_TIMEOUT", "2s", 1);
+    open_end(&strict, FI_AV_TABLE);
+    setenv("SPINWIRE_PEER_TIMEOUT", "100ms", 1), setenv("SPINWIRE_FAIL_ON_TIMEOUT", "false", 1);
+    open_end(&patient, FI_AV_TABLE);
+    unsetenv("SPINWIRE_PEER_TIMEOUT"), unsetenv("SPINWIRE_FAIL_ON_TIMEOUT");
+    reach(&strict, victim), reach(&patient, victim);
+    signal_victim(victim, SIGSTOP);
+    OK(fi_tsendmsg(patient.ep, message(&patient, outgoing, 8, 8, &first), FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    OK(fi_trecv(strict.ep, incoming, 8, NULL, strict.peer, 8, 0, (void *)1));
+    expect_failures(&strict, victim, 0x2);
+    expect_printed(victim->pid_text, "peer timeout of 2s");
+    OK(kill(victim->pid, SIGCONT));
+    expect(&patient, &first, 0);
+    close_end(&strict), close_end(&patient);
 }
 
 static int count_libfabrics(struct dl_phdr_info *object, size_t size, void *count) {
@@ -384,24 +547,32 @@ int main(void) {
         pieces_are_gathered_scattered_and_truncated,
         peeks_claim_and_discard,
         a_cancelled_receive_takes_nothing,
+        any_context_comes_back,
         one_buffer_takes_many_messages,
         match_complete_waits_for_the_receive,
         counters_count_what_has_no_entry,
         threads_share_an_endpoint,
         a_signal_ends_a_wait,
+        receives_outlive_a_peer_that_closes,
+        receives_outlive_a_peer_that_closed_before_any_contact,
         a_dead_peer_fails_all_that_waits_on_it,
+        a_multi_receive_or_a_peek_alone_notices_a_death,
+        a_stopped_peer_fails_if_the_user_sets_a_timeout,
         there_is_one_libfabric,
     };
     const int count = sizeof tests / sizeof *tests;
     for (int i = 0; i < LARGE; i++) outgoing[i] = 1 + i % 251;
-    start_victim();
+    report = fdopen(dup(STDERR_FILENO), "w");
+    setbuf(report, NULL);
+    CHECK(dup2(memfd_create("stderr", 0), STDERR_FILENO) == STDERR_FILENO);
+    for (int i = 0; i < 3; i++) start_victim(&victims[i]);
     open_end(&a, FI_AV_TABLE);
     open_end(&b, FI_AV_MAP);
-    CHECK(fi_av_insert(a.av, b.name, 1, &a.peer, 0, NULL) == 1);
-    CHECK(fi_av_insert(b.av, a.name, 1, &b.peer, 0, NULL) == 1);
+    introduce(&a, b.name), introduce(&b, a.name);
     for (int i = 0; i < count; i++) {
-        fprintf(stderr, "test %d\n", i + 1);
+        fprintf(report, "test %d\n", i + 1);
         tests[i]();
+        expect_printed(NULL, NULL);
     }
     close_end(&a);
     close_end(&b);

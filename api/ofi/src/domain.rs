@@ -3,27 +3,28 @@
 use std::sync::Arc;
 
 use slab::Slab;
-use spinwire::{Address, Node, Settings};
+use spinwire::{Address, Node, Origin, Settings};
 
+use crate::address_vector::AddressVector;
+use crate::attributes::Attributes;
 use crate::counter::Counter;
 use crate::endpoint::Endpoint;
 use crate::errno::{Errno, Result, explained};
-use crate::ffi::log;
-use crate::offer::Attributes;
-use crate::queue::{Entry, Queue};
+use crate::log;
+use crate::queue::{CompletionQueue, Entry};
 use crate::sys::*;
-use crate::vector::Vector;
 
 pub struct Domain {
     pub endpoints: Slab<Endpoint>,
-    pub queues: Slab<Queue>,
-    pub vectors: Slab<Vector>,
+    pub queues: Slab<CompletionQueue>,
+    pub vectors: Slab<AddressVector>,
     node: Node,
+    times_out: bool,
     notices_logged: usize,
 }
 
 /// What a read of a completion queue came to.
-pub enum Reading {
+pub enum ReadResult {
     Entries(usize),
     ErrorNext,
     /// No entry, though messages are moving.
@@ -33,23 +34,32 @@ pub enum Reading {
 
 impl Domain {
     pub fn open() -> Result<Self> {
-        let node = Node::start(Settings::load().map_err(spinwire::Error::from)?)?;
+        let settings = Settings::load().map_err(spinwire::Error::from)?;
+        let setting =
+            |name| settings.entries().find(|it| it.name == name && it.origin != Origin::Default);
+        // A rank that is held in a debugger is silent too, so only the user can make silence fatal.
+        let times_out = setting("fail_on_timeout")
+            .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
+        let node = Node::start(settings.fail_on_timeout(times_out))?;
         let (endpoints, queues, vectors) = Default::default();
-        Ok(Self { endpoints, queues, vectors, node, notices_logged: 0 })
+        Ok(Self { endpoints, queues, vectors, node, times_out, notices_logged: 0 })
     }
 
     pub fn open_endpoint(&mut self, attributes: &Attributes) -> Result<usize> {
-        let endpoint = Endpoint::new(self.node.worker()?, attributes);
+        let endpoint = Endpoint::new(self.node.worker()?, attributes, self.times_out);
         self.log_notices();
         Ok(self.endpoints.insert(endpoint))
     }
 
-    pub fn close_endpoint(&mut self, key: usize) {
+    /// Dropping the result closes it, and waits until all that it accepted is delivered.
+    pub fn remove_endpoint(&mut self, key: usize) -> Endpoint {
         for (_, queue) in &mut self.queues {
             queue.endpoints.retain(|&other| other != key);
         }
-        self.endpoints.remove(key).save_counters();
+        let mut endpoint = self.endpoints.remove(key);
+        endpoint.save_counters();
         self.log_notices();
+        endpoint
     }
 
     fn log_notices(&mut self) {
@@ -70,7 +80,9 @@ impl Domain {
     pub fn enable(&mut self, key: usize) -> Result<()> {
         let endpoint = &mut self.endpoints[key];
         let vector = endpoint.enable()?;
-        self.vectors[vector].iter().try_for_each(|(index, address)| endpoint.learn(index, address))
+        self.vectors[vector]
+            .iter()
+            .try_for_each(|(index, address)| endpoint.insert_address(index, address))
     }
 
     pub fn close_queue(&mut self, key: usize) -> Result<()> {
@@ -92,13 +104,14 @@ impl Domain {
     pub fn insert_address(&mut self, vector: usize, bytes: &[u8]) -> Result<usize> {
         let address = Address::from_bytes(bytes).map_err(spinwire::Error::from)?;
         let index = self.vectors[vector].insert(address);
-        let learned = self.users(vector).try_for_each(|endpoint| endpoint.learn(index, &address));
-        learned.map(|()| index).or_else(|error| self.remove_address(vector, index).and(Err(error)))
+        let inserted =
+            self.users(vector).try_for_each(|endpoint| endpoint.insert_address(index, &address));
+        inserted.map(|()| index).or_else(|error| self.remove_address(vector, index).and(Err(error)))
     }
 
     pub fn remove_address(&mut self, vector: usize, index: usize) -> Result<()> {
         self.vectors[vector].remove(index).ok_or(Errno(FI_EINVAL))?;
-        self.users(vector).for_each(|endpoint| endpoint.forget(index));
+        self.users(vector).for_each(|endpoint| endpoint.remove_address(index));
         Ok(())
     }
 
@@ -109,7 +122,12 @@ impl Domain {
 
     /// Gives `put` up to `room` successes of a queue, each with its place.
     #[inline(always)]
-    pub fn read(&mut self, key: usize, room: usize, mut put: impl FnMut(usize, Entry)) -> Reading {
+    pub fn read(
+        &mut self,
+        key: usize,
+        room: usize,
+        mut put: impl FnMut(usize, Entry),
+    ) -> ReadResult {
         let queue = &self.queues[key];
         let (&[only], true) = (&queue.endpoints[..], queue.is_empty()) else {
             return self.read_in_general(key, room, &mut put);
@@ -118,24 +136,24 @@ impl Domain {
         let (mut count, mut room) = (0, room);
         let work = self.endpoints[only].poll(
             #[inline(always)]
-            |to, entry, fault| {
-                if to == key && count < room && fault.is_none() {
+            |to, entry, error| {
+                if to == key && count < room && error.is_none() {
                     put(count, entry);
                     count += 1;
                 } else {
                     room = if to == key { 0 } else { room };
-                    self.queues[to].push(entry, fault);
+                    self.queues[to].push(entry, error);
                 }
             },
         );
         if count > 0 {
-            Reading::Entries(count)
+            ReadResult::Entries(count)
         } else if room == 0 {
             self.without_entries(key, work)
         } else if work > 0 {
-            Reading::Working
+            ReadResult::Working
         } else {
-            Reading::Idle
+            ReadResult::Idle
         }
     }
 
@@ -145,7 +163,7 @@ impl Domain {
         key: usize,
         room: usize,
         put: &mut dyn FnMut(usize, Entry),
-    ) -> Reading {
+    ) -> ReadResult {
         let mut work = 0;
         for place in 0..self.queues[key].endpoints.len() {
             let endpoint = &mut self.endpoints[self.queues[key].endpoints[place]];
@@ -154,18 +172,18 @@ impl Domain {
         let successes = std::iter::from_fn(|| self.queues[key].pop_success()).take(room);
         match successes.enumerate().map(|(place, entry)| put(place, entry)).count() {
             0 => self.without_entries(key, work),
-            count => Reading::Entries(count),
+            count => ReadResult::Entries(count),
         }
     }
 
     #[cold]
-    fn without_entries(&self, key: usize, work: usize) -> Reading {
+    fn without_entries(&self, key: usize, work: usize) -> ReadResult {
         match self.queues[key].has_error_next() {
-            Some(true) => Reading::ErrorNext,
+            Some(true) => ReadResult::ErrorNext,
             // The program asked for none.
-            Some(false) => Reading::Entries(0),
-            None if work > 0 => Reading::Working,
-            None => Reading::Idle,
+            Some(false) => ReadResult::Entries(0),
+            None if work > 0 => ReadResult::Working,
+            None => ReadResult::Idle,
         }
     }
 
@@ -177,8 +195,8 @@ impl Domain {
 }
 
 #[inline(never)]
-fn poll_into(endpoint: &mut Endpoint, queues: &mut Slab<Queue>) -> usize {
-    endpoint.poll(|to, entry, fault| queues[to].push(entry, fault))
+fn poll_into(endpoint: &mut Endpoint, queues: &mut Slab<CompletionQueue>) -> usize {
+    endpoint.poll(|to, entry, error| queues[to].push(entry, error))
 }
 
 fn refuse_if_bound(is_bound: bool) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use spinwire::{Cause, Failure, SendError};
 
-use crate::ffi::log;
+use crate::log;
 use crate::sys::*;
 
 /// One of the `FI_E…` constants.
@@ -18,6 +18,13 @@ pub type Result<T> = std::result::Result<T, Errno>;
 pub fn explained(number: u32, why: impl Display) -> Errno {
     log::warn(why);
     Errno(number)
+}
+
+/// For an error that no correct program can avoid or work around.
+#[cold]
+fn fatal(number: u32, why: impl Display) -> Errno {
+    log::fatal(&why);
+    explained(number, why)
 }
 
 impl From<&Failure> for Errno {
@@ -36,14 +43,14 @@ impl From<SendError> for Errno {
     fn from(error: SendError) -> Self {
         match &error {
             SendError::Busy => Self(FI_EAGAIN),
-            SendError::Failed(failure) => explained(Self::from(failure).0, error),
-            _ => explained(FI_EOPBADSTATE, error),
+            SendError::Failed(failure) => fatal(Self::from(failure).0, error),
+            _ => fatal(FI_EOPBADSTATE, error),
         }
     }
 }
 
 impl From<spinwire::Error> for Errno {
     fn from(error: spinwire::Error) -> Self {
-        explained(FI_EINVAL, error)
+        fatal(FI_EINVAL, error)
     }
 }

@@ -2,18 +2,22 @@
 //!
 //! A domain is a node, and an endpoint is a worker that the program polls by reading a completion
 //! queue or a counter. [`ffi`] turns libfabric's calls and pointers into safe values; the other
-//! modules hold the rules.
+//! modules hold the rules, and import nothing from it.
 
+mod adaptive_yield;
+mod address_vector;
+mod attributes;
+#[allow(unsafe_code)]
+mod buffer;
 mod counter;
-mod courtesy;
 mod domain;
 mod endpoint;
 mod errno;
 #[allow(unsafe_code)]
 mod ffi;
-mod offer;
+#[allow(unsafe_code)]
+mod log;
 mod queue;
-mod vector;
 
 /// libfabric's types and constants.
 #[allow(warnings, unsafe_code, unsafe_op_in_unsafe_fn)]
@@ -23,4 +27,9 @@ mod sys {
 
     /// `FI_ADDR_UNSPEC` and `FI_ADDR_NOTAVAIL`, which the headers write as casts.
     pub const NO_ADDRESS: fi_addr_t = fi_addr_t::MAX;
+
+    /// `FI_VERSION`.
+    pub const fn version(major: u32, minor: u32) -> u32 {
+        major << 16 | minor
+    }
 }

@@ -1,96 +1,48 @@
-//! An endpoint: a worker, and what it is bound to. The other files hold its calls by topic.
+//! An endpoint: a worker, and what it is bound to. `send`, `receive` and `progress` hold its data
+//! path, and the other modules its parts, which know nothing of it.
 
-mod complete;
-mod multi;
+mod acknowledged;
+mod arguments;
+mod completions;
+mod multi_receive;
+mod operations;
+mod peers;
+mod progress;
 mod receive;
+mod request;
 mod send;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use spinwire::{Address, Claim, Peer, Worker};
+use spinwire::{Address, Claim, Worker};
 
-use self::complete::{Pending, Unconfirmed};
-use self::multi::MultiReceives;
-pub use self::receive::Wanted;
-pub use self::send::{Label, check_inject_size};
+use self::acknowledged::Unacknowledged;
+pub use self::arguments::{Destination, Filter, Kind, Options};
+use self::completions::Completions;
+use self::multi_receive::MultiReceives;
+use self::operations::Operations;
+use self::peers::Peers;
+use self::request::Request;
+use crate::attributes::{Attributes, RECEIVE_DEFAULTS, SEND_DEFAULTS};
 use crate::counter::Counter;
 use crate::errno::{Errno, Result, explained};
-use crate::ffi::log;
-use crate::offer::{Attributes, RECEIVE_DEFAULTS, SEND_DEFAULTS};
-use crate::queue::{Entry, Fault};
+use crate::log;
 use crate::sys::*;
 
 /// Names a folder to which each endpoint writes its counters as it closes.
 const COUNTERS_VARIABLE: &str = "FI_SPINWIRE_COUNTERS_DIR";
 
-/// Untagged messages are Spinwire's tagged ones too, in a context of their own and with tag 0.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Tagged,
-    Untagged,
-}
-
-impl Kind {
-    #[inline(always)]
-    fn flag(self) -> u64 {
-        if self == Self::Tagged { FI_TAGGED } else { FI_MSG }
-    }
-}
-
-/// What the program gave with an operation.
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub context: usize,
-    /// Those of a `…msg` call. The others take the endpoint's defaults.
-    pub flags: Option<u64>,
-}
-
-/// Sending or receiving.
-#[derive(Default)]
-struct Side {
-    queue: Option<usize>,
-    counter: Option<Arc<Counter>>,
-    default_flags: u64,
-    /// `FI_COMPLETION`, unless completion is selective.
-    forced_flags: u64,
-}
-
-impl Side {
-    #[inline(always)]
-    fn flags(&self, call: Call) -> u64 {
-        call.flags.unwrap_or(self.default_flags) | self.forced_flags
-    }
-
-    #[inline(always)]
-    fn count(&self, succeeded: bool) {
-        if let Some(counter) = &self.counter {
-            counter.count(succeeded);
-        }
-    }
-}
-
-/// An entry of the address vector, as this endpoint knows it.
-#[derive(Clone, Copy)]
-struct Contact {
-    peer: Peer,
-    /// The number of the last message that was sent to it without a completion.
-    last_injected: u64,
-}
-
+/// Dropping it drops the worker, which delivers all that was accepted and then lets go of every buffer.
 pub struct Endpoint {
-    worker: Worker,
-    /// By `fi_addr_t`. Empty until the endpoint is enabled.
-    contacts: Vec<Option<Contact>>,
-    /// By the index of the worker's operation.
-    pending: Vec<Pending>,
-    sending: Side,
-    receiving: Side,
-    /// Entries that were made out of line, each with its queue.
-    ready: VecDeque<(usize, Entry, Option<Fault>)>,
-    unconfirmed: Vec<Unconfirmed>,
+    operations: Operations,
+    peers: Peers,
+    completions: Completions,
+    unacknowledged: Unacknowledged,
     multi: MultiReceives,
+    /// Receives that name a peer which has closed. Only cancelling ends them.
+    unmatchable: Vec<Request>,
     /// By the context of the peek that made them.
     claims: HashMap<usize, Claim>,
     vector: Option<usize>,
@@ -100,16 +52,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(worker: Worker, attributes: &Attributes) -> Self {
+    pub fn new(worker: Worker, attributes: &Attributes, times_out: bool) -> Self {
         Self {
-            worker,
-            contacts: Vec::new(),
-            pending: Vec::new(),
-            sending: Side { default_flags: attributes.send.op_flags, ..Side::default() },
-            receiving: Side { default_flags: attributes.receive.op_flags, ..Side::default() },
-            ready: VecDeque::new(),
-            unconfirmed: Vec::new(),
+            operations: Operations::new(worker),
+            peers: Peers::new(times_out),
+            completions: Completions::new(attributes),
+            unacknowledged: Unacknowledged::default(),
             multi: MultiReceives::default(),
+            unmatchable: Vec::new(),
             claims: HashMap::new(),
             vector: None,
             is_directed: attributes.caps & FI_DIRECTED_RECV != 0,
@@ -119,7 +69,7 @@ impl Endpoint {
     }
 
     pub fn address(&self) -> Address {
-        self.worker.address()
+        self.operations.worker.address()
     }
 
     pub fn vector(&self) -> Option<usize> {
@@ -131,13 +81,12 @@ impl Endpoint {
     }
 
     pub fn counts_on(&self, counter: &Arc<Counter>) -> bool {
-        let bound = [&self.sending.counter, &self.receiving.counter];
+        let bound = [&self.completions.send.counter, &self.completions.receive.counter];
         bound.into_iter().flatten().any(|bound| Arc::ptr_eq(bound, counter))
     }
 
-    fn sides(&mut self, flags: u64) -> impl Iterator<Item = &mut Side> {
-        let sides = [(FI_SEND, &mut self.sending), (FI_RECV, &mut self.receiving)];
-        sides.into_iter().filter(move |(flag, _)| flags & flag != 0).map(|(_, side)| side)
+    pub fn min_multi_receive(&mut self) -> &mut usize {
+        &mut self.multi.min_free
     }
 
     fn check_bindable(&self, is_taken: bool) -> Result<()> {
@@ -157,27 +106,35 @@ impl Endpoint {
     }
 
     pub fn bind_queue(&mut self, queue: usize, flags: u64) -> Result<()> {
-        let is_taken = self.sides(flags).any(|side| side.queue.is_some());
+        let is_taken =
+            self.completions.directions(flags).any(|direction| direction.queue.is_some());
         self.check_bindable(is_taken)?;
         let forced_flags = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-        self.sides(flags)
-            .for_each(|side| (side.queue, side.forced_flags) = (Some(queue), forced_flags));
+        self.completions.directions(flags).for_each(|direction| {
+            (direction.queue, direction.forced_flags) = (Some(queue), forced_flags)
+        });
         Ok(())
     }
 
     /// One that is bound only for reads and writes of remote memory, as MPICH's is, counts nothing.
     pub fn bind_counter(&mut self, counter: &Arc<Counter>, flags: u64) -> Result<()> {
-        let is_taken = self.sides(flags).any(|side| side.counter.is_some());
+        let is_taken =
+            self.completions.directions(flags).any(|direction| direction.counter.is_some());
         self.check_bindable(is_taken)?;
-        self.sides(flags).for_each(|side| side.counter = Some(counter.clone()));
+        self.completions
+            .directions(flags)
+            .for_each(|direction| direction.counter = Some(counter.clone()));
         Ok(())
     }
 
-    /// Returns the address vector, whose entries the endpoint must now learn.
+    /// Returns the address vector, whose entries the endpoint must now be given.
     pub fn enable(&mut self) -> Result<usize> {
         let missing = |number, what| explained(number, format!("bind {what} before fi_enable"));
         let vector = self.vector.ok_or_else(|| missing(FI_ENOAV, "an address vector"))?;
-        if self.sides(FI_SEND | FI_RECV).all(|side| side.queue.is_none() && side.counter.is_none())
+        if self
+            .completions
+            .directions(FI_SEND | FI_RECV)
+            .all(|direction| direction.queue.is_none() && direction.counter.is_none())
         {
             return Err(missing(FI_ENOCQ, "a completion queue"));
         }
@@ -185,39 +142,30 @@ impl Endpoint {
         Ok(vector)
     }
 
-    /// The flags of calls that take none, on the one side that `which` names, after any `change`.
+    /// The flags of calls that take none, on the one direction that `which` names, after any `change`.
     pub fn default_flags(&mut self, which: u64, change: bool) -> Result<u64> {
-        let (side, allowed) = match which & (FI_SEND | FI_RECV) {
-            FI_SEND => (&mut self.sending, SEND_DEFAULTS | FI_SEND),
-            FI_RECV => (&mut self.receiving, RECEIVE_DEFAULTS | FI_RECV),
+        let (direction, allowed) = match which & (FI_SEND | FI_RECV) {
+            FI_SEND => (&mut self.completions.send, SEND_DEFAULTS | FI_SEND),
+            FI_RECV => (&mut self.completions.receive, RECEIVE_DEFAULTS | FI_RECV),
             _ => return Err(Errno(FI_EINVAL)),
         };
         if change && which & !allowed != 0 {
             return Err(Errno(FI_EBADFLAGS));
         } else if change {
-            side.default_flags = which & !(FI_SEND | FI_RECV);
+            direction.default_flags = which & !(FI_SEND | FI_RECV);
         }
-        Ok(side.default_flags)
+        Ok(direction.default_flags)
     }
 
     /// Takes the handle now, though no contact is made: once a peer has left, its address gives
     /// another handle, which the messages that it left behind would not match.
-    pub fn learn(&mut self, index: usize, address: &Address) -> Result<()> {
-        self.contacts.resize(self.contacts.len().max(index + 1), None);
-        self.contacts[index] = Some(Contact { peer: self.worker.peer(address)?, last_injected: 0 });
+    pub fn insert_address(&mut self, index: usize, address: &Address) -> Result<()> {
+        self.peers.insert(index, self.operations.worker.peer(address)?);
         Ok(())
     }
 
-    pub fn forget(&mut self, index: usize) {
-        self.contacts.get_mut(index).map(Option::take);
-    }
-
-    #[inline(always)]
-    fn peer(&self, address: fi_addr_t) -> Result<Peer> {
-        match self.contacts.get(address as usize) {
-            Some(Some(contact)) => Ok(contact.peer),
-            _ => Err(self.unknown(address)),
-        }
+    pub fn remove_address(&mut self, index: usize) {
+        self.peers.remove(index);
     }
 
     #[cold]
@@ -236,7 +184,7 @@ impl Endpoint {
             return;
         };
         let (address, pid) = (self.address().to_string(), std::process::id());
-        let counters: serde_json::Value = self.worker.counters().iter().collect();
+        let counters: serde_json::Value = self.operations.worker.counters().iter().collect();
         let text = serde_json::json!({
             "version": 1, "pid": pid, "address": address, "counters": counters,
         });

@@ -1,129 +1,153 @@
 //! Receives, peeks, claims and cancelling.
 
-use spinwire::{Buffer, Claim, Operation, Rejected, Selector};
+use spinwire::Selector;
 
-use super::complete::{Pending, Role, received};
-use super::{Call, Endpoint, Kind};
+use super::Endpoint;
+use super::arguments::{Filter, Kind, Options, UNUSED_CONTEXT, with_status};
+use super::request::{Request, Role};
+use crate::buffer::UserBuffer;
 use crate::errno::{Errno, Result, explained};
-use crate::ffi::Room;
-use crate::queue::{Entry, Fault};
+use crate::queue::{CompletionError, Entry};
 use crate::sys::*;
-
-const TAGGED_RECEIVE: u64 = FI_RECV | FI_TAGGED;
-
-/// Which messages a receive takes.
-#[derive(Clone, Copy)]
-pub struct Wanted {
-    pub from: fi_addr_t,
-    pub kind: Kind,
-    pub tag: u64,
-    pub ignore: u64,
-}
 
 impl Endpoint {
     #[inline(always)]
-    fn selector(&self, wanted: Wanted) -> Result<Selector> {
-        let selector = Selector::new(wanted.tag).ignore(wanted.ignore).context(wanted.kind as u32);
-        if wanted.from == NO_ADDRESS || !self.is_directed {
-            return Ok(selector);
-        }
-        Ok(selector.source(self.peer(wanted.from)?))
-    }
-
-    #[inline(always)]
-    pub fn receive(&mut self, wanted: Wanted, call: Call, room: Room) -> Result<()> {
-        let (flags, context) = (self.receiving.flags(call), call.context);
+    pub fn receive(
+        &mut self,
+        mut filter: Filter,
+        options: Options,
+        buffer: UserBuffer,
+    ) -> Result<()> {
+        let flags = self.completions.receive.flags(options);
+        let request = Request::new(options.context, FI_RECV | filter.kind.flag(), flags);
+        filter.from = if self.is_directed { filter.from } else { NO_ADDRESS };
         // Of the endpoint's defaults none makes a tagged receive unusual.
-        let unusual = call.flags.unwrap_or(0) & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV);
-        match wanted.kind {
-            Kind::Tagged if unusual & FI_PEEK != 0 => self.peek(wanted, context, flags),
-            Kind::Tagged if unusual & FI_CLAIM != 0 => self.collect(context, flags, room),
+        let unusual =
+            options.flags.unwrap_or(0) & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV);
+        match filter.kind {
+            Kind::Tagged if unusual & FI_PEEK != 0 => self.peek(filter, request, flags),
+            Kind::Tagged if unusual & FI_CLAIM != 0 => self.receive_claimed(request, flags, buffer),
             Kind::Tagged if unusual != 0 => Err(Errno(FI_EBADFLAGS)),
             Kind::Untagged if unusual & !FI_MULTI_RECV != 0 => Err(Errno(FI_EBADFLAGS)),
             Kind::Untagged if flags & FI_MULTI_RECV != 0 || !self.multi.is_empty() => {
-                self.receive_in_turn(self.selector(wanted)?, context, flags, room)
+                self.receive_in_turn(filter, request, flags, buffer)
             }
-            kind => self.post(self.selector(wanted)?, kind, context, flags, room),
+            _ => {
+                let (selector, has_ended) = self.selector(filter)?;
+                if has_ended && self.operations.worker.probe(selector).is_none() {
+                    return self.receive_from_ended(filter.from, request);
+                }
+                Ok(self.operations.receive(request, selector, buffer)?)
+            }
         }
     }
 
+    /// With whether the connection to its source is known to have ended.
     #[inline(always)]
-    pub(super) fn post(
+    fn selector(&mut self, filter: Filter) -> Result<(Selector, bool)> {
+        if filter.from == NO_ADDRESS {
+            return Ok((filter.any_source(), false));
+        }
+        match self.peers.get(filter.from) {
+            Some(known) => Ok((filter.any_source().source(known.peer), known.failure.is_some())),
+            None => Err(self.unknown(filter.from)),
+        }
+    }
+
+    #[cold]
+    fn receive_from_ended(&mut self, from: fi_addr_t, request: Request) -> Result<()> {
+        match self.peers.failure(from) {
+            Some(failure) => self.completions.fail_at_once(request, failure)?,
+            None => self.unmatchable.push(request),
+        }
+        Ok(())
+    }
+
+    /// The worker watches only the peers that its own receives name.
+    fn watch(&mut self, address: fi_addr_t) {
+        if let Some(known) = self.peers.get(address).filter(|it| !it.is_watched) {
+            let request = Request::new(0, FI_RECV, 0).with_role(Role::Watch);
+            let selector = Selector::new(0).context(UNUSED_CONTEXT).source(known.peer);
+            known.is_watched =
+                self.operations.receive(request, selector, UserBuffer::default()).is_ok();
+        }
+    }
+
+    #[inline(never)]
+    fn receive_in_turn(
         &mut self,
-        selector: Selector,
-        kind: Kind,
-        context: usize,
+        filter: Filter,
+        request: Request,
         flags: u64,
-        room: Room,
+        buffer: UserBuffer,
     ) -> Result<()> {
-        let len = room.len();
-        let operation = started(self.worker.post_receive(selector, room.into_buffer()))?;
-        let reported = FI_RECV | kind.flag();
-        self.remember(Pending::new(operation, context, reported, flags, len, Role::Plain));
+        let (selector, has_ended) = self.selector(filter)?;
+        self.multi.push(request, filter.from, selector, buffer, flags & FI_MULTI_RECV != 0)?;
+        self.watch(filter.from);
+        if has_ended {
+            self.fail_multi_receives();
+        }
         Ok(())
     }
 
     #[inline(never)]
-    fn peek(&mut self, wanted: Wanted, context: usize, flags: u64) -> Result<()> {
-        self.check_room_for_entry()?;
-        let selector = self.selector(wanted)?;
-        if flags & FI_CLAIM != 0 && self.claims.contains_key(&context) {
+    fn peek(&mut self, filter: Filter, request: Request, flags: u64) -> Result<()> {
+        self.completions.check_space()?;
+        let (selector, _) = self.selector(filter)?;
+        if flags & FI_CLAIM != 0 && self.claims.contains_key(&request.context) {
             return Err(explained(FI_EINVAL, "the context holds a claim; receive that first"));
         }
-        self.worker.poll();
-        let Some(status) = self.worker.probe(selector) else {
-            let miss =
-                Entry { context, flags: TAGGED_RECEIVE, tag: wanted.tag, ..Entry::default() };
-            self.report(miss, Some(Fault::NoMessage));
+        self.poll_deferring();
+        let Some(status) = self.operations.worker.probe(selector) else {
+            if let Some(failure) = self.peers.failure(filter.from) {
+                return self.completions.fail_at_once(request, failure);
+            }
+            self.watch(filter.from);
+            let miss = Entry { tag: filter.tag, ..request.entry() };
+            self.completions.report(miss, Some(CompletionError::NoMessage));
             return Ok(());
         };
         if flags & (FI_CLAIM | FI_DISCARD) != 0 {
-            let claim = self.worker.claim(selector).ok_or(Errno(FI_EAGAIN))?;
+            let claim = self.operations.worker.claim(selector).ok_or(Errno(FI_EAGAIN))?;
             if flags & FI_DISCARD != 0 {
-                return self.receive_claimed(claim, context, flags, None);
+                let request = request.with_role(Role::Discard);
+                return Ok(self.operations.receive_claimed(
+                    request,
+                    claim,
+                    UserBuffer::default(),
+                )?);
             }
-            self.report(received(context, TAGGED_RECEIVE, claim.status()), None);
-            self.claims.insert(context, claim);
+            self.completions.report(with_status(request.entry(), claim.status()), None);
+            self.claims.insert(request.context, claim);
         } else {
-            self.report(received(context, TAGGED_RECEIVE, status), None);
+            self.completions.report(with_status(request.entry(), status), None);
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn collect(&mut self, context: usize, flags: u64, room: Room) -> Result<()> {
+    fn receive_claimed(&mut self, request: Request, flags: u64, buffer: UserBuffer) -> Result<()> {
         let unclaimed = || explained(FI_EINVAL, "the context holds no claim; pass the peek's");
-        let claim = self.claims.remove(&context).ok_or_else(unclaimed)?;
-        self.receive_claimed(claim, context, flags, (flags & FI_DISCARD == 0).then_some(room))
-    }
-
-    /// Without room, the message is discarded.
-    fn receive_claimed(
-        &mut self,
-        claim: Claim,
-        context: usize,
-        flags: u64,
-        room: Option<Room>,
-    ) -> Result<()> {
-        let (len, buffer, role) = match room {
-            Some(room) => (room.len(), room.into_buffer(), Role::Plain),
-            None => (0, Buffer::default(), Role::Discard),
+        let claim = self.claims.remove(&request.context).ok_or_else(unclaimed)?;
+        let (role, buffer) = match flags & FI_DISCARD {
+            0 => (Role::Claimed, buffer),
+            _ => (Role::Discard, UserBuffer::default()),
         };
-        let operation = started(self.worker.post_claimed(claim, buffer))?;
-        self.remember(Pending::new(operation, context, TAGGED_RECEIVE, flags, len, role));
-        Ok(())
+        Ok(self.operations.receive_claimed(request.with_role(role), claim, buffer)?)
     }
 
     /// An operation that is too far along ends as it would have, so there is no error to give.
     pub fn cancel(&mut self, context: usize) {
-        let mut operations = self.pending.iter().filter(|pending| pending.context == context);
-        if !operations.any(|pending| self.worker.cancel(pending.operation)) {
-            self.cancel_in_turn(context);
+        if self.operations.cancel(context) {
+            return;
+        }
+        // The worker may have ended the receive for its peer's close, since the last poll.
+        self.poll_deferring();
+        if let Some(place) = self.unmatchable.iter().position(|it| it.context == context) {
+            let request = self.unmatchable.swap_remove(place);
+            self.completions.fail(request.entry(), CompletionError::Cancelled);
+        } else if !self.operations.cancel(context) {
+            self.multi.cancel(context, &mut self.operations, &mut self.completions);
         }
     }
-}
-
-#[inline(always)]
-pub(super) fn started(posted: std::result::Result<Operation, Rejected>) -> Result<Operation> {
-    posted.map_err(|rejected| rejected.error.into())
 }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::call;
-use super::domain::DomainObject;
-use super::object::{Object, check_wait_object, header, pointer, wait};
+use super::call::call;
+use super::object::{DomainObject, Object, check_wait_object, header, pointer, wait};
 use super::unsupported::table;
 use crate::counter::Counter;
 use crate::errno::Errno;
@@ -63,9 +62,9 @@ impl CounterObject {
     fn poll(&self) -> bool {
         let worked = self.shared.with(|domain| domain.poll_for(&self.own)) > 0;
         if worked {
-            self.shared.courtesy.after_work()
+            self.shared.yielding.after_work()
         } else {
-            self.shared.courtesy.after_empty_poll()
+            self.shared.yielding.after_empty_poll()
         }
         worked
     }

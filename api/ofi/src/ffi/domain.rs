@@ -3,18 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::object::{Object, Shared, header, pointer};
+use super::call::call;
+use super::object::{DomainObject, Shared, header, pointer};
 use super::unsupported::table;
-use super::{call, counter, endpoint, info, queue, vector};
+use super::{address_vector, counter, endpoint, info, queue};
 use crate::domain::Domain;
 use crate::errno::explained;
 use crate::sys::*;
 
-pub type DomainObject = Object<fid_domain, ()>;
-
 static BASE: fi_ops = table!(fi_ops { close: close, } unsupported: bind control ops_open);
 static CALLS: fi_ops_domain = table!(fi_ops_domain {
-    av_open: vector::open,
+    av_open: address_vector::open,
     cq_open: queue::open,
     cntr_open: counter::open,
     endpoint: endpoint::open,
@@ -30,7 +29,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        let shared = Shared::new(Domain::open()?, info::attributes(&*info).domain.threading);
+        let shared = Shared::new(Domain::open()?, info::read(&*info).domain.threading);
         let fid = header(FI_CLASS_DOMAIN, context, &BASE);
         let public = fid_domain { fid, ops: pointer(&CALLS), mr: pointer(&REGISTRATION) };
         *opened = DomainObject::open(public, &shared, ());

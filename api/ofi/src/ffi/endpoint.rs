@@ -3,20 +3,17 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use super::address_vector::AddressVectorObject;
+use super::call::call;
 use super::counter::CounterObject;
-use super::domain::DomainObject;
-use super::memory::give;
-use super::object::{Object, header, pointer};
+use super::memory::copy_out;
+use super::object::{DomainObject, EndpointObject, header, pointer};
 use super::queue::QueueObject;
 use super::unsupported::{ATOMIC, COLLECTIVE, RMA, table};
-use super::vector::VectorObject;
-use super::{call, info, transfer};
-use crate::endpoint::Endpoint;
+use super::{info, transfer};
+use crate::attributes;
 use crate::errno::{Errno, Result, explained};
-use crate::offer;
 use crate::sys::*;
-
-pub type EndpointObject = Object<fid_ep, usize>;
 
 static BASE: fi_ops =
     table!(fi_ops { close: close, bind: bind, control: control, } unsupported: ops_open);
@@ -24,17 +21,6 @@ static CALLS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel, getopt: get_option,
     unsupported: tx_ctx rx_ctx rx_size_left tx_size_left);
 static NAMING: fi_ops_cm = table!(fi_ops_cm { getname: name, }
     unsupported: setname getpeer connect listen accept reject shutdown join);
-
-impl EndpointObject {
-    #[inline(always)]
-    pub fn with<R>(&self, work: impl FnOnce(&mut Endpoint) -> R) -> R {
-        let key = self.own;
-        self.shared.with(
-            #[inline(always)]
-            move |domain| work(&mut domain.endpoints[key]),
-        )
-    }
-}
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -45,7 +31,7 @@ pub unsafe extern "C" fn open(
     // SAFETY: the rules.
     call(|| unsafe {
         let shared = &DomainObject::at(domain).shared;
-        let attributes = offer::fit(&info::attributes(&*info)).map_err(|name| {
+        let attributes = attributes::fit(&info::read(&*info)).map_err(|name| {
             explained(FI_EINVAL, format!("the {name} is not on offer; pass what fi_getinfo gave"))
         })?;
         let key = shared.with(|domain| domain.open_endpoint(&attributes))?;
@@ -68,7 +54,8 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
         EndpointObject::close(endpoint, |endpoint| {
-            endpoint.shared.with(|domain| domain.close_endpoint(endpoint.own));
+            // Its drop waits for peers, which may be endpoints that other threads poll under this lock.
+            drop(endpoint.shared.with(|domain| domain.remove_endpoint(endpoint.own)));
             Ok(())
         })
     })
@@ -84,7 +71,7 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
         };
         match (*other).fclass as u32 {
             FI_CLASS_AV => {
-                let vector = VectorObject::at(other);
+                let vector = AddressVectorObject::at(other);
                 check_domain(&vector.shared)?;
                 endpoint.with(|endpoint| endpoint.bind_vector(vector.own))
             }
@@ -126,7 +113,7 @@ unsafe extern "C" fn cancel(endpoint: *mut fid, context: *mut c_void) -> isize {
     })
 }
 
-/// There is one option: the least room of a multi-receive buffer.
+/// There is one option: the free space below which a multi-receive buffer is released.
 fn check_option(level: c_int, name: c_int, len: usize) -> Result<()> {
     if (level as u32, name as u32) != (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) {
         return Err(Errno(FI_ENOPROTOOPT));
@@ -144,7 +131,7 @@ unsafe extern "C" fn get_option(
     // SAFETY: the rules.
     call(|| unsafe {
         check_option(level, name, len.replace(size_of::<usize>()))?;
-        *value.cast() = EndpointObject::at(endpoint).with(|endpoint| *endpoint.least_multi_room());
+        *value.cast() = EndpointObject::at(endpoint).with(|endpoint| *endpoint.min_multi_receive());
         Ok(())
     })
 }
@@ -159,7 +146,7 @@ unsafe extern "C" fn set_option(
     // SAFETY: the rules.
     call(|| unsafe {
         check_option(level, name, len)?;
-        EndpointObject::at(endpoint).with(|endpoint| *endpoint.least_multi_room() = *value.cast());
+        EndpointObject::at(endpoint).with(|endpoint| *endpoint.min_multi_receive() = *value.cast());
         Ok(())
     })
 }
@@ -168,6 +155,6 @@ unsafe extern "C" fn name(endpoint: *mut fid, bytes: *mut c_void, len: *mut usiz
     // SAFETY: the rules.
     call(|| unsafe {
         let address = EndpointObject::at(endpoint).with(|endpoint| endpoint.address());
-        give(&address.to_bytes(), bytes, &mut *len).then_some(()).ok_or(Errno(FI_ETOOSMALL))
+        copy_out(&address.to_bytes(), bytes, &mut *len).then_some(()).ok_or(Errno(FI_ETOOSMALL))
     })
 }

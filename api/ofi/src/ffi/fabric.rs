@@ -3,9 +3,10 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use super::call::call;
+use super::domain;
 use super::object::{check_wait_object, header, pointer, wait};
 use super::unsupported::table;
-use super::{call, domain};
 use crate::errno::Errno;
 use crate::sys::*;
 

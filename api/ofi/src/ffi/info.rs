@@ -5,9 +5,10 @@ use std::ptr::null_mut;
 
 use spinwire::Address;
 
-use super::{call, log, version};
+use super::call::call;
+use crate::attributes::{self, Attributes, NAME};
 use crate::errno::{Errno, Result};
-use crate::offer::{self, Attributes, NAME};
+use crate::log;
 use crate::sys::*;
 
 /// Before it, error entries were shorter.
@@ -20,7 +21,7 @@ const ROOM_TO_GROW: usize = 512;
 /// # Safety
 ///
 /// The pointers of `info` are null or valid.
-pub unsafe fn attributes(info: &fi_info) -> Attributes {
+pub unsafe fn read(info: &fi_info) -> Attributes {
     // SAFETY: the caller's promise.
     unsafe {
         Attributes {
@@ -45,7 +46,7 @@ pub unsafe extern "C" fn get(
     // SAFETY: the rules.
     call(|| unsafe {
         let hints = hints.as_ref().copied().unwrap_or_default();
-        let wanted = attributes(&hints);
+        let wanted = read(&hints);
         let fabric = hints.fabric_attr.as_ref().copied().unwrap_or_default();
         let is_ours = |name: *mut c_char| name.is_null() || CStr::from_ptr(name) == NAME;
         let fitted = if interface < OLDEST_INTERFACE {
@@ -57,24 +58,24 @@ pub unsafe extern "C" fn get(
         } else if !is_ours(fabric.name) || !is_ours(wanted.domain.name) {
             Err("name")
         } else {
-            offer::fit(&wanted)
+            attributes::fit(&wanted)
         };
-        let offer = fitted.map_err(|hint| {
+        let fitted = fitted.map_err(|hint| {
             log::info(format_args!("cannot meet the {hint} that was asked for"));
             Errno(FI_ENODATA)
         })?;
         let destination = hints.dest_addr.cast::<[u8; Address::LEN]>().as_ref();
         *answer = allocate(fi_info {
-            caps: offer.caps,
-            addr_format: offer.address_format,
+            caps: fitted.caps,
+            addr_format: fitted.address_format,
             dest_addrlen: destination.map_or(0, |bytes| bytes.len()),
             dest_addr: destination.map_or(Ok(null_mut()), |bytes| allocate(*bytes))?.cast(),
-            tx_attr: allocate(offer.send)?,
-            rx_attr: allocate(offer.receive)?,
-            ep_attr: allocate(offer.endpoint)?,
+            tx_attr: allocate(fitted.send)?,
+            rx_attr: allocate(fitted.receive)?,
+            ep_attr: allocate(fitted.endpoint)?,
             domain_attr: allocate(fi_domain_attr {
                 name: libc::strdup(NAME.as_ptr()),
-                ..offer.domain
+                ..fitted.domain
             })?,
             fabric_attr: allocate(fi_fabric_attr {
                 name: libc::strdup(NAME.as_ptr()),

@@ -1,12 +1,12 @@
-//! The program's memory, lent for an operation.
+//! Reading and writing the program's memory.
 
 use std::ffi::{c_char, c_void};
 
 use spinwire::Buffer;
 
-use crate::endpoint::check_inject_size;
+use crate::attributes::{IOV_LIMIT, check_inject_size};
+use crate::buffer::UserBuffer;
 use crate::errno::{Result, explained};
-use crate::offer::IOV_LIMIT;
 use crate::sys::*;
 
 /// # Safety
@@ -45,75 +45,11 @@ pub unsafe fn outgoing(pieces: &[iovec], copied: bool) -> Result<Buffer> {
     // SAFETY: the caller's promise.
     unsafe {
         if !copied {
-            return Ok(Room::new(pieces).into_buffer());
+            return Ok(UserBuffer::new(pieces).into_buffer());
         }
         check_inject_size(pieces.iter().map(|piece| piece.iov_len).sum())?;
         let parts = pieces.iter().map(|piece| slice(piece.iov_base.cast::<u8>(), piece.iov_len));
         Ok(parts.collect::<Vec<_>>().concat().into())
-    }
-}
-
-/// Memory that may be lent to the worker, each byte once.
-pub struct Room {
-    len: usize,
-    start: *mut u8,
-    /// In place of `start`, if there are several.
-    pieces: Option<Box<Buffer>>,
-}
-
-// SAFETY: the program leaves the memory alone, whichever thread polls.
-unsafe impl Send for Room {}
-
-impl Default for Room {
-    fn default() -> Self {
-        Self { len: 0, start: std::ptr::null_mut(), pieces: None }
-    }
-}
-
-impl Room {
-    /// # Safety
-    ///
-    /// As for [`Buffer::borrowed`], for each piece.
-    #[inline(always)]
-    pub unsafe fn new(pieces: &[iovec]) -> Self {
-        match pieces {
-            [] => Self::default(),
-            [only] => Self { len: only.iov_len, start: only.iov_base.cast(), pieces: None },
-            _ => {
-                let each = pieces.iter().map(|piece| (piece.iov_base.cast(), piece.iov_len));
-                Self {
-                    len: pieces.iter().map(|piece| piece.iov_len).sum(),
-                    start: std::ptr::null_mut(),
-                    // SAFETY: the caller's promise.
-                    pieces: Some(Box::new(unsafe { Buffer::gathered(each) })),
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Its address, if it is in one piece.
-    pub fn start(&self) -> Option<usize> {
-        self.pieces.is_none().then(|| self.start.expose_provenance())
-    }
-
-    /// Takes up to `len` bytes from a room that is in one piece.
-    pub fn split_off_front(&mut self, len: usize) -> Self {
-        let len = if self.pieces.is_none() { len.min(self.len) } else { 0 };
-        let front = Self { len, start: self.start, pieces: None };
-        (self.start, self.len) = (self.start.wrapping_add(len), self.len - len);
-        front
-    }
-
-    #[inline(always)]
-    pub fn into_buffer(self) -> Buffer {
-        // SAFETY: the promise made to `new`.
-        self.pieces
-            .map_or_else(|| unsafe { Buffer::borrowed(self.start, self.len) }, |pieces| *pieces)
     }
 }
 
@@ -122,7 +58,7 @@ impl Room {
 /// # Safety
 ///
 /// `to` leads to `*room` writable bytes.
-pub unsafe fn give(bytes: &[u8], to: *mut c_void, room: &mut usize) -> bool {
+pub unsafe fn copy_out(bytes: &[u8], to: *mut c_void, room: &mut usize) -> bool {
     let len = bytes.len().min(std::mem::replace(room, bytes.len()));
     // SAFETY: the caller's promise.
     unsafe { to.cast::<u8>().copy_from(bytes.as_ptr(), len) };
@@ -134,7 +70,7 @@ pub unsafe fn give(bytes: &[u8], to: *mut c_void, room: &mut usize) -> bool {
 /// # Safety
 ///
 /// `to` leads to `room` writable bytes.
-pub unsafe fn give_text(text: &[u8], to: *mut c_char, room: usize) -> usize {
+pub unsafe fn copy_text_out(text: &[u8], to: *mut c_char, room: usize) -> usize {
     let Some(len) = room.checked_sub(1).map(|room| room.min(text.len())) else { return 0 };
     // SAFETY: the caller's promise. The program may pass text back in the buffer that it came in.
     unsafe {

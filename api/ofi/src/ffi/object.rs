@@ -5,21 +5,22 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::courtesy::Courtesy;
+use crate::adaptive_yield::AdaptiveYield;
 use crate::domain::Domain;
+use crate::endpoint::Endpoint;
 use crate::errno::{Errno, Result};
 use crate::sys::*;
 
-/// How long a blocking call polls before it starts to nap between polls, and for how long it naps.
-const AWAKE: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(200);
+/// How long a blocking call polls before it starts to sleep between polls, and for how long it sleeps.
+const SPIN: Duration = Duration::from_millis(2);
+const SLEEP: Duration = Duration::from_micros(200);
 
 /// A domain, as all its objects share it.
 pub struct Shared {
     domain: UnsafeCell<Domain>,
     /// Absent under `FI_THREAD_DOMAIN`, where the program makes one call at a time.
     lock: Option<Mutex<()>>,
-    pub courtesy: Courtesy,
+    pub yielding: AdaptiveYield,
 }
 
 // SAFETY: the lock, or the program's promise, lets one thread at a time at the domain.
@@ -28,7 +29,7 @@ unsafe impl Sync for Shared {}
 impl Shared {
     pub fn new(domain: Domain, threading: fi_threading) -> Arc<Self> {
         let lock = (threading != FI_THREAD_DOMAIN).then(Mutex::default);
-        Arc::new(Self { domain: UnsafeCell::new(domain), lock, courtesy: Courtesy::default() })
+        Arc::new(Self { domain: UnsafeCell::new(domain), lock, yielding: AdaptiveYield::default() })
     }
 
     #[inline(always)]
@@ -50,6 +51,20 @@ pub struct Object<Public, Own> {
     public: Public,
     pub shared: Arc<Shared>,
     pub own: Own,
+}
+
+pub type DomainObject = Object<fid_domain, ()>;
+pub type EndpointObject = Object<fid_ep, usize>;
+
+impl EndpointObject {
+    #[inline(always)]
+    pub fn with<R>(&self, work: impl FnOnce(&mut Endpoint) -> R) -> R {
+        let key = self.own;
+        self.shared.with(
+            #[inline(always)]
+            move |domain| work(&mut domain.endpoints[key]),
+        )
+    }
 }
 
 impl<Public, Own> Object<Public, Own> {
@@ -116,8 +131,8 @@ pub fn wait<T>(milliseconds: i32, mut attempt: impl FnMut(&mut bool) -> Option<T
             return outcome;
         } else if worked {
             last_work = waited;
-        } else if waited - last_work > AWAKE {
-            std::thread::sleep(NAP);
+        } else if waited - last_work > SPIN {
+            std::thread::sleep(SLEEP);
         }
     }
 }

@@ -6,15 +6,14 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Release};
 
-use super::domain::DomainObject;
-use super::memory::give_text;
-use super::object::{Object, check_wait_object, header, pointer, wait};
+use super::call::{call, counting};
+use super::memory::copy_text_out;
+use super::object::{DomainObject, Object, check_wait_object, header, pointer, wait};
 use super::unsupported::table;
-use super::{call, counting};
-use crate::domain::Reading;
+use crate::attributes::MAX_ERROR_TEXT;
+use crate::domain::ReadResult;
 use crate::errno::{Errno, Result};
-use crate::offer::MAX_ERROR_TEXT;
-use crate::queue::{Entry, Fault, Queue};
+use crate::queue::{CompletionError, CompletionQueue, Entry};
 use crate::sys::*;
 
 pub type QueueObject = Object<fid_cq, Own>;
@@ -62,7 +61,7 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED => const { &calls::<fi_cq_tagged_entry>() },
             _ => return Err(Errno(FI_ENOSYS)),
         };
-        let key = shared.with(|domain| domain.queues.insert(Queue::default()));
+        let key = shared.with(|domain| domain.queues.insert(CompletionQueue::default()));
         let own = Own { key, is_signalled: false.into(), text: [0; MAX_ERROR_TEXT].into() };
         let public = fid_cq { fid: header(FI_CLASS_CQ, context, &BASE), ops: pointer(calls) };
         *opened = QueueObject::open(public, shared, own);
@@ -87,9 +86,9 @@ fn widest(entry: Entry) -> fi_cq_tagged_entry {
 ///
 /// `entries` has room for `room` of them.
 #[inline(never)]
-unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -> Reading {
+unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -> ReadResult {
     let key = queue.own.key;
-    let reading = queue.shared.with(
+    let result = queue.shared.with(
         #[inline(always)]
         move |domain| {
             // SAFETY: the place is below `room`, and a format is the start of the widest.
@@ -98,20 +97,20 @@ unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -
             })
         },
     );
-    match reading {
-        Reading::Entries(1..) | Reading::Working => queue.shared.courtesy.after_work(),
+    match result {
+        ReadResult::Entries(1..) | ReadResult::Working => queue.shared.yielding.after_work(),
         // Errors too, as a program that waits by peeking gets one each time.
-        _ => queue.shared.courtesy.after_empty_poll(),
+        _ => queue.shared.yielding.after_empty_poll(),
     }
-    reading
+    result
 }
 
 #[inline(always)]
-fn count(reading: Reading) -> Result<usize> {
-    match reading {
-        Reading::Entries(count) => Ok(count),
-        Reading::ErrorNext => Err(Errno(FI_EAVAIL)),
-        Reading::Working | Reading::Idle => Err(Errno(FI_EAGAIN)),
+fn count(result: ReadResult) -> Result<usize> {
+    match result {
+        ReadResult::Entries(count) => Ok(count),
+        ReadResult::ErrorNext => Err(Errno(FI_EAVAIL)),
+        ReadResult::Working | ReadResult::Idle => Err(Errno(FI_EAGAIN)),
     }
 }
 
@@ -131,9 +130,9 @@ unsafe extern "C" fn read_waiting<Format>(
     let queue = unsafe { QueueObject::at(queue) };
     let attempt = |worked: &mut bool| {
         // SAFETY: the rules.
-        let reading = unsafe { poll::<Format>(queue, entries.cast(), room) };
-        *worked = matches!(reading, Reading::Working);
-        let count = count(reading);
+        let result = unsafe { poll::<Format>(queue, entries.cast(), room) };
+        *worked = matches!(result, ReadResult::Working);
+        let count = count(result);
         let is_over = count != Err(Errno(FI_EAGAIN)) || queue.own.is_signalled.swap(false, AcqRel);
         is_over.then_some(count)
     };
@@ -182,22 +181,22 @@ unsafe extern "C" fn read_error(queue: *mut fid_cq, error: *mut fi_cq_err_entry,
     counting(|| unsafe {
         let queue = QueueObject::at(queue);
         let popped = queue.shared.with(|domain| domain.queues[queue.own.key].pop_error());
-        let (entry, fault) = popped.ok_or(Errno(FI_EAGAIN))?;
+        let (entry, cause) = popped.ok_or(Errno(FI_EAGAIN))?;
         error.cast::<fi_cq_tagged_entry>().write(widest(entry));
-        (*error).olen = if let Fault::Truncated { excess } = fault { excess } else { 0 };
-        (*error).err = fault.errno().0 as c_int;
+        (*error).olen = if let CompletionError::Truncated { excess } = cause { excess } else { 0 };
+        (*error).err = cause.errno().0 as c_int;
         (*error).prov_errno = (*error).err;
         let (mut text, mut room) = ((*error).err_data, (*error).err_data_size);
-        if let Fault::Peer(failure) = fault {
+        if let CompletionError::Peer(failure) = cause {
             let mut own = queue.own.text.lock().map_err(|_| Errno(FI_EOTHER))?;
             if room == 0 || text.is_null() {
                 (text, room) = (own.as_mut_ptr().cast(), own.len());
             }
-            room = give_text(failure.to_string().as_bytes(), text.cast(), room);
+            room = copy_text_out(failure.to_string().as_bytes(), text.cast(), room);
         } else if room == 0 || text.is_null() {
             (text, room) = (std::ptr::null_mut(), 0);
         } else {
-            room = give_text(b"", text.cast(), room);
+            room = copy_text_out(b"", text.cast(), room);
         }
         ((*error).err_data, (*error).err_data_size) = (text, room);
         Ok(1)
@@ -218,11 +217,10 @@ unsafe extern "C" fn explain(
             FI_ETRUNC => c"the message is longer than its receive's buffer",
             FI_ECANCELED => c"the receive was cancelled",
             FI_ENOMSG => c"no message matches",
-            FI_EOVERRUN => c"entries were lost, as too many were unread; read the queue more often",
             _ if data.is_null() => c"the peer has failed",
             _ => CStr::from_ptr(data.cast()),
         };
-        if buffer.is_null() || give_text(text.to_bytes(), buffer, room) == 0 {
+        if buffer.is_null() || copy_text_out(text.to_bytes(), buffer, room) == 0 {
             return text.as_ptr();
         }
         buffer

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use super::call;
-use super::endpoint::EndpointObject;
-use super::memory::{Room, outgoing, piece, pieces, slice};
+use super::call::call;
+use super::memory::{outgoing, piece, pieces, slice};
+use super::object::EndpointObject;
 use super::unsupported::table;
-use crate::endpoint::{Call, Kind, Label, Wanted};
+use crate::buffer::UserBuffer;
+use crate::endpoint::{Destination, Filter, Kind, Options};
 use crate::errno::Result;
 use crate::sys::*;
 
@@ -17,41 +18,56 @@ type Descriptor = *mut c_void;
 type Descriptors = *mut Descriptor;
 
 #[inline(always)]
-unsafe fn inject(endpoint: *mut fid_ep, label: Label, bytes: Bytes, len: usize) -> Result<()> {
+unsafe fn inject(
+    endpoint: *mut fid_ep,
+    destination: Destination,
+    bytes: Bytes,
+    len: usize,
+) -> Result<()> {
     // SAFETY: the rules.
     let (endpoint, bytes) = unsafe { (EndpointObject::at(endpoint), slice(bytes.cast(), len)) };
     endpoint.with(
         #[inline(always)]
-        move |endpoint| endpoint.inject(label, bytes),
+        move |endpoint| endpoint.inject(destination, bytes),
     )
 }
 
-unsafe fn send(endpoint: *mut fid_ep, label: Label, from: &[iovec], with: Call) -> Result<()> {
+unsafe fn send(
+    endpoint: *mut fid_ep,
+    destination: Destination,
+    from: &[iovec],
+    options: Options,
+) -> Result<()> {
     // SAFETY: the rules.
     unsafe {
         EndpointObject::at(endpoint)
-            .with(|it| it.send(label, with, |copied| outgoing(from, copied)))
+            .with(|it| it.send(destination, options, |copied| outgoing(from, copied)))
     }
 }
 
 #[inline(always)]
-unsafe fn receive(endpoint: *mut fid_ep, wanted: Wanted, to: &[iovec], with: Call) -> Result<()> {
+unsafe fn receive(
+    endpoint: *mut fid_ep,
+    filter: Filter,
+    to: &[iovec],
+    options: Options,
+) -> Result<()> {
     // SAFETY: the rules.
-    let (endpoint, room) = unsafe { (EndpointObject::at(endpoint), Room::new(to)) };
+    let (endpoint, buffer) = unsafe { (EndpointObject::at(endpoint), UserBuffer::new(to)) };
     endpoint.with(
         #[inline(always)]
-        move |endpoint| endpoint.receive(wanted, with, room),
+        move |endpoint| endpoint.receive(filter, options, buffer),
     )
 }
 
 #[inline(always)]
-fn plain(context: Context) -> Call {
-    Call { context: context.expose_provenance(), flags: None }
+fn plain(context: Context) -> Options {
+    Options { context: context.expose_provenance(), flags: None }
 }
 
 #[inline(always)]
-fn flagged(context: Context, flags: u64) -> Call {
-    Call { flags: Some(flags), ..plain(context) }
+fn flagged(context: Context, flags: u64) -> Options {
+    Options { flags: Some(flags), ..plain(context) }
 }
 
 #[inline(always)]
@@ -60,23 +76,23 @@ fn data_if_flagged(data: u64, flags: u64) -> Option<u64> {
 }
 
 #[inline(always)]
-fn tagged(to: fi_addr_t, tag: u64, data: Option<u64>) -> Label {
-    Label { to, kind: Kind::Tagged, tag, data }
+fn tagged(to: fi_addr_t, tag: u64, data: Option<u64>) -> Destination {
+    Destination { to, kind: Kind::Tagged, tag, data }
 }
 
 #[inline(always)]
-fn untagged(to: fi_addr_t, data: Option<u64>) -> Label {
-    Label { to, kind: Kind::Untagged, tag: 0, data }
+fn untagged(to: fi_addr_t, data: Option<u64>) -> Destination {
+    Destination { to, kind: Kind::Untagged, tag: 0, data }
 }
 
 #[inline(always)]
-fn matching(from: fi_addr_t, tag: u64, ignore: u64) -> Wanted {
-    Wanted { from, kind: Kind::Tagged, tag, ignore }
+fn matching(from: fi_addr_t, tag: u64, ignore: u64) -> Filter {
+    Filter { from, kind: Kind::Tagged, tag, ignore }
 }
 
 #[inline(always)]
-fn any_untagged(from: fi_addr_t) -> Wanted {
-    Wanted { from, kind: Kind::Untagged, tag: 0, ignore: 0 }
+fn any_untagged(from: fi_addr_t) -> Filter {
+    Filter { from, kind: Kind::Untagged, tag: 0, ignore: 0 }
 }
 
 /// A table whose calls each only put their arguments in order.
@@ -120,12 +136,12 @@ pub static TAGGED: fi_ops_tagged = adapters!(fi_ops_tagged {
     }
     sendmsg(ep: *mut fid_ep, message: *const fi_msg_tagged, flags: u64) {
         let fi_msg_tagged { msg_iov, iov_count, addr, tag, context, data, .. } = *message;
-        let label = tagged(addr, tag, data_if_flagged(data, flags));
-        self::send(ep, label, pieces(msg_iov, iov_count)?, flagged(context, flags))
+        let destination = tagged(addr, tag, data_if_flagged(data, flags));
+        self::send(ep, destination, pieces(msg_iov, iov_count)?, flagged(context, flags))
     }
-    recv(ep: *mut fid_ep, room: *mut c_void, len: usize, _keys: Descriptor, from: fi_addr_t, tag: u64,
+    recv(ep: *mut fid_ep, buffer: *mut c_void, len: usize, _keys: Descriptor, from: fi_addr_t, tag: u64,
         ignore: u64, context: Context) {
-        receive(ep, matching(from, tag, ignore), &piece(room, len), plain(context))
+        receive(ep, matching(from, tag, ignore), &piece(buffer, len), plain(context))
     }
     recvv(ep: *mut fid_ep, iov: *const iovec, _keys: Descriptors, count: usize, from: fi_addr_t,
         tag: u64, ignore: u64, context: Context) {
@@ -159,12 +175,12 @@ pub static UNTAGGED: fi_ops_msg = adapters!(fi_ops_msg {
     }
     sendmsg(ep: *mut fid_ep, message: *const fi_msg, flags: u64) {
         let fi_msg { msg_iov, iov_count, addr, context, data, .. } = *message;
-        let label = untagged(addr, data_if_flagged(data, flags));
-        self::send(ep, label, pieces(msg_iov, iov_count)?, flagged(context, flags))
+        let destination = untagged(addr, data_if_flagged(data, flags));
+        self::send(ep, destination, pieces(msg_iov, iov_count)?, flagged(context, flags))
     }
-    recv(ep: *mut fid_ep, room: *mut c_void, len: usize, _keys: Descriptor, from: fi_addr_t,
+    recv(ep: *mut fid_ep, buffer: *mut c_void, len: usize, _keys: Descriptor, from: fi_addr_t,
         context: Context) {
-        receive(ep, any_untagged(from), &piece(room, len), plain(context))
+        receive(ep, any_untagged(from), &piece(buffer, len), plain(context))
     }
     recvv(ep: *mut fid_ep, iov: *const iovec, _keys: Descriptors, count: usize, from: fi_addr_t,
         context: Context) {

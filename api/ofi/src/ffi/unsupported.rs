@@ -1,7 +1,7 @@
 //! Calls that we do not offer. libfabric follows a table's pointers without looking, so each needs
 //! a function that says so.
 
-use super::{Code, call};
+use super::call::{Code, call};
 use crate::errno::Errno;
 use crate::sys::*;
 

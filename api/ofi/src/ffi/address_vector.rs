@@ -4,16 +4,15 @@ use std::ffi::{c_char, c_int, c_void};
 
 use spinwire::Address;
 
-use super::domain::DomainObject;
-use super::memory::{give, give_text, slice};
-use super::object::{Object, header, pointer};
+use super::call::{call, counting};
+use super::memory::{copy_out, copy_text_out, slice};
+use super::object::{DomainObject, Object, header, pointer};
 use super::unsupported::table;
-use super::{call, counting};
+use crate::address_vector::AddressVector;
 use crate::errno::Errno;
 use crate::sys::*;
-use crate::vector::Vector;
 
-pub type VectorObject = Object<fid_av, usize>;
+pub type AddressVectorObject = Object<fid_av, usize>;
 
 static BASE: fi_ops = table!(fi_ops { close: close, } unsupported: bind control ops_open);
 static CALLS: fi_ops_av = table!(fi_ops_av { insert: insert, remove: remove, lookup: look_up, straddr: describe, }
@@ -33,9 +32,9 @@ pub unsafe extern "C" fn open(
         } else if attributes.type_ == FI_AV_UNSPEC {
             attributes.type_ = FI_AV_TABLE;
         }
-        let key = shared.with(|domain| domain.vectors.insert(Vector::default()));
+        let key = shared.with(|domain| domain.vectors.insert(AddressVector::default()));
         let public = fid_av { fid: header(FI_CLASS_AV, context, &BASE), ops: pointer(&CALLS) };
-        *opened = VectorObject::open(public, shared, key);
+        *opened = AddressVectorObject::open(public, shared, key);
         Ok(())
     })
 }
@@ -43,7 +42,9 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(vector: *mut fid) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        VectorObject::close(vector, |it| it.shared.with(|domain| domain.close_vector(it.own)))
+        AddressVectorObject::close(vector, |it| {
+            it.shared.with(|domain| domain.close_vector(it.own))
+        })
     })
 }
 
@@ -60,7 +61,7 @@ unsafe extern "C" fn insert(
         if flags & !(FI_MORE | FI_SYNC_ERR) != 0 {
             return Err(Errno(FI_EBADFLAGS));
         }
-        let vector = VectorObject::at(vector);
+        let vector = AddressVectorObject::at(vector);
         let mut inserted = 0;
         for (place, bytes) in
             slice(addresses.cast::<[u8; Address::LEN]>(), count).iter().enumerate()
@@ -85,7 +86,7 @@ unsafe extern "C" fn remove(
     _flags: u64,
 ) -> c_int {
     // SAFETY: the rules.
-    let (vector, indices) = unsafe { (VectorObject::at(vector), slice(indices, count)) };
+    let (vector, indices) = unsafe { (AddressVectorObject::at(vector), slice(indices, count)) };
     call(|| {
         vector.shared.with(|domain| {
             indices.iter().try_for_each(|&index| domain.remove_address(vector.own, index as usize))
@@ -101,9 +102,9 @@ unsafe extern "C" fn look_up(
 ) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        let vector = VectorObject::at(vector);
+        let vector = AddressVectorObject::at(vector);
         let address = vector.shared.with(|domain| domain.vectors[vector.own].get(index as usize));
-        give(&address.ok_or(Errno(FI_EINVAL))?.to_bytes(), bytes, &mut *len);
+        copy_out(&address.ok_or(Errno(FI_EINVAL))?.to_bytes(), bytes, &mut *len);
         Ok(())
     })
 }
@@ -118,7 +119,7 @@ unsafe extern "C" fn describe(
     call::<c_int>(|| unsafe {
         let address = Address::from_bytes(slice(address.cast(), Address::LEN));
         let words = address.map_or_else(|error| error.to_string(), |address| address.to_string());
-        give_text(words.as_bytes(), text, len.replace(words.len() + 1));
+        copy_text_out(words.as_bytes(), text, len.replace(words.len() + 1));
         Ok(())
     });
     text

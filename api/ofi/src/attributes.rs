@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use crate::errno::{self, explained};
 use crate::sys::*;
 
 /// The name of the provider, of its one fabric and of its one domain.
@@ -29,7 +30,7 @@ const LEVELS: u64 =
 pub const SEND_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 pub const RECEIVE_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// The numbers of an `fi_info`. In hints, zero means no wish.
+/// The numbers of an `fi_info`. In hints, zero means no preference.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes {
     pub caps: u64,
@@ -40,9 +41,9 @@ pub struct Attributes {
     pub domain: fi_domain_attr,
 }
 
-/// The offer that meets `hints`, or the name of a hint that cannot be met.
+/// The attributes that meet `hints`, or the name of a hint that cannot be met.
 pub fn fit(hints: &Attributes) -> Result<Attributes, &'static str> {
-    let offer = offer(hints);
+    let advertised = advertise(hints);
     let Attributes { send, receive, endpoint, domain, .. } = hints;
     let within = |wanted: u64, offered: u64| wanted & !offered == 0;
     let contexts =
@@ -66,10 +67,10 @@ pub fn fit(hints: &Attributes) -> Result<Attributes, &'static str> {
         ("data_progress", domain.data_progress != FI_PROGRESS_AUTO),
         ("cq_data_size", domain.cq_data_size <= DATA_SIZE),
     ];
-    checks.iter().find(|(_, is_met)| !is_met).map_or(Ok(offer), |(name, _)| Err(name))
+    checks.iter().find(|(_, is_met)| !is_met).map_or(Ok(advertised), |(name, _)| Err(name))
 }
 
-fn offer(hints: &Attributes) -> Attributes {
+fn advertise(hints: &Attributes) -> Attributes {
     let or = |wanted: u32, otherwise: u32| if wanted == 0 { otherwise } else { wanted };
     let all_unless_chosen =
         |wanted: u64, all: u64| if wanted & all == 0 { all } else { wanted & all };
@@ -134,4 +135,12 @@ fn offer(hints: &Attributes) -> Attributes {
             ..Default::default()
         },
     }
+}
+
+#[inline(always)]
+pub fn check_inject_size(len: usize) -> errno::Result<()> {
+    if len > INJECT_SIZE {
+        return Err(explained(FI_EMSGSIZE, "the message is over inject_size; use a plain send"));
+    }
+    Ok(())
 }

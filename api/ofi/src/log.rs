@@ -1,14 +1,16 @@
-//! libfabric's log, which shows what `FI_LOG_LEVEL` asks for.
+//! Standard error, for what will end the job, and libfabric's log, which `FI_LOG_LEVEL` turns on.
 //!
-//! Its functions are looked up in the libfabric that is already loaded. One that is built into an
+//! The log's functions are looked up in the libfabric that is already loaded. One that is built into an
 //! MPI library hides them, and then nothing is logged.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fmt::Display;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Write as _;
 use std::mem::transmute;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use super::PROVIDER;
 use crate::sys::*;
 
 type Enabled = unsafe extern "C" fn(*const fi_provider, fi_log_level, fi_log_subsys) -> c_int;
@@ -29,12 +31,21 @@ type Define = unsafe extern "C" fn(
     ...
 ) -> c_int;
 
-static LOG: OnceLock<(Enabled, Write)> = OnceLock::new();
+/// Printed lines that are remembered, so as not to repeat them.
+const MAX_REMEMBERED: usize = 1 << 16;
 
-/// Finds the log, sends panics to it, and lists our parameter for `fi_info -e`.
-pub fn start() {
+/// With the address of the provider.
+static LOG: OnceLock<(Enabled, Write, usize)> = OnceLock::new();
+static PRINTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+/// Finds the log, reports panics, and lists our parameter for `fi_info -e`.
+///
+/// # Safety
+///
+/// `provider` stays valid for good.
+pub unsafe fn start(provider: *mut fi_provider) {
     // This library has a standard library of its own, so the hook is not the program's.
-    std::panic::set_hook(Box::new(|panic| warn(format_args!("a bug in Spinwire: {panic}"))));
+    std::panic::set_hook(Box::new(|panic| fatal(format_args!("a bug in Spinwire: {panic}"))));
     // SAFETY: nothing new is loaded, and each function is given the type that its header declares.
     unsafe {
         let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
@@ -44,14 +55,29 @@ pub fn start() {
         let find = |name: &CStr| libc::dlsym(library, name.as_ptr());
         let enabled = transmute::<*mut c_void, Option<Enabled>>(find(c"fi_log_enabled"));
         let write = transmute::<*mut c_void, Option<Write>>(find(c"fi_log"));
-        if let Some(log) = enabled.zip(write) {
-            LOG.get_or_init(|| log);
+        if let Some((enabled, write)) = enabled.zip(write) {
+            LOG.get_or_init(|| (enabled, write, provider.expose_provenance()));
         }
         if let Some(define) = transmute::<*mut c_void, Option<Define>>(find(c"fi_param_define")) {
             let help = c"A folder to which each endpoint writes its counters when it closes.";
-            define(PROVIDER.0.get(), c"counters_dir".as_ptr(), FI_PARAM_STRING, help.as_ptr());
+            define(provider, c"counters_dir".as_ptr(), FI_PARAM_STRING, help.as_ptr());
         }
         // The reference is kept, so that the functions outlive any thread of ours.
+    }
+}
+
+/// Prints one line, once, for an error that will end the job: MPI shows only the error's number.
+#[cold]
+pub fn fatal(text: impl Display) {
+    let text = text.to_string();
+    let line = format!("spinwire: {}\n", text.lines().collect::<Vec<_>>().join(" "));
+    let mut printed = PRINTED.lock().unwrap_or_else(PoisonError::into_inner);
+    if printed.len() == MAX_REMEMBERED {
+        printed.clear();
+    }
+    if printed.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&line)) {
+        // In one write, as the ranks of a job share the stream.
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
 }
 
@@ -64,8 +90,8 @@ pub fn info(text: impl Display) {
 }
 
 fn write(level: fi_log_level, text: &dyn Display) {
-    let Some((enabled, write)) = LOG.get() else { return };
-    let provider = PROVIDER.0.get();
+    let Some(&(enabled, write, provider)) = LOG.get() else { return };
+    let provider = std::ptr::with_exposed_provenance(provider);
     // SAFETY: the format takes one string, and gets one.
     unsafe {
         if enabled(provider, level, FI_LOG_CORE) != 0 {

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use spinwire::Address;
 
 #[derive(Default)]
-pub struct Vector {
+pub struct AddressVector {
     addresses: Vec<Option<Address>>,
     /// A table must reuse the lowest index first.
     free: BTreeSet<usize>,
 }
 
-impl Vector {
+impl AddressVector {
     pub fn insert(&mut self, address: Address) -> usize {
         let index = self.free.pop_first().unwrap_or_else(|| {
             self.addresses.push(None);
