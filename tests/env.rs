@@ -31,6 +31,21 @@ fn a_shell_reads_back_the_installed_folder_whatever_its_name() {
 }
 
 #[test]
+fn the_users_own_lists_of_forwarded_variables_are_extended_once() {
+    let (command, _) = installed("lists");
+    let lists = [
+        ("OMPI_MCA_mca_base_env_list", "A=1;FI_PROVIDER", "A=1;FI_PROVIDER;FI_PROVIDER_PATH"),
+        ("PMIX_MCA_pmdl_ompi_include_envars", "A*", "A*,FI_PROVIDER_PATH,FI_PROVIDER"),
+    ];
+    let given = lists.map(|(name, given, _)| (name, given));
+    let variables = run(program(&command).args(["env", "openmpi", "--json"]).envs(given)).json();
+    for (name, _, extended) in lists {
+        assert_eq!(variables[name], extended);
+    }
+    assert!(variables.get("OMPI_MCA_mca_base_env_list_internal").is_none());
+}
+
+#[test]
 fn a_folder_that_cannot_serve_is_refused_with_the_remedy() {
     let (_, folder) = installed("with:colon");
     for (folder, remedy) in [(folder.join(".."), "make install"), (folder, "move the provider")] {

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
+use itertools::Itertools;
 
 use crate::exit::{bad_input, print};
 
@@ -42,10 +43,32 @@ impl Mpi {
                 ("MPIR_CVAR_CH4_NETMOD", "ofi"),
                 ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
                 ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
-                ("MPIR_CVAR_NOLOCAL", "1"),
             ],
         }
     }
+
+    /// The variables that make its launcher pass `names` to other hosts. MPICH's passes them all.
+    fn forwarding(self, names: &[&str]) -> Vec<(&'static str, String)> {
+        const LIST: &str = "OMPI_MCA_mca_base_env_list";
+        let Self::Openmpi = self else { return Vec::new() };
+        // Open MPI 4 refuses its public list beside `-x`, and the list behind `--tune` beside the public one.
+        let is_in_use = std::env::var_os(LIST).is_some_and(|list| !list.is_empty());
+        let version_4 = if is_in_use { LIST } else { "OMPI_MCA_mca_base_env_list_internal" };
+        let version_5 = "PMIX_MCA_pmdl_ompi_include_envars";
+        vec![extended(version_4, "", ";", names), extended(version_5, "OMPI_*,OPAL_*", ",", names)]
+    }
+}
+
+/// The list in `variable`, or else `default`, with `items` added.
+fn extended(
+    variable: &'static str,
+    default: &str,
+    separator: &str,
+    items: &[&str],
+) -> (&'static str, String) {
+    let list = std::env::var(variable).ok().filter(|list| !list.is_empty());
+    let listed = list.as_deref().unwrap_or(default).split(separator).filter(|it| !it.is_empty());
+    (variable, listed.chain(items.iter().copied()).unique().join(separator))
 }
 
 pub fn run(env: Env) -> Result<ExitCode> {
@@ -58,7 +81,11 @@ pub fn run(env: Env) -> Result<ExitCode> {
         }
     };
     let selection = [("FI_PROVIDER_PATH", folder.as_str()), ("FI_PROVIDER", "spinwire")];
-    let variables = selection.into_iter().chain(env.mpi.variables().iter().copied());
+    let forwarding = env.mpi.forwarding(&selection.map(|(name, _)| name));
+    let variables = selection
+        .into_iter()
+        .chain(env.mpi.variables().iter().copied())
+        .chain(forwarding.iter().map(|(name, list)| (*name, list.as_str())));
     if env.json {
         print(variables.collect::<serde_json::Value>())?;
     } else {

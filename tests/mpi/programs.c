@@ -1,0 +1,104 @@
+/* Correct MPI programs that a network can spoil. The argument names one. */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CHECK(holds) ((holds) ? (void)0 : fail(__LINE__, #holds))
+
+enum { MOST_RANKS = 9 };
+
+static int rank, ranks;
+
+static void fail(int line, const char *text) {
+    fprintf(stderr, "programs.c:%d: %s does not hold at rank %d\n", line, text, rank);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+/* Each rank gets a number from the one that is `distance` before it. */
+static int shift(int number, int distance) {
+    int to = (rank + distance) % ranks, from = (rank + ranks - distance) % ranks;
+    MPI_Sendrecv_replace(&number, 1, MPI_INT, to, 0, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    return number;
+}
+
+/* Rank 0 cancels receives from ranks that have finalized, of which it has met only its neighbours. */
+static void cancel(void) {
+    MPI_Request requests[2 * MOST_RANKS];
+    int count = 0, unused, done;
+    if (rank == 0) MPI_Irecv(&unused, 1, MPI_INT, 1, 1, MPI_COMM_WORLD, &requests[count++]);
+    shift(0, 1);
+    if (rank != 0) return;
+    for (int i = 0; i < 1000; i++) {
+        for (int from = 1; i == 500 && from < ranks; from++)
+            MPI_Irecv(&unused, 1, MPI_INT, from, 1, MPI_COMM_WORLD, &requests[count++]);
+        usleep(1000);
+        MPI_Testany(count, requests, &unused, &done, MPI_STATUS_IGNORE);
+        CHECK(!done);
+    }
+    while (count--) {
+        MPI_Status status;
+        MPI_Cancel(&requests[count]);
+        MPI_Wait(&requests[count], &status);
+        MPI_Test_cancelled(&status, &done);
+        CHECK(done);
+    }
+}
+
+/* Rank 0 stops its neighbour for longer than the default peer timeout, with a send and a receive waiting. */
+static void paused(void) {
+    MPI_Request exchange[2];
+    MPI_Status statuses[2];
+    int before = ranks - 1, pid = shift(getpid(), 1), number = 0, done;
+    if (rank == 0) {
+        CHECK(kill(pid, SIGSTOP) == 0);
+        MPI_Issend(&pid, 1, MPI_INT, before, 1, MPI_COMM_WORLD, &exchange[0]);
+        MPI_Irecv(&number, 1, MPI_INT, before, 1, MPI_COMM_WORLD, &exchange[1]);
+        for (double end = MPI_Wtime() + 12; MPI_Wtime() < end; usleep(10000)) MPI_Testall(2, exchange, &done, statuses);
+        CHECK(!done && kill(pid, SIGCONT) == 0);
+        MPI_Waitall(2, exchange, statuses);
+        CHECK(number == pid);
+    } else if (rank == before) {
+        MPI_Recv(&number, 1, MPI_INT, 0, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(&number, 1, MPI_INT, 0, 1, MPI_COMM_WORLD);
+    }
+}
+
+/* On hosts with two ranks each, a rank shares memory with the other, and hears from the next host. */
+static void hosts(void) {
+    MPI_Comm host;
+    MPI_Win window;
+    MPI_Aint size;
+    int near, unit, *own, *other;
+    const char *provider = getenv("FI_PROVIDER");
+    CHECK(provider && strcmp(provider, "spinwire") == 0);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+    MPI_Comm_size(host, &near);
+    CHECK(near == 2);
+    MPI_Win_allocate_shared(sizeof *own, sizeof *own, MPI_INFO_NULL, host, &own, &window);
+    MPI_Win_shared_query(window, !(rank % 2), &size, &unit, &other);
+    *own = rank;
+    MPI_Win_fence(0, window);
+    CHECK(*other == (rank ^ 1));
+    MPI_Win_free(&window);
+    CHECK(shift(rank, 2) == (rank + ranks - 2) % ranks);
+}
+
+int main(int argc, char **argv) {
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"hosts", hosts}};
+    int found = 0;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    CHECK(argc == 2 && ranks <= MOST_RANKS);
+    for (size_t i = 0; i < sizeof programs / sizeof *programs; i++)
+        if (strcmp(argv[1], programs[i].name) == 0) found = 1, programs[i].run();
+    CHECK(found);
+    MPI_Finalize();
+    return 0;
+}
