@@ -236,14 +236,15 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "beacon", [[age:8 timeout:8 floor:8 resume_position:8 resume_sequence:8 next:8 place:8x
                   audience:4 history:1 flags:1x]] },
     { "welcome", "feed_a:6b feed_b:6b name:64b" },
-    { "report", [[subscriber:8x count:8 echo:8 age:8 timeout:8 seen:8 taken_position:8
+    { "report", [[subscriber:8x count:8 beacon_age:8 age:8 timeout:8 seen:8 taken_position:8
                   taken_sequence:8 missed:8 room:4 mtu:2 flags:1x name_len:1]] },
 }, 1, {
-    beacon = { flags = { "first", "waits", "asks", "ended", "closed" } },
+    beacon = { flags = { "reserved", "waits", "asks", "ended", "closed" } },
     report = { flags = { "joining", "leaving", "knows_end" } },
 })
 local GROUP = layout("group.", "tag:8x version:1 kind:1 epoch:6b position:8", { kind = GROUP_NAMES })
-local ADMISSION = layout("group.", "subscriber:8x count:8 start_position:8 start_sequence:8 is_early:1")
+local ADMISSION = layout("group.", "subscriber:8x count:8 start_position:8 start_sequence:8 flags:1x",
+    { flags = { "early", "ahead" } })
 local HOLE = layout("group.hole.", "offset:4 len:4")
 local subscriber_name = field("group.subscriber_name", ProtoField.string)
 local port_address = field("group.port_address", ProtoField.bytes)
