@@ -295,7 +295,7 @@ local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
 }, 0, {
     refusal = { refusal = { [0] = "no common version", "wrong node", "not listening", "wrong key", "no such connection" } },
     proposal = { link = { "shm", "verbs", "UDP" } },
-    decline = { ground = { [0] = "this link", "no such worker", "too many peers" } },
+    decline = { ground = { [0] = "this link", "no such worker", "too many peers", "no such worker yet" } },
     goodbye = { parting = { [0] = "closed", "aborted", "found dead", "found unreachable", "protocol error" } },
 })
 local CONTROL = layout("control.", [[

@@ -21,7 +21,8 @@ use crate::thread::{Devices, Inbox, LocalSocket, Requests, Shell, Sockets, World
 use crate::{Address, Error, Inventory, Opener, Settings, WorkerLink};
 
 /// A node runs until its last clone, [`WorkerLink`] and [`CoreClaim`] are dropped. That last drop
-/// waits, for a third of a second at most, until every peer has heard its goodbye.
+/// waits until every peer has heard its goodbye: for a third of a second at most, or ten seconds
+/// while socket buffers are full. So does `exit`, for the connections that have been closed.
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 
@@ -284,7 +285,7 @@ impl Drop for Inner {
             // The thread is the parent's, and so is all that it holds.
             return std::mem::forget(self.thread.take());
         }
-        let _ = self.inbox.run(|shell| shell.is_stopping = true);
+        let _ = self.inbox.run(Shell::stop);
         if !self.is_on_control_thread() {
             self.thread.take().map(JoinHandle::join);
         }

@@ -102,6 +102,12 @@ impl WorkerLink {
         }
     }
 
+    /// Returns once the control thread has served the worker's requests so far. After a release,
+    /// the goodbye has then been sent once, so even `_exit` may follow. It waits for no peer.
+    pub fn await_requests(&self) {
+        let _ = self.node.call(|_| ());
+    }
+
     /// The handle, with the peer's name and whereabouts as far as they are known.
     pub fn describe(&self, peer: Peer) -> String {
         self.directory().map_or_else(|_| peer.to_string(), |directory| directory.describe(peer))

@@ -78,7 +78,7 @@ impl Job {
     }
 
     /// The address of the worker numbered `worker` of `rank`, for [`Worker::peer`] or
-    /// [`Worker::connect`]. That worker must exist by the time that it is contacted.
+    /// [`Worker::connect`]. Contact waits up to the peer timeout for that worker to be made.
     pub fn address(&self, rank: usize, worker: u32) -> Result<Address, Error> {
         Ok(self.membership()?.address(rank, worker)?)
     }

@@ -1,6 +1,6 @@
 //! What a connection has in every state, and the table that holds them all.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use spinwire_dataplane::base::{NEVER, Nanos, Peer};
@@ -118,6 +118,8 @@ pub struct Connections {
     by_identity: BTreeSet<(WorkerId, Identity, Key)>,
     by_path: BTreeSet<(Option<Path>, Key)>,
     timers: BTreeSet<(Nanos, Key)>,
+    /// How many are leaving, for each node that has any.
+    leaving: BTreeMap<NodeId, usize>,
 }
 
 impl Connections {
@@ -127,6 +129,9 @@ impl Connections {
         self.by_identity.insert((connection.worker, connection.remote(), key));
         self.by_path.insert((connection.heard_on, key));
         self.timers.insert((connection.timer, key));
+        if matches!(state, State::Leaving(_)) {
+            *self.leaving.entry(connection.line.node).or_default() += 1;
+        }
         self.by_key.insert(key, (connection, state));
     }
 
@@ -136,6 +141,12 @@ impl Connections {
         self.by_identity.remove(&(connection.worker, connection.remote(), key));
         self.by_path.remove(&(connection.heard_on, key));
         self.timers.remove(&(connection.timer, key));
+        if matches!(state, State::Leaving(_)) {
+            match self.leaving(connection.line.node) {
+                1 => self.leaving.remove(&connection.line.node),
+                count => self.leaving.insert(connection.line.node, count - 1),
+            };
+        }
         Some((connection, state))
     }
 
@@ -163,6 +174,14 @@ impl Connections {
 
     pub fn is_empty(&self) -> bool {
         self.by_key.is_empty()
+    }
+
+    pub fn leaving(&self, node: NodeId) -> usize {
+        self.leaving.get(&node).copied().unwrap_or(0)
+    }
+
+    pub fn is_any_leaving(&self) -> bool {
+        !self.leaving.is_empty()
     }
 
     pub fn get(&self, key: Key) -> Option<&(Connection, State)> {

@@ -42,6 +42,8 @@ pub struct Attempt {
     /// Whether the user has been told that it is taking longer than the timeout.
     is_overdue: bool,
     send_error: Option<rustix::io::Errno>,
+    /// What the peer's node said, if it answered that the worker is yet to be made.
+    awaits_worker: Option<String>,
     /// Refusals since the last challenge.
     refusals: u8,
 }
@@ -369,7 +371,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn declined(
         &mut self,
         connection: Connection,
-        attempt: Box<Attempt>,
+        mut attempt: Box<Attempt>,
         decline: &Decline,
     ) {
         let reason = printable(&decline.reason, LONGEST_REASON);
@@ -381,6 +383,10 @@ impl<H: Host> Engine<H> {
             (Ground::Link, _) => self.connections.keep(connection, State::Attempt(attempt)),
             (Ground::NoWorker, _) => {
                 self.end(&connection, self.cause_of_absence(), &format!("refused: {reason}"), None);
+            }
+            (Ground::NoWorkerYet, _) => {
+                attempt.awaits_worker = Some(reason);
+                self.connections.keep(connection, State::Attempt(attempt));
             }
             (Ground::Full, _) => {
                 self.end(&connection, Cause::Refused, &format!("refused: {reason}"), None);
@@ -463,6 +469,9 @@ impl<H: Host> Engine<H> {
             return format!(
                 "answered, but its link took over {timeout} to resolve; raise peer_timeout"
             );
+        }
+        if let Some(reason) = attempt.awaits_worker.as_ref().filter(|_| !attempt.answered) {
+            return format!("did not connect within {timeout}: {reason}");
         }
         let heard = if attempt.answered {
             "it answered at first, so both directions worked, and then fell silent"

@@ -191,6 +191,8 @@ pub enum Ground {
     Link,
     NoWorker,
     Full,
+    /// A job gives the addresses of workers that are yet to be made.
+    NoWorkerYet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

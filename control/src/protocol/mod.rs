@@ -30,6 +30,7 @@ pub use directory::Directory;
 pub use health::Attention;
 pub use host::{Delivery, Enclosure, File, Host, Job, Medium, Offers, Path, Prepared, Task};
 use message::{Body, Header, Refusal, Sealed};
+pub use parting::LONGEST_GOODBYE;
 use parting::Tombstones;
 use responder::Applicant;
 use spinwire_dataplane::base::{Counter, Counters, NEVER, Nanos};
@@ -67,6 +68,8 @@ pub struct Engine<H> {
     chance: Chance,
     cookies: Cookies,
     workers: BTreeMap<WorkerId, Worker>,
+    /// Workers are numbered as they are made, so one that is missing above this is yet to come.
+    highest_closed: Option<WorkerId>,
     /// The worker that contact by key reaches, if not the first.
     acceptor: Option<WorkerId>,
     connections: Connections,
@@ -101,6 +104,7 @@ impl<H: Host> Engine<H> {
             cookies: Cookies::new(Secret::new(&chance.bytes::<32>())),
             chance,
             workers: BTreeMap::new(),
+            highest_closed: None,
             acceptor: None,
             connections: Connections::default(),
             applicants: HashMap::new(),
@@ -216,7 +220,9 @@ impl<H: Host> Engine<H> {
         let Some((connection, state)) = self.connections.take(Key::of(header)) else { return };
         match (state, body) {
             (state, Body::Goodbye(goodbye)) => {
-                self.refuse(header, arrival, Refusal::NoConnection);
+                if !arrival.path.is_local() {
+                    self.refuse(header, arrival, Refusal::NoConnection);
+                }
                 self.hear_goodbye(connection, state, goodbye);
             }
             (State::Attempt(attempt), Body::Challenge(challenge)) => {
@@ -269,8 +275,11 @@ impl<H: Host> Engine<H> {
         let Some(Sealed { header, .. }) = Sealed::parse(quoted) else { return };
         let key = Key { connection: header.connection, initiator: header.from_initiator };
         match self.connections.take(key) {
-            Some((connection, State::Attempt(attempt))) => {
+            Some((connection, State::Attempt(attempt))) if !self.profile.fail_on_timeout => {
                 self.attempt_found_port_closed(connection, attempt, Path::Ip(to));
+            }
+            Some((connection, State::Leaving(leaving))) => {
+                self.goodbye_found_port_closed(connection, leaving, Path::Ip(to));
             }
             Some((connection, mut state)) => {
                 // Many hosts share a private address, so one where it was never heard shows nothing.

@@ -2,22 +2,32 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use rustix::io::Errno;
 use spinwire_dataplane::base::{Cause, Counter, MILLISECOND, Nanos, Peer, new_failure};
 use spinwire_dataplane::worker::Command;
 
 use super::connection::{Connection, Key, Line, State};
 use super::message::{Body, Goodbye, Parting, Refusal, Sealed};
-use super::{Arrival, Delivery, Engine, Host};
+use super::{Arrival, Delivery, Engine, Host, Path};
 use crate::address::WorkerId;
 
-/// How long a goodbye is repeated.
+/// How long a goodbye is repeated once nothing holds it up.
 const LINGER: Nanos = 300 * MILLISECOND;
 const LONGEST_BACKOFF: Nanos = 20 * MILLISECOND;
-const MOST_TOMBSTONES: usize = 1024;
+/// How long full socket buffers may hold an orderly goodbye up, and the backoff meanwhile.
+const LONGEST_HOLD_UP: Nanos = 10_000 * MILLISECOND;
+const HELD_UP_BACKOFF: Nanos = 100 * MILLISECOND;
+pub const LONGEST_GOODBYE: Nanos = LONGEST_HOLD_UP + LINGER + HELD_UP_BACKOFF;
+/// With more unanswered goodbyes to one node, its socket buffer may be dropping them.
+const MOST_UNANSWERED: usize = 32;
+/// So many tombstones are kept at any age, and further ones for [`LONGEST_GOODBYE`].
+const LASTING_TOMBSTONES: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Leaving {
     pub goodbye: Goodbye,
+    /// Until when full socket buffers put `until` off. Zero if they do not.
+    waits_until: Nanos,
     until: Nanos,
     tries: u32,
 }
@@ -26,15 +36,17 @@ pub struct Leaving {
 #[derive(Default)]
 pub struct Tombstones {
     by_key: HashMap<Key, (Line, Goodbye)>,
-    oldest_first: VecDeque<Key>,
+    oldest_first: VecDeque<(Nanos, Key)>,
 }
 
 impl Tombstones {
-    fn add(&mut self, line: Line, goodbye: Goodbye) {
-        if self.oldest_first.len() == MOST_TOMBSTONES {
-            self.oldest_first.pop_front().map(|oldest| self.by_key.remove(&oldest));
+    fn add(&mut self, now: Nanos, line: Line, goodbye: Goodbye) {
+        while self.oldest_first.len() >= LASTING_TOMBSTONES
+            && self.oldest_first[0].0 + LONGEST_GOODBYE < now
+        {
+            self.oldest_first.pop_front().map(|(_, oldest)| self.by_key.remove(&oldest));
         }
-        self.oldest_first.push_back(line.key);
+        self.oldest_first.push_back((now, line.key));
         self.by_key.insert(line.key, (line, goodbye));
     }
 
@@ -69,7 +81,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn await_release(&mut self, mut connection: Connection, reason: Parting) {
         let goodbye = Goodbye { reason, handled: None };
         connection.timer = self.now() + LINGER;
-        let leaving = Leaving { goodbye, until: connection.timer, tries: 0 };
+        let leaving = Leaving { goodbye, waits_until: 0, until: connection.timer, tries: 0 };
         self.connections.keep(connection, State::Leaving(leaving));
     }
 
@@ -104,6 +116,7 @@ impl<H: Host> Engine<H> {
             }
         }
         self.workers.remove(&worker);
+        self.highest_closed = self.highest_closed.max(Some(worker));
     }
 
     fn leave(&mut self, connection: Connection, state: State, mut goodbye: Goodbye) {
@@ -115,20 +128,58 @@ impl<H: Host> Engine<H> {
         self.cookies.void(self.now(), connection.line.node);
         // The dead are told once. If they come back, their tombstone answers.
         let linger = if goodbye.reason == Parting::Dead { 0 } else { LINGER };
-        self.repeat_goodbye(connection, Leaving { goodbye, until: self.now() + linger, tries: 0 });
+        let now = self.now();
+        let waits_until = if goodbye.reason == Parting::Closed { now + LONGEST_HOLD_UP } else { 0 };
+        let leaving = Leaving { goodbye, waits_until, until: now + linger, tries: 0 };
+        self.repeat_goodbye(connection, leaving);
     }
 
     pub(super) fn repeat_goodbye(&mut self, mut connection: Connection, mut leaving: Leaving) {
         let goodbye = Body::Goodbye(leaving.goodbye);
-        if self.transmit(&connection, leaving.tries > 0, &goodbye, &[]) == Delivery::Absent {
-            return;
+        let is_held_up = match self.transmit(&connection, leaving.tries > 0, &goodbye, &[]) {
+            Delivery::Absent => return,
+            // A Unix socket loses nothing that it has taken, and a repeat would crowd others out.
+            Delivery::Sent if connection.heard_on.is_some_and(Path::is_local) => return,
+            Delivery::Failed(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => true,
+            _ => self.connections.leaving(connection.line.node) >= MOST_UNANSWERED,
+        };
+        let (now, mut longest_backoff) = (self.now(), LONGEST_BACKOFF);
+        if is_held_up && now < leaving.waits_until {
+            (leaving.until, longest_backoff) = (now + LINGER, HELD_UP_BACKOFF);
         }
-        if self.now() >= leaving.until {
-            return self.tombstones.add(connection.line, leaving.goodbye);
+        if now >= leaving.until {
+            return self.tombstones.add(now, connection.line, leaving.goodbye);
         }
-        connection.timer = self.now() + self.chance.backoff(leaving.tries, LONGEST_BACKOFF);
+        connection.timer = now + self.chance.backoff(leaving.tries, longest_backoff);
         leaving.tries += 1;
         self.connections.keep(connection, State::Leaving(leaving));
+    }
+
+    /// No goodbye waits for room at a port that is closed. ICMP errors are rationed, so one must
+    /// do for all.
+    pub(super) fn goodbye_found_port_closed(
+        &mut self,
+        connection: Connection,
+        leaving: Leaving,
+        path: Path,
+    ) {
+        let is_news = leaving.waits_until != 0 && connection.heard_on == Some(path);
+        self.connections.keep(connection, State::Leaving(leaving));
+        if is_news {
+            let keys = Vec::from_iter(self.connections.heard_on(path).map(|(it, _)| it.line.key));
+            for key in keys {
+                let Some((connection, mut state)) = self.connections.take(key) else { continue };
+                if let State::Leaving(leaving) = &mut state {
+                    leaving.waits_until = 0;
+                }
+                self.connections.keep(connection, state);
+            }
+        }
+    }
+
+    /// Whether any goodbye is still being repeated.
+    pub fn is_saying_goodbye(&self) -> bool {
+        self.connections.is_any_leaving()
     }
 
     pub(super) fn hear_goodbye(&mut self, connection: Connection, state: State, goodbye: Goodbye) {
@@ -160,6 +211,13 @@ impl<H: Host> Engine<H> {
             && let Some(Body::Ping(_) | Body::Pong(_) | Body::Welcome(_)) = self.open(sealed, &line)
         {
             return self.reply(&line, arrival, &Body::Goodbye(goodbye), &[]);
+        }
+        // The initiator has left while our end of the link was being prepared.
+        if let Some(line) = self.applicants.get(&key).map(|applicant| &applicant.line)
+            && let Some(Body::Goodbye(_)) = self.open(sealed, line)
+        {
+            self.cookies.void(self.time.now(), line.node);
+            self.applicants.remove(&key);
         }
         self.refuse(&sealed.header, arrival, Refusal::NoConnection);
     }

@@ -13,9 +13,11 @@ use crate::address::{Identity, WorkerId};
 
 /// The most proposals that can wait for their links. Those past it are sent again.
 const MOST_APPLICANTS: usize = 256;
+const WORKER_CLOSED: &str = "that worker has been closed; get the address of one that runs";
+const NO_WORKER_YET: &str = "its node has made no worker of that number; check the number";
 
 pub struct Applicant {
-    line: Line,
+    pub line: Line,
     arrival: Arrival,
     proposal: Proposal,
 }
@@ -101,8 +103,11 @@ impl<H: Host> Engine<H> {
 
     fn challenge(&mut self, line: &Line, arrival: Arrival, worker: WorkerId) {
         if !self.workers.contains_key(&worker) {
-            let reason = "that worker has been closed; get the address of one that runs";
-            return self.decline(line, arrival, Ground::NoWorker, reason);
+            let (ground, reason) = match self.highest_closed >= Some(worker) {
+                true => (Ground::NoWorker, WORKER_CLOSED),
+                false => (Ground::NoWorkerYet, NO_WORKER_YET),
+            };
+            return self.decline(line, arrival, ground, reason);
         }
         let cookie = self.cookies.issue(self.now(), line.node, line.key.connection);
         let offers = self.host.offers(worker, arrival.path);

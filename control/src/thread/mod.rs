@@ -2,6 +2,7 @@
 
 mod affinity;
 mod devices;
+mod exit;
 mod helpers;
 mod inbox;
 mod sockets;
@@ -9,9 +10,10 @@ mod sys;
 mod ward;
 mod world;
 
+use std::convert::Infallible;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -83,8 +85,10 @@ impl Source {
 pub struct Shell {
     pub engine: Engine<World>,
     pub affinity: Affinity,
-    pub is_stopping: bool,
+    is_stopping: bool,
     pub switchboard: Switchboard,
+    /// Dropped once no goodbye is being repeated.
+    goodbye_waiters: Vec<mpsc::Sender<Infallible>>,
     devices: Devices,
     epoll: OwnedFd,
 }
@@ -106,11 +110,13 @@ impl Shell {
             rustix::io::Result::Ok(epoll)
         };
         let epoll = watch_all().map_err(Error::system("make an epoll set"))?;
+        exit::register(&engine.host.inbox);
         let shell = Self {
             engine,
             affinity: Affinity::of_process(),
             is_stopping: false,
             switchboard,
+            goodbye_waiters: Vec::new(),
             devices,
             epoll,
         };
@@ -145,6 +151,9 @@ impl Shell {
             self.switchboard.make_round(self.engine.now());
             self.engine.expire();
             self.finish_jobs();
+            if !self.engine.is_saying_goodbye() {
+                self.goodbye_waiters.clear();
+            }
             let now = self.engine.now();
             self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.tend(now));
         }
@@ -299,6 +308,17 @@ impl Shell {
         if let Some(mut ward) = self.engine.host.wards.remove(&worker) {
             ward.set_watched(0, self.epoll.as_fd());
         }
+    }
+
+    /// Has the thread end once its goodbyes are said.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        self.hasten_goodbyes();
+    }
+
+    /// An ICMP error tells a peer that has gone from one whose socket buffer is full.
+    fn hasten_goodbyes(&self) {
+        let _ = self.engine.host.sockets.hear_icmp();
     }
 
     pub fn ports_of(&self, worker: WorkerId) -> Option<Arc<Ports>> {

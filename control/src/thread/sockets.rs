@@ -45,13 +45,25 @@ impl Sockets {
             options.set_nonblocking(true)?;
             options.set_recv_buffer_size(RECEIVE_BUFFER)?;
             options.set_tos_v4(traffic_class.into())?;
-            setsockopt(socket, sockopt::Ipv4RecvErr, &hears_icmp)?;
             if socket.local_addr()?.is_ipv6() {
-                setsockopt(socket, sockopt::Ipv6RecvErr, &hears_icmp)?;
                 options.set_tclass_v6(traffic_class.into())?;
             }
         }
-        Ok(Self { udp, local, last_arrival: None })
+        let sockets = Self { udp, local, last_arrival: None };
+        if hears_icmp {
+            sockets.hear_icmp()?;
+        }
+        Ok(sockets)
+    }
+
+    pub fn hear_icmp(&self) -> io::Result<()> {
+        for socket in &self.udp {
+            setsockopt(socket, sockopt::Ipv4RecvErr, &true)?;
+            if socket.local_addr()?.is_ipv6() {
+                setsockopt(socket, sockopt::Ipv6RecvErr, &true)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn send(&mut self, path: Path, datagram: &[u8], files: &[File]) -> Delivery {

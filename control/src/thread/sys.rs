@@ -1,4 +1,4 @@
-//! The two system calls that no safe wrapper covers.
+//! The calls that no safe wrapper covers.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -21,6 +21,12 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: the set is the one that the kernel gave above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut()) };
     outcome
+}
+
+/// The C library runs `hook` at `exit`, or when this library is unloaded.
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: it takes a plain function, and fails only for lack of memory.
+    unsafe { libc::atexit(hook) };
 }
 
 /// Receives a datagram with its descriptors and its sender's process.

@@ -1,6 +1,7 @@
 //! Running the current test again in a process of its own.
 
 use std::io::{self, Read};
+use std::net::SocketAddr;
 use std::process::{self, Command, Stdio};
 use std::{env, thread};
 
@@ -34,11 +35,20 @@ pub struct Caller(process::Child);
 impl Caller {
     /// In such a process this never returns, so a test calls it first.
     pub fn play_if_asked(settings: Settings) {
-        let Ok(listener) = env::var(ROLE) else { return };
+        let Some(listener) = Self::listener() else { return };
         let worker = StandIn::start(settings);
-        worker.link.dial(&[listener.parse().unwrap()]).unwrap();
+        worker.link.dial(&[listener]).unwrap();
         let _ = io::stdin().read(&mut [0]);
         process::exit(0);
+    }
+
+    /// Whom to dial, in such a process.
+    pub fn listener() -> Option<SocketAddr> {
+        env::var(ROLE).ok().map(|listener| listener.parse().unwrap())
+    }
+
+    pub fn wait(&mut self) -> process::ExitStatus {
+        self.0.wait().unwrap()
     }
 
     pub fn spawn(wrapper: &[&str], listener: &StandIn) -> Self {

@@ -112,6 +112,22 @@ fn stopped_peers_do_not_use_up_the_unix_socket() {
 }
 
 #[test]
+fn heartbeats_of_many_udp_connections_are_not_lost_in_the_unix_socket() {
+    let listener = StandIn::listen(udp().peer_timeout(4 * SHORT));
+    let caller = StandIn::start(settings().peer_timeout(4 * SHORT));
+    for _ in 0..200 {
+        caller.dial(&listener);
+        drop((caller.connected_by_network(), listener.connected()));
+    }
+    // Neither worker polls, so each peer stalls, which takes an answer after the whole timeout.
+    for worker in [&caller, &listener] {
+        for _ in 0..200 {
+            assert!(matches!(worker.next(), Command::Stalled { .. }));
+        }
+    }
+}
+
+#[test]
 fn a_new_node_on_the_same_port_is_a_restart() {
     let [_, a, b, c] = std::process::id().to_be_bytes();
     let place = ([127, a | 0x80, b, c], 20_100).into();

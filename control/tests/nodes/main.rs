@@ -2,6 +2,7 @@
 
 mod child;
 mod connecting;
+mod goodbyes;
 mod hosting;
 mod liveness;
 mod namespaces;

@@ -130,6 +130,7 @@ impl Worker {
             Ok(()) => self.disconnect(peer, Cause::Closed, "closed"),
             Err(_) => self.abort(peer),
         }
+        self.link.await_requests();
         settled
     }
 

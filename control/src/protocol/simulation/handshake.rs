@@ -106,6 +106,25 @@ fn another_version_is_refused_in_words_at_both_ends() {
 }
 
 #[test]
+fn a_worker_that_is_yet_to_be_made_is_waited_for_until_the_timeout() {
+    for is_made in [true, false] {
+        let mut sim = Simulation::new(1, 2, SECOND);
+        sim.machines[1].address = sim.machines[1].address.sibling(1);
+        sim.contact(0, 1);
+        sim.run(SECOND / 2);
+        if is_made {
+            let directory = sim.machines[1].directory.clone();
+            sim.act(1, |engine| engine.attach(1, directory));
+        }
+        sim.run(SECOND);
+        match is_made {
+            true => assert!(are_joined(sim.only(0), sim.only(1))),
+            false => _ = sim.ended(0, Cause::Dead, "no worker of that number"),
+        }
+    }
+}
+
+#[test]
 fn a_goodbye_and_its_count_get_through_loss() {
     for_each_seed(100, |seed| {
         let mut sim = Simulation::new(seed, 2, 10 * SECOND);

@@ -1,5 +1,6 @@
 //! Engines on a seeded network and a made-up clock. Every failure replays from its seed.
 
+mod goodbyes;
 mod handshake;
 mod liveness;
 mod strangers;
@@ -181,7 +182,7 @@ impl Simulation {
         };
         let seed = self.random.u128(..).to_le_bytes();
         let mut engine = Engine::new(profile, Recorder::default(), Counters::default(), &seed);
-        let directory = Arc::new(Mutex::new(Directory::new(1000)));
+        let directory = Arc::new(Mutex::new(Directory::new(2000)));
         engine.attach(0, directory.clone());
         Machine {
             engine,
