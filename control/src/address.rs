@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::Error;
+use crate::text::list;
 
 const FORMAT: u8 = 1;
 
@@ -73,11 +74,6 @@ pub fn to_ipv6(ip: IpAddr) -> Ipv6Addr {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
     }
-}
-
-/// Writes `items` with commas between them.
-pub fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 /// All that is needed to send to a worker, in 64 bytes.

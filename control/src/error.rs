@@ -1,13 +1,11 @@
 //! What can go wrong before there is a connection to blame.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
+use std::{fmt, io};
 
 use spinwire_dataplane::base::{MemoryError, Peer};
 use spinwire_dataplane::link::LinkKind;
-
-use crate::settings::Origin;
 
 /// Why settings could not be read, or a node, worker or peer could not be set up.
 ///
@@ -248,5 +246,32 @@ impl SetupError {
 
     pub(crate) fn memory(error: MemoryError) -> Self {
         Self::Memory(error.to_string())
+    }
+}
+
+/// Where a setting's value came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Nothing set it.
+    Default,
+    /// A settings file, and the line in it.
+    File(PathBuf, usize),
+    /// An environment variable.
+    Environment(String),
+    /// A builder method, or [`Settings::set`](crate::Settings::set).
+    Program,
+    /// A flag of the `spinwire` command.
+    Flag(String),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => formatter.write_str("default"),
+            Self::File(path, line) => write!(formatter, "{}:{line}", path.display()),
+            Self::Environment(name) | Self::Flag(name) => formatter.write_str(name),
+            Self::Program => formatter.write_str("set by the program"),
+        }
     }
 }

@@ -9,6 +9,7 @@ mod groups;
 mod inventory;
 pub mod job;
 mod key;
+mod limits;
 mod node;
 mod notices;
 mod ports;
@@ -18,6 +19,7 @@ pub mod settings;
 #[doc(hidden)]
 pub mod simulated;
 pub mod subnet;
+mod sync;
 pub mod text;
 mod thread;
 mod worker_link;
@@ -28,7 +30,12 @@ pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions};
 pub use inventory::{Inventory, PortInfo};
 pub use node::{CoreClaim, Node};
 pub use ports::interfaces::usable as usable_interfaces;
-#[doc(hidden)]
-pub use protocol::message::fuzz as fuzz_control_message;
 pub use settings::Settings;
 pub use worker_link::WorkerLink;
+
+/// Runs every parser of the control thread on `datagram`.
+#[doc(hidden)]
+pub fn fuzz_control_message(datagram: &[u8]) {
+    groups::fuzz(datagram);
+    protocol::message::fuzz(datagram);
+}

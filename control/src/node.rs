@@ -11,16 +11,18 @@ use spinwire_dataplane::worker::{Mailbox, Parts};
 
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::{self, Secret};
+use crate::limits::LONGEST_NAME;
 use crate::notices::Notices;
 use crate::ports::{Context, Ports, Rdma, interfaces, udp};
-use crate::protocol::message::{LONGEST_NAME, VERSIONS, printable};
+use crate::protocol::message::VERSIONS;
 use crate::protocol::{Directory, Engine, Profile};
 use crate::record::Recorder;
 use crate::settings::{Values, format_size};
-use crate::thread::{Devices, Inbox, LocalSocket, Requests, Shell, Sockets, World};
-use crate::{Address, Error, Inventory, Opener, Settings, WorkerLink};
+use crate::text::printable;
+use crate::thread::{ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost};
+use crate::{Address, Error, Inventory, Opener, Settings};
 
-/// A node runs until its last clone, [`WorkerLink`] and [`CoreClaim`] are dropped. That last drop
+/// A node runs until its last clone, [`WorkerLink`](crate::WorkerLink) and [`CoreClaim`] are dropped. That last drop
 /// waits until every peer has heard its goodbye: for a third of a second at most, or ten seconds
 /// while socket buffers are full. So does `exit`, for the connections that have been closed.
 #[derive(Clone)]
@@ -44,6 +46,13 @@ struct Inner {
     publishers: AtomicU32,
     inbox: Arc<Inbox>,
     thread: Option<JoinHandle<()>>,
+}
+
+pub(crate) struct OpenedWorker {
+    pub parts: Parts,
+    pub address: Address,
+    pub directory: Arc<Mutex<Directory>>,
+    pub devices: Vec<Option<String>>,
 }
 
 impl Node {
@@ -114,10 +123,10 @@ impl Node {
         let recorder = values.stat.then(|| {
             Recorder::start(&profile, &values, clock.clone(), counters.clone(), notices.clone())
         });
-        let world = World::new(sockets, inbox.clone(), notices.clone(), recorder);
-        let engine = Engine::new(profile, world, counters.clone(), &seed);
+        let host = SystemHost::new(sockets, inbox.clone(), notices.clone(), recorder);
+        let engine = Engine::new(profile, host, counters.clone(), &seed);
         let devices = Devices::new(rdma.devices(), notices.clone(), counters.clone());
-        let thread = Shell::spawn(engine, devices)?;
+        let thread = ControlThread::spawn(engine, devices)?;
         Ok(Self(Arc::new(Inner {
             settings,
             values,
@@ -138,13 +147,7 @@ impl Node {
         })))
     }
 
-    /// Opens the ports and buffers of a new worker. Peers can reach it from now on.
-    pub fn attach(&self) -> Result<(Parts, WorkerLink), Error> {
-        self.0.inbox.check_not_forked()?;
-        self.open_worker().inspect_err(|error| self.0.notices.add_error(error.to_string()))
-    }
-
-    fn open_worker(&self) -> Result<(Parts, WorkerLink), Error> {
+    pub(crate) fn open_worker(&self) -> Result<OpenedWorker, Error> {
         let Inner { values, notices, rdma, .. } = &*self.0;
         let pool = Pool::new(values.send_buffers, values.memory()).map_err(Error::memory)?;
         if values.huge_pages == Some(true) && !pool.region().is_huge() {
@@ -163,26 +166,19 @@ impl Node {
         let mailbox = Mailbox::new(view.doorbell().clone());
         let directory = Arc::new(Mutex::new(Directory::new(values.max_peers)));
         let shared = (mailbox.clone(), directory.clone(), counters.clone());
-        self.call(move |shell| shell.attach(worker, view, shared.0, shared.1, shared.2))?;
+        self.call(move |thread| thread.attach(worker, view, shared.0, shared.1, shared.2))?;
 
         let address =
             Address::new(Identity { node: self.0.id, worker }, self.0.locator, self.0.secret);
         let control = Box::new(self.requests(worker));
         let (limits, clock) = (values.limits(), self.0.clock.clone());
         let parts = Parts { limits, clock, counters, ports, pool, mailbox, control };
-        Ok((parts, WorkerLink::new(self.clone(), address, directory, devices)))
-    }
-
-    /// Sends those who dial to this worker from now on, rather than to the first.
-    pub fn accept_on(&self, worker: &WorkerLink) -> Result<(), Error> {
-        let Identity { node, worker } = worker.address().identity();
-        assert_eq!(node, self.0.id, "the worker belongs to another node");
-        self.call(move |shell| shell.engine.accept_on(worker))
+        Ok(OpenedWorker { parts, address, directory, devices })
     }
 
     /// Keeps the control thread off `core`, while there is another, until the claim is dropped.
     pub fn keep_off_core(&self, core: usize) -> Result<CoreClaim, Error> {
-        self.0.inbox.run(move |shell| shell.affinity.claim(core))?;
+        self.0.inbox.run(move |thread| thread.affinity.claim(core))?;
         Ok(CoreClaim { node: self.clone(), core })
     }
 
@@ -205,6 +201,10 @@ impl Node {
         self.0.notices.add(text);
     }
 
+    pub(crate) fn note_error(&self, error: &Error) {
+        self.0.notices.add_error(error.to_string());
+    }
+
     /// Every notice so far, oldest first. Each stands once, and there are at most 64.
     pub fn notices(&self) -> Vec<String> {
         self.0.inbox.check_not_forked().map(|()| self.0.notices.all()).unwrap_or_default()
@@ -221,13 +221,13 @@ impl Node {
             control: self.0.local_address,
             advertised: self.0.locator.endpoints().collect(),
             local_socket: self.0.has_local_socket.then(|| LocalSocket::name(self.0.id)),
-            ports: self.call(|shell| shell.ports())?,
+            ports: self.call(|thread| thread.ports())?,
         })
     }
 
     /// `counters` are the worker's.
     pub(crate) fn opener(&self, worker: WorkerId, counters: Counters) -> Result<Opener<'_>, Error> {
-        let ports = self.call(move |shell| shell.ports_of(worker))?.ok_or(Error::Stopped)?;
+        let ports = self.call(move |thread| thread.ports_of(worker))?.ok_or(Error::Stopped)?;
         let (doorbell, doorbell_file) = (ports.doorbell().clone(), ports.doorbell_file().clone());
         let Inner { name, values, notices, rdma, clock, .. } = &*self.0;
         let node = self;
@@ -261,10 +261,10 @@ impl Node {
     /// Has the control thread do something, and waits for the result.
     pub(crate) fn call<T: Send + 'static>(
         &self,
-        task: impl FnOnce(&mut Shell) -> T + Send + 'static,
+        task: impl FnOnce(&mut ControlThread) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let (sender, receiver) = mpsc::sync_channel(1);
-        self.0.inbox.run(move |shell| drop(sender.send(task(shell))))?;
+        self.0.inbox.run(move |thread| drop(sender.send(task(thread))))?;
         if self.0.is_on_control_thread() {
             return Err(Error::Stopped);
         }
@@ -285,7 +285,7 @@ impl Drop for Inner {
             // The thread is the parent's, and so is all that it holds.
             return std::mem::forget(self.thread.take());
         }
-        let _ = self.inbox.run(Shell::stop);
+        let _ = self.inbox.run(ControlThread::stop);
         if !self.is_on_control_thread() {
             self.thread.take().map(JoinHandle::join);
         }
@@ -307,6 +307,6 @@ pub struct CoreClaim {
 impl Drop for CoreClaim {
     fn drop(&mut self) {
         let core = self.core;
-        let _ = self.node.inbox().run(move |shell| shell.affinity.release(core));
+        let _ = self.node.inbox().run(move |thread| thread.affinity.release(core));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::thread::lock;
+use crate::sync::lock;
 
 const MOST_NOTICES: usize = 64;
 const MOST_ERRORS: usize = 32;

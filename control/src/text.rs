@@ -1,5 +1,6 @@
-//! Reading files that people and spreadsheets have saved, line by line.
+//! Text for and from people: reading the files that they save, and showing names and lists.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -76,4 +77,14 @@ pub fn cells(line: &str) -> impl Iterator<Item = &str> {
 /// The start of a piece of input, safe to show on a terminal.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", text.chars().take(60).collect::<String>())
+}
+
+/// At most `limit` bytes of `text`, with nothing in them that could steer a terminal.
+pub fn printable(text: &str, limit: usize) -> String {
+    text[..text.floor_char_boundary(limit)].replace(char::is_control, "?")
+}
+
+/// Writes `items` with commas between them.
+pub fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }

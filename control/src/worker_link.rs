@@ -5,12 +5,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use spinwire_dataplane::base::{Counters, Nanos, Peer};
-use spinwire_dataplane::worker::Rescue;
+use spinwire_dataplane::worker::{Parts, Rescue};
 
-use crate::address::{WorkerId, list};
+use crate::address::WorkerId;
+use crate::node::OpenedWorker;
 use crate::protocol::Directory;
 use crate::settings::check_peer_timeout;
-use crate::thread::{canonical, lock};
+use crate::sync::lock;
+use crate::text::list;
+use crate::thread::canonical;
 use crate::{Address, Error, Node, Opener};
 
 /// No call here waits for a peer: outcomes reach the worker as commands.
@@ -25,16 +28,18 @@ pub struct WorkerLink {
     devices: Vec<Option<String>>,
 }
 
-impl WorkerLink {
-    pub(crate) fn new(
-        node: Node,
-        address: Address,
-        directory: Arc<Mutex<Directory>>,
-        devices: Vec<Option<String>>,
-    ) -> Self {
-        Self { node, id: address.identity().worker, address, directory, devices }
+impl Node {
+    /// Opens the ports and buffers of a new worker. Peers can reach it from now on.
+    pub fn attach(&self) -> Result<(Parts, WorkerLink), Error> {
+        self.inbox().check_not_forked()?;
+        let OpenedWorker { parts, address, directory, devices } =
+            self.open_worker().inspect_err(|error| self.note_error(error))?;
+        let id = address.identity().worker;
+        Ok((parts, WorkerLink { node: self.clone(), id, address, directory, devices }))
     }
+}
 
+impl WorkerLink {
     pub fn address(&self) -> Address {
         self.address
     }
@@ -48,10 +53,16 @@ impl WorkerLink {
         self.devices.get(port)?.as_deref()
     }
 
+    /// Has those who dial reach this worker from now on, rather than the node's first.
+    pub fn accept(&self) -> Result<(), Error> {
+        let id = self.id;
+        self.node.call(move |thread| thread.engine.accept_on(id))
+    }
+
     /// Until this is called, the worker counts as unattended and occupied.
     pub fn set_rescue(&self, rescue: Box<dyn Rescue>) {
         let id = self.id;
-        let _ = self.node.inbox().run(move |shell| shell.set_rescue(id, Some(rescue)));
+        let _ = self.node.inbox().run(move |thread| thread.set_rescue(id, Some(rescue)));
     }
 
     /// The handle for the worker at `address`. Nothing is sent.
@@ -63,7 +74,7 @@ impl WorkerLink {
     /// Makes contact now, and has both ends watch the connection.
     pub fn connect(&self, peer: Peer) -> Result<(), Error> {
         let id = self.check(peer)?;
-        self.node.inbox().run(move |shell| shell.engine.connect(id, peer))
+        self.node.inbox().run(move |thread| thread.engine.connect(id, peer))
     }
 
     /// Connects to the node that listens at one of `endpoints`, by proving the key. It keeps trying
@@ -83,7 +94,7 @@ impl WorkerLink {
             peer.ok_or(Error::TooManyPeers { limit: directory.limit() })?
         };
         let id = self.id;
-        self.node.inbox().run(move |shell| shell.engine.dial(id, peer, endpoints, key))?;
+        self.node.inbox().run(move |thread| thread.engine.dial(id, peer, endpoints, key))?;
         Ok(peer)
     }
 
@@ -91,7 +102,7 @@ impl WorkerLink {
     pub fn set_timeout(&self, peer: Peer, timeout: Duration) -> Result<(), Error> {
         check_peer_timeout(timeout)?;
         let (id, timeout) = (self.check(peer)?, timeout.as_nanos() as Nanos);
-        self.node.inbox().run(move |shell| shell.engine.set_timeout(id, peer, timeout))
+        self.node.inbox().run(move |thread| thread.engine.set_timeout(id, peer, timeout))
     }
 
     /// Makes the peer's address give a new handle from now on. Contact by that handle waits until
@@ -132,7 +143,7 @@ impl Drop for WorkerLink {
     fn drop(&mut self) {
         let id = self.id;
         // In two steps, as the rescue may hold the last of the worker, whose drop sends releases.
-        let _ = self.node.call(move |shell| shell.set_rescue(id, None));
-        let _ = self.node.call(move |shell| shell.detach(id));
+        let _ = self.node.call(move |thread| thread.set_rescue(id, None));
+        let _ = self.node.call(move |thread| thread.detach(id));
     }
 }

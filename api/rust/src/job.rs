@@ -47,7 +47,7 @@ impl Job {
         let mut membership = Membership::open(&settings)?;
         let node = Node::start(membership.label(settings))?;
         let worker = node.worker()?;
-        membership.introduce(worker.address())?;
+        membership.publish_address(worker.address())?;
         let outcome = membership.barrier(timeout)?;
         conclude(&mut membership, outcome, timeout)?;
         let (rank, size, process) = (membership.rank(), membership.size(), std::process::id());
@@ -114,7 +114,7 @@ fn conclude(
     outcome: Option<Result<(), Absence>>,
     waited: Duration,
 ) -> Result<(), Error> {
-    Ok(outcome.map_or_else(|| membership.call_roll(waited), Ok)??)
+    Ok(outcome.map_or_else(|| membership.find_absent(waited), Ok)??)
 }
 
 impl std::fmt::Debug for Job {

@@ -35,8 +35,8 @@ use crate::key::{self, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Rdma, interfaces};
 use crate::protocol::File;
-use crate::protocol::message::printable;
 use crate::settings::Values;
+use crate::text::printable;
 use crate::thread::Requests;
 use crate::{Error, Node};
 

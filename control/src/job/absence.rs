@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use super::host_name;
-use crate::address::list;
 use crate::settings::format_duration;
+use crate::text::list;
 
 /// Runs of ranks that a text spells out.
 const MOST_RUNS: usize = 64;

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use super::pmi::{self, Pmi};
 use super::pmix::Pmix;
-use super::{Alone, Launcher, Place};
+use super::{Launcher, Place, Singleton};
 use crate::Error;
-use crate::protocol::message::{LONGEST_NAME, printable};
+use crate::limits::LONGEST_NAME;
 use crate::settings::Values;
+use crate::text::printable;
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     env::var(name).ok()?.parse().ok()
@@ -50,7 +51,7 @@ pub fn detect(timeout: Duration) -> Result<(Box<dyn Launcher>, Place), Error> {
         ))
     } else {
         let place = Place { job: String::new(), rank: 0, size: 1, launcher: None };
-        Ok((Box::<Alone>::default(), place))
+        Ok((Box::<Singleton>::default(), place))
     }
 }
 

@@ -3,11 +3,11 @@
 //! All of it goes through the launcher, so no rank is contacted on its account.
 
 mod absence;
+mod arrivals;
 mod environment;
 pub mod line;
 mod pmi;
 mod pmix;
-mod roll;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -15,15 +15,16 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 pub use absence::{Absence, name_ranks};
+use arrivals::Arrivals;
 pub(crate) use environment::label;
-use roll::Roll;
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use crate::address::WorkerId;
-use crate::protocol::message::{LONGEST_NAME, printable};
+use crate::limits::LONGEST_NAME;
+use crate::text::printable;
 use crate::{Address, Error, Settings};
 
-const CARD: &str = "card";
+const RANK_INFO: &str = "card";
 /// A launcher that is starting ranks answers late, and one lost answer ends the conversation.
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -44,7 +45,7 @@ enum Release {
 }
 
 /// Who has not reached the barrier, as far as the launcher will say.
-enum Attendance {
+enum Absentees {
     Missing(Vec<usize>),
     /// It tells only which ranks are on this host.
     Neighbours(Vec<usize>),
@@ -56,13 +57,13 @@ trait Launcher: Send {
     fn get(&mut self, rank: usize, name: &str) -> Result<Option<Vec<u8>>, Error>;
     fn enter_barrier(&mut self) -> Result<(), Error>;
     fn await_release(&mut self, timeout: Duration) -> Result<Option<Release>, Error>;
-    fn attendance(&mut self) -> Result<Attendance, Error>;
+    fn absentees(&mut self) -> Result<Absentees, Error>;
     /// Says that the process ends by its own choice.
     fn leave(&mut self);
 }
 
 /// What a rank tells the others of itself.
-struct Card {
+struct RankInfo {
     first_worker: Address,
     host: String,
 }
@@ -71,8 +72,8 @@ struct Card {
 pub struct Membership {
     launcher: Box<dyn Launcher>,
     place: Place,
-    cards: HashMap<usize, Card>,
-    roll: Roll,
+    rank_infos: HashMap<usize, RankInfo>,
+    arrivals: Arrivals,
     barriers_passed: u64,
     is_at_barrier: bool,
     /// The launcher says only once that a barrier has failed, and it would be awaited in vain.
@@ -103,9 +104,9 @@ impl Membership {
     fn new(launcher: Box<dyn Launcher>, place: Place) -> Self {
         Self {
             launcher,
-            roll: Roll::new(&place),
+            arrivals: Arrivals::new(&place),
             place,
-            cards: HashMap::new(),
+            rank_infos: HashMap::new(),
             barriers_passed: 0,
             is_at_barrier: false,
             barrier_failure: None,
@@ -136,30 +137,30 @@ impl Membership {
     }
 
     /// Tells the other ranks where this one is. They can look it up after the next barrier.
-    pub fn introduce(&mut self, first_worker: Address) -> Result<(), Error> {
+    pub fn publish_address(&mut self, first_worker: Address) -> Result<(), Error> {
         let host = host_name();
-        self.put(CARD, &[&first_worker.to_bytes(), host.as_bytes()].concat())?;
-        self.cards.insert(self.place.rank, Card { first_worker, host });
+        self.put(RANK_INFO, &[&first_worker.to_bytes(), host.as_bytes()].concat())?;
+        self.rank_infos.insert(self.place.rank, RankInfo { first_worker, host });
         Ok(())
     }
 
     pub fn address(&mut self, rank: usize, worker: WorkerId) -> Result<Address, Error> {
-        Ok(self.card(rank)?.first_worker.sibling(worker))
+        Ok(self.rank_info(rank)?.first_worker.sibling(worker))
     }
 
     pub fn host(&mut self, rank: usize) -> Result<String, Error> {
-        Ok(self.card(rank)?.host.clone())
+        Ok(self.rank_info(rank)?.host.clone())
     }
 
-    fn card(&mut self, rank: usize) -> Result<&Card, Error> {
+    fn rank_info(&mut self, rank: usize) -> Result<&RankInfo, Error> {
         if rank >= self.place.size {
             return Err(Error::NoSuchRank { rank, size: self.place.size });
         }
-        let place = match self.cards.entry(rank) {
+        let place = match self.rank_infos.entry(rank) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(place) => place,
         };
-        let bytes = self.launcher.get(rank, CARD)?.ok_or_else(|| {
+        let bytes = self.launcher.get(rank, RANK_INFO)?.ok_or_else(|| {
             Error::Launcher(format!(
                 "the launcher has no address of rank {rank}; check that every rank joins the job, \
                  and that none ends before a last barrier"
@@ -167,7 +168,7 @@ impl Membership {
         })?;
         let (address, host) = bytes.split_at(Address::LEN.min(bytes.len()));
         let host = printable(&String::from_utf8_lossy(host), LONGEST_NAME);
-        Ok(place.insert(Card { first_worker: Address::from_bytes(address)?, host }))
+        Ok(place.insert(RankInfo { first_worker: Address::from_bytes(address)?, host }))
     }
 
     /// Every rank must put the same names between the same two barriers, and each name once.
@@ -185,7 +186,7 @@ impl Membership {
         if let Some(text) = &self.barrier_failure {
             return Err(Error::Launcher(text.clone()));
         } else if !self.is_at_barrier {
-            self.roll.answer(self.barriers_passed);
+            self.arrivals.announce(self.barriers_passed);
             self.launcher.enter_barrier()?;
             self.is_at_barrier = true;
         }
@@ -204,11 +205,11 @@ impl Membership {
     }
 
     /// Finds out who has kept this rank at the barrier for the time `waited`, unless they have just come.
-    pub fn call_roll(&mut self, waited: Duration) -> Result<Result<(), Absence>, Error> {
-        let absence = match self.launcher.attendance()? {
-            Attendance::Missing(ranks) => self.absence(ranks, None, Some(waited)),
-            Attendance::Neighbours(ranks) => {
-                let missing = self.roll.missing(&ranks, self.barriers_passed);
+    pub fn find_absent(&mut self, waited: Duration) -> Result<Result<(), Absence>, Error> {
+        let absence = match self.launcher.absentees()? {
+            Absentees::Missing(ranks) => self.absence(ranks, None, Some(waited)),
+            Absentees::Neighbours(ranks) => {
+                let missing = self.arrivals.missing(&ranks, self.barriers_passed);
                 let seen = (ranks.len() < self.place.size).then_some(ranks);
                 self.absence(missing, seen, Some(waited))
             }
@@ -234,7 +235,7 @@ impl Drop for Membership {
         }
         if self.is_at_barrier || self.barriers_passed == 0 || std::thread::panicking() {
             // The launcher should see a failure, and the other ranks that this one had arrived.
-            self.roll.keep_until_exit();
+            self.arrivals.keep_until_exit();
         } else {
             self.launcher.leave();
         }
@@ -254,9 +255,9 @@ fn parse_ranks(text: &str) -> Vec<usize> {
 
 /// The launcher of a job of one.
 #[derive(Default)]
-struct Alone(HashMap<String, Vec<u8>>);
+struct Singleton(HashMap<String, Vec<u8>>);
 
-impl Launcher for Alone {
+impl Launcher for Singleton {
     fn put(&mut self, name: &str, value: &[u8]) -> Result<(), Error> {
         self.0.insert(name.into(), value.into());
         Ok(())
@@ -274,8 +275,8 @@ impl Launcher for Alone {
         Ok(Some(Release::Passed))
     }
 
-    fn attendance(&mut self) -> Result<Attendance, Error> {
-        Ok(Attendance::Missing(Vec::new()))
+    fn absentees(&mut self) -> Result<Absentees, Error> {
+        Ok(Absentees::Missing(Vec::new()))
     }
 
     fn leave(&mut self) {}

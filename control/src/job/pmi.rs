@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, s
 use rustix::process::Pid;
 
 use super::line::{LONGEST_LINE, Line, MAPPING, MISSING};
-use super::{Attendance, Launcher, Place, Release, parse_ranks};
+use super::{Absentees, Launcher, Place, Release, parse_ranks};
 use crate::Error;
 use crate::settings::format_duration;
 
@@ -179,12 +179,12 @@ impl Launcher for Pmi {
         }
     }
 
-    fn attendance(&mut self) -> Result<Attendance, Error> {
+    fn absentees(&mut self) -> Result<Absentees, Error> {
         if let Some(ranks) = self.look_up(MISSING)? {
-            return Ok(Attendance::Missing(parse_ranks(&ranks)));
+            return Ok(Absentees::Missing(parse_ranks(&ranks)));
         }
         let mapping = self.look_up(MAPPING)?.unwrap_or_default();
-        Ok(Attendance::Neighbours(neighbours(&mapping, self.rank, self.size)))
+        Ok(Absentees::Neighbours(neighbours(&mapping, self.rank, self.size)))
     }
 
     fn leave(&mut self) {

@@ -26,11 +26,12 @@ use spinwire_dataplane::link::group::{Feed, Role};
 use spinwire_dataplane::link::shm::Doorbell;
 use spinwire_dataplane::link::{Destination, LinkKind, Port};
 
-use crate::address::{WorkerId, list};
+use crate::address::WorkerId;
 use crate::notices::Notices;
 use crate::protocol::message::{Endpoint, LinkCode};
 use crate::protocol::{File, Job, Offers, Path, Prepared};
 use crate::settings::Values;
+use crate::text::list;
 use crate::{Error, PortInfo};
 
 /// The control thread's view of one of a worker's ports.
@@ -45,8 +46,8 @@ pub trait NetworkPort: Send + Sync {
     /// better. The error says why it cannot reach that port at all.
     fn affinity(&self, theirs: &[u8], path: Path) -> Result<u8, String>;
 
-    /// Starts to find out what `resolve` must know of `theirs`, and keeps `hold` until it has.
-    fn look_up(&self, _theirs: &[u8], _hold: &Hold) {}
+    /// Starts to find out what `resolve` must know of `theirs`, and keeps `guard` until it has.
+    fn look_up(&self, _theirs: &[u8], _hold: &JobGuard) {}
 
     /// Makes all that a send to `theirs` needs.
     fn resolve(&self, theirs: &[u8], path: Path) -> Result<Resolved, String>;
@@ -66,7 +67,7 @@ pub trait NetworkPort: Send + Sync {
 }
 
 /// A job goes on when the last of these is dropped.
-pub type Hold = Arc<dyn Send + Sync>;
+pub type JobGuard = Arc<dyn Send + Sync>;
 
 /// A port of an RDMA device, which all of a node's workers share.
 pub trait Device: Send + Sync {
@@ -204,9 +205,9 @@ impl Ports {
         offers
     }
 
-    pub fn look_up(&self, job: &Job, hold: &Hold) {
+    pub fn look_up(&self, job: &Job, guard: &JobGuard) {
         if job.link == LinkCode::VERBS {
-            rails::look_up(&self.network, job, hold);
+            rails::look_up(&self.network, job, guard);
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use spinwire_dataplane::base::{Counter, Counters};
 use spinwire_dataplane::link::verbs::{Adapter, Destination, Endpoint, Network, Path, PortInfo};
 
-use super::Hold;
+use super::JobGuard;
 use super::rdma::Obstacle;
 use crate::notices::Notices;
 use crate::settings::Values;
@@ -107,10 +107,10 @@ impl Paths {
         self.client.as_deref().filter(|_| self.rules.service_level.is_none())
     }
 
-    /// Keeps `hold` until [`Self::resolve`] has what it needs.
-    pub fn look_up(&self, remote: &Endpoint, hold: &Hold) {
-        let (Some(client), hold) = (self.asked(), hold.clone()) else { return };
-        client.ask(question(remote), move |_| drop(hold));
+    /// Keeps `guard` until [`Self::resolve`] has what it needs.
+    pub fn look_up(&self, remote: &Endpoint, guard: &JobGuard) {
+        let (Some(client), guard) = (self.asked(), guard.clone()) else { return };
+        client.ask(question(remote), move |_| drop(guard));
     }
 
     /// The same as [`Self::look_up`], for a thread that may block.
@@ -167,7 +167,7 @@ impl Paths {
 
     /// Only the control thread may write the node's counters.
     pub fn count(&self, counters: &Counters) {
-        let Some(tally) = self.client.as_ref().map(|client| client.take_tally()) else { return };
+        let Some(tally) = self.client.as_ref().map(|client| client.take_counts()) else { return };
         counters.add(Counter::SubnetQueries, tally.queries);
         counters.add(Counter::SubnetRetries, tally.retries);
         counters.add(Counter::SubnetAnswersShared, tally.shared);

@@ -5,8 +5,10 @@ use std::cmp::Reverse;
 use spinwire_dataplane::base::MAX_PACKET;
 use spinwire_dataplane::worker::RailRoute;
 
-use super::{Hold, NetworkPort, Resolved};
-use crate::protocol::message::{LONGEST_ENDPOINT, LinkCode, MOST_RAILS, Rail, SMALLEST_MTU};
+use super::{JobGuard, NetworkPort, Resolved};
+use crate::limits::MOST_RAILS;
+use crate::limits::SMALLEST_MTU;
+use crate::protocol::message::{LONGEST_ENDPOINT, LinkCode, Rail};
 use crate::protocol::{Job, Medium, Path, Prepared, Task};
 use crate::settings::Values;
 
@@ -37,9 +39,9 @@ fn choose<'a>(
     })
 }
 
-pub fn look_up(ports: &[Box<dyn NetworkPort>], job: &Job, hold: &Hold) {
+pub fn look_up(ports: &[Box<dyn NetworkPort>], job: &Job, guard: &JobGuard) {
     let (theirs, pairs) = choose(ports, job).unwrap_or_default();
-    pairs.into_iter().for_each(|(port, offer)| ports[port].look_up(theirs[offer], hold));
+    pairs.into_iter().for_each(|(port, offer)| ports[port].look_up(theirs[offer], guard));
 }
 
 pub fn prepare(

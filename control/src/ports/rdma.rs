@@ -7,9 +7,9 @@ use spinwire_dataplane::link::LinkKind;
 
 use super::{Context, Device, Opened, interfaces};
 use crate::Error;
-use crate::address::list;
 use crate::notices::Notices;
 use crate::settings::Values;
+use crate::text::list;
 
 /// Why verbs cannot be used.
 pub struct Obstacle {

@@ -12,7 +12,7 @@ use spinwire_dataplane::link::{Destination, LinkKind};
 
 use super::paths::Paths;
 use super::rdma::Obstacle;
-use super::{Context, Device, DeviceNews, Hold, NetworkPort, Opened, Resolved};
+use super::{Context, Device, DeviceNews, JobGuard, NetworkPort, Opened, Resolved};
 use crate::PortInfo;
 use crate::address::WorkerId;
 use crate::notices::Notices;
@@ -154,8 +154,8 @@ impl NetworkPort for VerbsPort {
         Ok(if local.network == Network::InfiniBand { u8::MAX } else { shared_bits })
     }
 
-    fn look_up(&self, theirs: &[u8], hold: &Hold) {
-        self.locate(theirs).iter().for_each(|(remote, _)| self.paths.look_up(remote, hold));
+    fn look_up(&self, theirs: &[u8], guard: &JobGuard) {
+        self.locate(theirs).iter().for_each(|(remote, _)| self.paths.look_up(remote, guard));
     }
 
     fn resolve(&self, theirs: &[u8], _: Path) -> Result<Resolved, String> {

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 
 use spinwire_dataplane::base::{NEVER, Nanos, Peer};
 
+use super::closing::Closing;
 use super::initiator::Attempt;
 use super::message::{self, Body, Header, Refusal};
-use super::parting::Leaving;
 use super::session::Session;
 use super::{Path, Profile};
 use crate::address::{Identity, NodeId, WorkerId};
@@ -32,7 +32,7 @@ impl Key {
 
 /// All that it takes to write and check a connection's messages.
 #[derive(Clone)]
-pub struct Line {
+pub struct Credentials {
     pub key: Key,
     /// The other end's node.
     pub node: NodeId,
@@ -41,7 +41,7 @@ pub struct Line {
     pub version: u8,
 }
 
-impl Line {
+impl Credentials {
     pub fn seal(&self, profile: &Profile, path: Path, body: &Body) -> Vec<u8> {
         let versions = match body {
             Body::Hello(_) => profile.versions.clone(),
@@ -62,7 +62,7 @@ impl Line {
 }
 
 pub struct Connection {
-    pub line: Line,
+    pub credentials: Credentials,
     pub worker: WorkerId,
     pub peer: Peer,
     pub remote_worker: WorkerId,
@@ -86,12 +86,12 @@ pub enum Watch {
 pub enum State {
     Attempt(Box<Attempt>),
     Session(Box<Session>),
-    Leaving(Leaving),
+    Closing(Closing),
 }
 
 impl Connection {
     pub fn remote(&self) -> Identity {
-        Identity { node: self.line.node, worker: self.remote_worker }
+        Identity { node: self.credentials.node, worker: self.remote_worker }
     }
 
     pub fn paths(&self, everywhere: bool) -> impl Iterator<Item = Path> {
@@ -104,7 +104,7 @@ impl Connection {
 
     /// Whether a refusal shows that the other end no longer has this connection. A stranger at an
     /// address where the peer was never heard shows nothing: many hosts share a private address.
-    pub fn is_disowned(&self, refusal: Refusal, path: Path) -> bool {
+    pub fn is_unknown_to_peer(&self, refusal: Refusal, path: Path) -> bool {
         refusal == Refusal::NoConnection
             || refusal == Refusal::WrongNode && self.heard_on == Some(path)
     }
@@ -118,19 +118,19 @@ pub struct Connections {
     by_identity: BTreeSet<(WorkerId, Identity, Key)>,
     by_path: BTreeSet<(Option<Path>, Key)>,
     timers: BTreeSet<(Nanos, Key)>,
-    /// How many are leaving, for each node that has any.
-    leaving: BTreeMap<NodeId, usize>,
+    /// How many are closing, for each node that has any.
+    closing: BTreeMap<NodeId, usize>,
 }
 
 impl Connections {
     pub fn keep(&mut self, connection: Connection, state: State) {
-        let key = connection.line.key;
+        let key = connection.credentials.key;
         self.by_peer.insert((connection.worker, connection.peer), key);
         self.by_identity.insert((connection.worker, connection.remote(), key));
         self.by_path.insert((connection.heard_on, key));
         self.timers.insert((connection.timer, key));
-        if matches!(state, State::Leaving(_)) {
-            *self.leaving.entry(connection.line.node).or_default() += 1;
+        if matches!(state, State::Closing(_)) {
+            *self.closing.entry(connection.credentials.node).or_default() += 1;
         }
         self.by_key.insert(key, (connection, state));
     }
@@ -141,10 +141,10 @@ impl Connections {
         self.by_identity.remove(&(connection.worker, connection.remote(), key));
         self.by_path.remove(&(connection.heard_on, key));
         self.timers.remove(&(connection.timer, key));
-        if matches!(state, State::Leaving(_)) {
-            match self.leaving(connection.line.node) {
-                1 => self.leaving.remove(&connection.line.node),
-                count => self.leaving.insert(connection.line.node, count - 1),
+        if matches!(state, State::Closing(_)) {
+            match self.closing(connection.credentials.node) {
+                1 => self.closing.remove(&connection.credentials.node),
+                count => self.closing.insert(connection.credentials.node, count - 1),
             };
         }
         Some((connection, state))
@@ -176,20 +176,20 @@ impl Connections {
         self.by_key.is_empty()
     }
 
-    pub fn leaving(&self, node: NodeId) -> usize {
-        self.leaving.get(&node).copied().unwrap_or(0)
+    pub fn closing(&self, node: NodeId) -> usize {
+        self.closing.get(&node).copied().unwrap_or(0)
     }
 
-    pub fn is_any_leaving(&self) -> bool {
-        !self.leaving.is_empty()
+    pub fn is_any_closing(&self) -> bool {
+        !self.closing.is_empty()
     }
 
     pub fn get(&self, key: Key) -> Option<&(Connection, State)> {
         self.by_key.get(&key)
     }
 
-    pub fn line(&self, key: Key) -> Option<&Line> {
-        self.get(key).map(|(connection, _)| &connection.line)
+    pub fn credentials(&self, key: Key) -> Option<&Credentials> {
+        self.get(key).map(|(connection, _)| &connection.credentials)
     }
 
     /// The connections by address between two workers. Those made by key stand alone.
@@ -200,11 +200,12 @@ impl Connections {
     ) -> impl Iterator<Item = &(Connection, State)> {
         let keys =
             self.by_identity.range((worker, remote, Key::FIRST)..=(worker, remote, Key::LAST));
-        keys.map(|(.., key)| &self.by_key[key]).filter(|(connection, _)| !connection.line.by_key)
+        keys.map(|(.., key)| &self.by_key[key])
+            .filter(|(connection, _)| !connection.credentials.by_key)
     }
 
     pub fn keys_between(&self, worker: WorkerId, remote: Identity) -> Vec<Key> {
-        self.between(worker, remote).map(|(connection, _)| connection.line.key).collect()
+        self.between(worker, remote).map(|(connection, _)| connection.credentials.key).collect()
     }
 
     pub fn heard_on(&self, path: Path) -> impl Iterator<Item = &(Connection, State)> {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use smol_str::SmolStr;
 use spinwire_dataplane::base::{Peer, Vitals};
 
-use super::connection::{Connection, Key, Line, State, Watch};
+use super::connection::{Connection, Credentials, Key, State, Watch};
 use super::health::{Action, Health};
 use super::session::{Session, label};
 use super::{Engine, Host, Path};
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::Secret;
-use crate::thread::lock;
+use crate::sync::lock;
 
 /// A connection by address, over IP, that nobody watches.
 pub struct Dormant {
@@ -30,7 +30,7 @@ pub struct Dormant {
 
 impl Dormant {
     fn of(connection: &Connection, session: &Session) -> Option<Self> {
-        let Connection { line, heard_on: Some(Path::Ip(heard)), .. } = connection else {
+        let Connection { credentials, heard_on: Some(Path::Ip(heard)), .. } = connection else {
             return None;
         };
         let others = connection.endpoints.iter().filter(|&it| it != heard);
@@ -38,15 +38,19 @@ impl Dormant {
         let locator =
             Locator::new([heard].into_iter().chain(others).map(|it| it.ip()), heard.port());
         // A locator has no room for a port that NAT has changed, or for a scope.
-        if line.by_key || !is_plain || locator.endpoints().next() != Some(*heard) {
+        if credentials.by_key || !is_plain || locator.endpoints().next() != Some(*heard) {
             return None;
         }
         Some(Self {
-            node: line.node,
+            node: credentials.node,
             worker: connection.remote_worker,
-            connection: line.key.connection,
-            secret: if line.key.initiator { Some(line.secret.of_address()?) } else { None },
-            version: line.version,
+            connection: credentials.key.connection,
+            secret: if credentials.key.initiator {
+                Some(credentials.secret.of_address()?)
+            } else {
+                None
+            },
+            version: credentials.version,
             locator,
             name: session.name.clone(),
             remote_serial: session.remote_serial.try_into().ok()?,
@@ -76,8 +80,8 @@ impl<H: Host> Engine<H> {
     pub fn dormant(&mut self, worker: WorkerId, peer: Peer) {
         match self.connections.take_peer(worker, peer) {
             Some((connection, State::Session(mut session))) => {
-                session.worker_dozes();
-                self.doze_or_keep(connection, session);
+                session.worker_packed();
+                self.pack_or_keep(connection, session);
             }
             Some((connection, state)) => self.connections.keep(connection, state),
             None => {}
@@ -93,14 +97,14 @@ impl<H: Host> Engine<H> {
         };
         if let State::Session(session) = &mut state {
             vitals.set_watched(connection.watch != Watch::Nobody);
-            session.worker_wakes(vitals, link);
+            session.worker_unpacked(vitals, link);
         }
         self.connections.keep(connection, state);
     }
 
-    pub(super) fn doze_or_keep(&mut self, connection: Connection, session: Box<Session>) {
-        let may_doze = session.is_dormant && connection.watch == Watch::Nobody;
-        let Some(dormant) = may_doze.then(|| Dormant::of(&connection, &session)).flatten() else {
+    pub(super) fn pack_or_keep(&mut self, connection: Connection, session: Box<Session>) {
+        let may_pack = session.is_dormant && connection.watch == Watch::Nobody;
+        let Some(dormant) = may_pack.then(|| Dormant::of(&connection, &session)).flatten() else {
             return self.connections.keep(connection, State::Session(session));
         };
         self.dormant_pings = self.dormant_pings.max(session.health.sequence());
@@ -109,43 +113,43 @@ impl<H: Host> Engine<H> {
     }
 
     /// Brings the connection of `peer` back, if it is dormant.
-    pub(super) fn rouse(&mut self, worker: WorkerId, peer: Peer) {
+    pub(super) fn reactivate(&mut self, worker: WorkerId, peer: Peer) {
         if let Some((connection, state)) = self.unpack(worker, peer) {
             self.connections.keep(connection, state);
         }
     }
 
-    pub(super) fn rouse_by_key(&mut self, key: Key) {
+    pub(super) fn reactivate_by_key(&mut self, key: Key) {
         let mut workers = self.workers.iter();
         if self.connections.get(key).is_none()
             && let Some((worker, peer)) =
                 workers.find_map(|(&id, it)| Some((id, lock(&it.directory).dormant_by_key(key)?)))
         {
-            self.rouse(worker, peer);
+            self.reactivate(worker, peer);
         }
     }
 
-    pub(super) fn rouse_by_identity(&mut self, worker: WorkerId, remote: Identity) {
+    pub(super) fn reactivate_by_identity(&mut self, worker: WorkerId, remote: Identity) {
         let peer = self.workers.get(&worker).and_then(|it| lock(&it.directory).find(remote));
-        peer.into_iter().for_each(|peer| self.rouse(worker, peer));
+        peer.into_iter().for_each(|peer| self.reactivate(worker, peer));
     }
 
-    pub(super) fn rouse_all(&mut self, worker: WorkerId) {
+    pub(super) fn reactivate_all(&mut self, worker: WorkerId) {
         let peers = self.workers.get(&worker).map(|it| lock(&it.directory).dormant_peers());
-        peers.into_iter().flatten().for_each(|peer| self.rouse(worker, peer));
+        peers.into_iter().flatten().for_each(|peer| self.reactivate(worker, peer));
     }
 
     fn unpack(&mut self, worker: WorkerId, peer: Peer) -> Option<(Connection, State)> {
         let dormant = lock(&self.workers.get(&worker)?.directory).take_dormant(peer)?;
         let theirs = dormant.secret.map(|secret| Secret::new(&secret));
-        let line = Line {
+        let credentials = Credentials {
             key: dormant.key(),
             node: dormant.node,
             by_key: false,
             secret: theirs.unwrap_or_else(|| self.profile.secret.clone()),
             version: dormant.version,
         };
-        let mut connection = self.new_connection(line, worker, peer, dormant.worker);
+        let mut connection = self.new_connection(credentials, worker, peer, dormant.worker);
         connection.heard_on = dormant.heard_on();
         connection.endpoints.extend(dormant.locator.endpoints());
         let health = Health::resumed(self.now(), self.dormant_pings, dormant.last_ping.into());

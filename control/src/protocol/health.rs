@@ -8,7 +8,7 @@ use std::mem::replace;
 use spinwire_dataplane::base::{NEVER, Nanos};
 use spinwire_dataplane::worker::{Blockage, Vitals};
 
-use super::message::Beat;
+use super::message::Heartbeat;
 
 const LOOKS: Nanos = 10;
 /// For how many looks a peer whose port is closed may yet answer at another address. A firewall on
@@ -99,7 +99,7 @@ impl Health {
     }
 
     /// The peer has shown life at some time since the last look.
-    pub fn feel_pulse(&mut self) {
+    pub fn note_pulse(&mut self) {
         self.heard_at = self.heard_at.max(self.looked_at);
     }
 
@@ -175,7 +175,7 @@ impl Health {
     }
 
     /// Returns whether the ping is new.
-    pub fn hear_ping(&mut self, now: Nanos, ping: &Beat) -> bool {
+    pub fn hear_ping(&mut self, now: Nanos, ping: &Heartbeat) -> bool {
         let is_new = ping.sequence > self.last_ping;
         if is_new {
             (self.last_ping, self.heard_at, self.port_closed_at) = (ping.sequence, now, None);
@@ -183,7 +183,7 @@ impl Health {
         is_new
     }
 
-    pub fn expects(&self, pong: &Beat) -> bool {
+    pub fn expects(&self, pong: &Heartbeat) -> bool {
         self.last_pong < pong.sequence && pong.sequence <= self.pings_sent
     }
 
@@ -191,7 +191,7 @@ impl Health {
         &mut self,
         now: Nanos,
         Timeout { span: timeout, is_fatal }: Timeout,
-        pong: &Beat,
+        pong: &Heartbeat,
         vitals: &Vitals,
     ) -> Option<Finding> {
         (self.last_pong, self.heard_at, self.port_closed_at) = (pong.sequence, now, None);
@@ -224,7 +224,7 @@ impl Health {
         &mut self,
         now: Nanos,
         timeout: Nanos,
-        pong: &Beat,
+        pong: &Heartbeat,
         vitals: &Vitals,
     ) -> Option<Diagnosis> {
         let stuck = self.stuck.as_mut().filter(|stuck| stuck.progress == vitals.progress())?;

@@ -4,16 +4,18 @@ use std::net::SocketAddr;
 
 use spinwire_dataplane::base::{Cause, MILLISECOND, NEVER, Nanos, Peer};
 
-use super::connection::{Connection, Key, Line, State, Watch};
+use super::connection::{Connection, Credentials, Key, State, Watch};
 use super::message::{
-    Body, Challenge, Cookie, Decline, Endpoint, Ground, Header, Hello, LONGEST_REASON, LinkCode,
-    Parting, Proposal, Refusal, Welcome, printable, version_mismatch,
+    Body, Challenge, CloseReason, Cookie, Decline, DeclineCode, Endpoint, Header, Hello,
+    LONGEST_REASON, LinkCode, Proposal, Refusal, Welcome, version_mismatch,
 };
 use super::session::{Session, port_closed};
 use super::{Delivery, Enclosure, Engine, Host, Job, Path, Prepared, Task};
-use crate::address::{Identity, NodeId, WorkerId, list};
+use crate::address::{Identity, NodeId, WorkerId};
 use crate::key::Secret;
 use crate::settings::format_nanos;
+use crate::text::list;
+use crate::text::printable;
 
 const LONGEST_BACKOFF: Nanos = 200 * MILLISECOND;
 /// A message that was damaged on its way is refused too, so one refusal proves nothing.
@@ -67,8 +69,8 @@ impl<H: Host> Engine<H> {
         let Some(address) = self.directory(worker).engage(peer) else { return };
         self.time.step();
         let remote = address.identity();
-        let line = self.new_line(remote.node, false, Secret::new(&address.secret()));
-        let mut connection = self.new_connection(line, worker, peer, remote.worker);
+        let credentials = self.new_credentials(remote.node, false, Secret::new(&address.secret()));
+        let mut connection = self.new_connection(credentials, worker, peer, remote.worker);
         connection.endpoints.extend(address.locator().endpoints());
         let mut attempt = Box::new(Attempt { started: self.now(), ..Attempt::default() });
 
@@ -79,7 +81,7 @@ impl<H: Host> Engine<H> {
         } else if shm_offer(&self.host.offers(worker, path).endpoints).is_some() {
             connection.heard_on = Some(path);
         }
-        self.pursue(connection, attempt);
+        self.advance_attempt(connection, attempt);
     }
 
     /// Makes contact with whichever node listens at one of `endpoints`.
@@ -87,26 +89,29 @@ impl<H: Host> Engine<H> {
         if !self.workers.contains_key(&worker) || !self.directory(worker).is_live(peer) {
             return;
         }
-        let line = self.new_line(NodeId::ANY, true, key);
-        let connection = self.new_connection(line, worker, peer, 0);
+        let credentials = self.new_credentials(NodeId::ANY, true, key);
+        let connection = self.new_connection(credentials, worker, peer, 0);
         let attempt = Attempt { started: self.now(), stage: Stage::Greeting, ..Attempt::default() };
-        self.pursue(Connection { endpoints, watch: Watch::BothEnds, ..connection }, attempt.into());
+        self.advance_attempt(
+            Connection { endpoints, watch: Watch::BothEnds, ..connection },
+            attempt.into(),
+        );
     }
 
-    fn new_line(&mut self, node: NodeId, by_key: bool, secret: Secret) -> Line {
-        let key = Key { connection: self.chance.number(), initiator: true };
-        Line { key, node, by_key, secret, version: *self.profile.versions.end() }
+    fn new_credentials(&mut self, node: NodeId, by_key: bool, secret: Secret) -> Credentials {
+        let key = Key { connection: self.random.number(), initiator: true };
+        Credentials { key, node, by_key, secret, version: *self.profile.versions.end() }
     }
 
     pub(super) fn new_connection(
         &self,
-        line: Line,
+        credentials: Credentials,
         worker: WorkerId,
         peer: Peer,
         remote_worker: WorkerId,
     ) -> Connection {
         Connection {
-            line,
+            credentials,
             worker,
             peer,
             remote_worker,
@@ -120,11 +125,15 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn is_to_itself(&self, connection: &Connection) -> bool {
         let own = Identity { node: self.profile.node, worker: connection.worker };
-        !connection.line.by_key && connection.remote() == own
+        !connection.credentials.by_key && connection.remote() == own
     }
 
     /// Sends, or sends again, what the attempt's stage calls for.
-    pub(super) fn pursue(&mut self, mut connection: Connection, mut attempt: Box<Attempt>) {
+    pub(super) fn advance_attempt(
+        &mut self,
+        mut connection: Connection,
+        mut attempt: Box<Attempt>,
+    ) {
         let now = self.now();
         if matches!(attempt.stage, Stage::Waiting) {
             let is_earlier = |(_, state): &(Connection, State)| match state {
@@ -137,7 +146,7 @@ impl<H: Host> Engine<H> {
                 (attempt.stage, attempt.started, attempt.tries) = (Stage::Greeting, now, 0);
             }
         }
-        self.urgency.note(now, connection.timeout);
+        self.shortest_timeout.note(now, connection.timeout);
         let deadline = match attempt.stage {
             Stage::Waiting => NEVER,
             _ if attempt.is_overdue => NEVER,
@@ -150,7 +159,7 @@ impl<H: Host> Engine<H> {
             }
             self.host.notice(format!("still waiting for a peer that {text}"));
             attempt.is_overdue = true;
-            return self.pursue(connection, attempt);
+            return self.advance_attempt(connection, attempt);
         }
         let delivery = match &attempt.stage {
             Stage::Waiting | Stage::Preparing(..) => Delivery::Sent,
@@ -175,7 +184,7 @@ impl<H: Host> Engine<H> {
             Delivery::Absent => return self.not_found_here(connection, attempt),
         }
         let longest = (connection.timeout / 16).min(LONGEST_BACKOFF);
-        connection.timer = deadline.min(now + self.chance.backoff(attempt.tries, longest));
+        connection.timer = deadline.min(now + self.random.backoff(attempt.tries, longest));
         attempt.tries += 1;
         self.connections.keep(connection, State::Attempt(attempt));
     }
@@ -205,14 +214,14 @@ impl<H: Host> Engine<H> {
                 None,
             );
         }
-        let offers = self.host.offers(connection.worker, Path::Local(connection.line.node));
+        let offers = self.host.offers(connection.worker, Path::Local(connection.credentials.node));
         if offers.endpoints.iter().all(|offer| offer.link == LinkCode::SHM) {
             let text = "cannot be reached by shm: it has ended, or is on another host or in \
                         another network namespace; set link to auto to use the network";
             return self.end(&connection, self.cause_of_absence(), text, None);
         }
         (connection.heard_on, attempt.not_local) = (None, true);
-        self.pursue(connection, attempt);
+        self.advance_attempt(connection, attempt);
     }
 
     pub(super) fn challenged(
@@ -228,8 +237,8 @@ impl<H: Host> Engine<H> {
             Stage::Greeting
                 if connection.heard_on.is_some_and(Path::is_local) && !path.is_local() => {}
             Stage::Greeting if self.profile.versions.contains(&header.highest_version) => {
-                connection.line.node = header.sender;
-                connection.line.version = header.highest_version;
+                connection.credentials.node = header.sender;
+                connection.credentials.version = header.highest_version;
                 connection.remote_worker = challenge.worker;
                 connection.heard_on = Some(path);
                 (attempt.answered, attempt.refusals) = (true, 0);
@@ -240,7 +249,7 @@ impl<H: Host> Engine<H> {
             }
             Stage::Proposing(proposal, _) if challenge.cookie.issued > proposal.cookie.issued => {
                 proposal.cookie = challenge.cookie;
-                return self.pursue(connection, attempt);
+                return self.advance_attempt(connection, attempt);
             }
             _ => {}
         }
@@ -261,8 +270,8 @@ impl<H: Host> Engine<H> {
             && is_fresh(&attempt, LinkCode::SHM)
         {
             if here == there && !attempt.not_local {
-                connection.heard_on = Some(Path::Local(connection.line.node));
-                return self.pursue(connection, attempt);
+                connection.heard_on = Some(Path::Local(connection.credentials.node));
+                return self.advance_attempt(connection, attempt);
             }
             let reason = if here == there { OTHER_NAMESPACE } else { OTHER_HOST };
             attempt.spent.push((LinkCode::SHM, reason.into()));
@@ -288,7 +297,7 @@ impl<H: Host> Engine<H> {
         let addresses = theirs.into_iter().filter(|it| it.link == link).map(|it| it.address);
         self.prepare(&connection, link, (path, enclosure), Task::Propose(addresses.collect()));
         attempt.stage = Stage::Preparing(link, cookie);
-        self.pursue(connection, attempt);
+        self.advance_attempt(connection, attempt);
     }
 
     fn prepare(
@@ -298,7 +307,7 @@ impl<H: Host> Engine<H> {
         via: (Path, Enclosure),
         task: Task,
     ) {
-        let (key, worker, (path, enclosure)) = (connection.line.key, connection.worker, via);
+        let (key, worker, (path, enclosure)) = (connection.credentials.key, connection.worker, via);
         self.host.prepare(Job { key, worker, link, path, enclosure, task });
     }
 
@@ -326,7 +335,7 @@ impl<H: Host> Engine<H> {
                 };
                 attempt.stage = Stage::Proposing(proposal.into(), prepared);
                 (attempt.has_proposed, attempt.tries) = (true, 0);
-                self.pursue(connection, attempt);
+                self.advance_attempt(connection, attempt);
             }
         }
     }
@@ -341,8 +350,8 @@ impl<H: Host> Engine<H> {
     ) {
         attempt.spent.push((link, reason));
         (attempt.stage, attempt.tries) = (Stage::Greeting, 0);
-        connection.line.key.connection = self.chance.number();
-        self.pursue(connection, attempt);
+        connection.credentials.key.connection = self.random.number();
+        self.advance_attempt(connection, attempt);
     }
 
     pub(super) fn welcomed(
@@ -375,20 +384,20 @@ impl<H: Host> Engine<H> {
         decline: &Decline,
     ) {
         let reason = printable(&decline.reason, LONGEST_REASON);
-        match (decline.ground, &attempt.stage) {
-            (Ground::Link, Stage::Proposing(proposal, _)) => {
+        match (decline.code, &attempt.stage) {
+            (DeclineCode::Link, Stage::Proposing(proposal, _)) => {
                 let link = proposal.link;
                 self.try_next_link(connection, attempt, link, format!("at the peer, {reason}"));
             }
-            (Ground::Link, _) => self.connections.keep(connection, State::Attempt(attempt)),
-            (Ground::NoWorker, _) => {
+            (DeclineCode::Link, _) => self.connections.keep(connection, State::Attempt(attempt)),
+            (DeclineCode::NoWorker, _) => {
                 self.end(&connection, self.cause_of_absence(), &format!("refused: {reason}"), None);
             }
-            (Ground::NoWorkerYet, _) => {
+            (DeclineCode::NoWorkerYet, _) => {
                 attempt.awaits_worker = Some(reason);
                 self.connections.keep(connection, State::Attempt(attempt));
             }
-            (Ground::Full, _) => {
+            (DeclineCode::Full, _) => {
                 self.end(&connection, Cause::Refused, &format!("refused: {reason}"), None);
             }
         }
@@ -419,11 +428,11 @@ impl<H: Host> Engine<H> {
             }
             _ if attempt.refusals + 1 < REFUSALS_TO_BELIEVE => {
                 attempt.refusals += 1;
-                return self.pursue(connection, attempt);
+                return self.advance_attempt(connection, attempt);
             }
             Refusal::Version => (Cause::Refused, version_mismatch(header, &self.profile.versions)),
             Refusal::NotListening => (Cause::Refused, NOT_LISTENING.into()),
-            Refusal::Key if connection.line.by_key => (Cause::Refused, WRONG_KEY.into()),
+            Refusal::Key if connection.credentials.by_key => (Cause::Refused, WRONG_KEY.into()),
             Refusal::Key => (Cause::Refused, WRONG_SECRET.into()),
         };
         self.end(&connection, cause, &text, None);
@@ -448,7 +457,7 @@ impl<H: Host> Engine<H> {
             |it| attempt.closed_ports.contains(&it) || attempt.strangers.contains(&it);
         // One that is dialled may not have started yet.
         let is_gone = connection.heard_on == Some(path)
-            || !connection.line.by_key && connection.paths(true).all(is_ruled_out);
+            || !connection.credentials.by_key && connection.paths(true).all(is_ruled_out);
         if is_gone {
             return self.give_up(connection, &attempt, Cause::Dead, &port_closed(Some(path)));
         }
@@ -458,7 +467,7 @@ impl<H: Host> Engine<H> {
     fn give_up(&mut self, connection: Connection, attempt: &Attempt, cause: Cause, text: &str) {
         self.end(&connection, cause, text, None);
         if attempt.has_proposed {
-            self.await_release(connection, Parting::Dead);
+            self.await_release(connection, CloseReason::Dead);
         }
     }
 

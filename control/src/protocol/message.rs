@@ -9,16 +9,12 @@ use spinwire_dataplane::link::LinkKind;
 
 use crate::address::{Locator, NodeId, WorkerId};
 use crate::key::{Secret, TAG_LEN};
+use crate::limits::MOST_PEERS;
 
 pub const VERSIONS: RangeInclusive<u8> = 2..=2;
 /// The optional features that this release has. There are none yet.
 pub const FEATURES: u64 = 0;
 
-pub const LONGEST_NAME: usize = 64;
-/// As many as a [`ConnectionId`] has indices for.
-pub const MOST_PEERS: u32 = 1 << 24;
-pub const MOST_RAILS: usize = 8;
-pub const SMALLEST_MTU: usize = 256;
 /// The most bytes in an [`Endpoint`]'s address.
 pub const LONGEST_ENDPOINT: usize = 48;
 pub const LONGEST_REASON: usize = 480;
@@ -55,8 +51,8 @@ pub enum Body {
     Proposal(Proposal),
     Welcome(Welcome),
     Decline(Decline),
-    Ping(Beat),
-    Pong(Beat),
+    Ping(Heartbeat),
+    Pong(Heartbeat),
     Goodbye(Goodbye),
 }
 
@@ -181,12 +177,12 @@ pub struct Welcome {
 
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Decline {
-    pub ground: Ground,
+    pub code: DeclineCode,
     pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Ground {
+pub enum DeclineCode {
     /// Another link may do.
     Link,
     NoWorker,
@@ -196,7 +192,7 @@ pub enum Ground {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub struct Beat {
+pub struct Heartbeat {
     /// Rises with each ping. A pong repeats it.
     pub sequence: u64,
     /// The sender's timeout for this connection.
@@ -213,12 +209,12 @@ pub struct Beat {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Goodbye {
-    pub reason: Parting,
+    pub reason: CloseReason,
     pub handled: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub enum Parting {
+pub enum CloseReason {
     Closed,
     Aborted,
     Dead,
@@ -226,7 +222,7 @@ pub enum Parting {
     Protocol,
 }
 
-impl From<Cause> for Parting {
+impl From<Cause> for CloseReason {
     fn from(cause: Cause) -> Self {
         match cause {
             Cause::Closed => Self::Closed,
@@ -309,14 +305,8 @@ impl<'a> Sealed<'a> {
     }
 }
 
-/// At most `limit` bytes of `text`, with nothing in them that could steer a terminal.
-pub fn printable(text: &str, limit: usize) -> String {
-    text[..text.floor_char_boundary(limit)].replace(char::is_control, "?")
-}
-
 /// Runs every parser of control messages on `datagram`, as if its tag were right.
 pub fn fuzz(datagram: &[u8]) {
-    crate::groups::fuzz(datagram);
     let Some(sealed) = Sealed::parse(datagram) else { return };
     let secret = Secret::new(b"fuzz");
     let _ = (sealed.is_refusal(), sealed.refusal(), sealed.is_tagged_by(&secret));

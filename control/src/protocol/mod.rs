@@ -3,6 +3,7 @@
 //! Time and datagrams go into an [`Engine`]; datagrams and commands come out through its [`Host`].
 //! `docs/connections.md` describes the protocol.
 
+mod closing;
 mod connection;
 mod cookies;
 mod directory;
@@ -11,7 +12,6 @@ mod health;
 mod host;
 mod initiator;
 pub mod message;
-mod parting;
 mod responder;
 mod session;
 #[cfg(test)]
@@ -23,22 +23,22 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use closing::LONGEST_GOODBYE;
+use closing::Tombstones;
 pub use connection::Key;
-use connection::{Connection, Connections, Line, State};
+use connection::{Connection, Connections, Credentials, State};
 use cookies::Cookies;
 pub use directory::Directory;
 pub use health::Attention;
 pub use host::{Delivery, Enclosure, File, Host, Job, Medium, Offers, Path, Prepared, Task};
 use message::{Body, Header, Refusal, Sealed};
-pub use parting::LONGEST_GOODBYE;
-use parting::Tombstones;
-use responder::Applicant;
+use responder::PendingProposal;
 use spinwire_dataplane::base::{Counter, Counters, NEVER, Nanos};
-use timing::{Chance, RunningTime, Urgency};
+use timing::{Random, RunningTime, ShortestTimeout};
 
 use crate::address::{Locator, NodeId, WorkerId};
 use crate::key::Secret;
-use crate::thread::lock;
+use crate::sync::lock;
 
 /// Who a node is, and what it accepts.
 pub struct Profile {
@@ -64,8 +64,8 @@ pub struct Engine<H> {
     profile: Profile,
     counters: Counters,
     time: RunningTime,
-    urgency: Urgency,
-    chance: Chance,
+    shortest_timeout: ShortestTimeout,
+    random: Random,
     cookies: Cookies,
     workers: BTreeMap<WorkerId, Worker>,
     /// Workers are numbered as they are made, so one that is missing above this is yet to come.
@@ -74,7 +74,7 @@ pub struct Engine<H> {
     acceptor: Option<WorkerId>,
     connections: Connections,
     /// Proposals whose links are being prepared.
-    applicants: HashMap<Key, Applicant>,
+    pending_proposals: HashMap<Key, PendingProposal>,
     tombstones: Tombstones,
     /// The serial of our latest proposal.
     serial: u64,
@@ -94,20 +94,20 @@ struct Arrival {
 impl<H: Host> Engine<H> {
     /// The clock whose readings [`wake`](Self::wake) is given starts now, at zero.
     pub fn new(profile: Profile, host: H, counters: Counters, seed: &[u8]) -> Self {
-        let mut chance = Chance::new(seed);
+        let mut random = Random::new(seed);
         Self {
             host,
             profile,
             counters,
             time: RunningTime::new(),
-            urgency: Urgency::new(),
-            cookies: Cookies::new(Secret::new(&chance.bytes::<32>())),
-            chance,
+            shortest_timeout: ShortestTimeout::new(),
+            cookies: Cookies::new(Secret::new(&random.bytes::<32>())),
+            random,
             workers: BTreeMap::new(),
             highest_closed: None,
             acceptor: None,
             connections: Connections::default(),
-            applicants: HashMap::new(),
+            pending_proposals: HashMap::new(),
             tombstones: Tombstones::default(),
             serial: 0,
             dormant_pings: 0,
@@ -134,7 +134,7 @@ impl<H: Host> Engine<H> {
 
     /// The shortest timeout in use at either end of any connection, up to a second.
     pub fn shortest_timeout(&self) -> Nanos {
-        self.urgency.timeout(self.now())
+        self.shortest_timeout.timeout(self.now())
     }
 
     /// Whether every connection has ended, and every goodbye been said.
@@ -166,9 +166,9 @@ impl<H: Host> Engine<H> {
     /// Does what a connection's state calls for now, and sets its timer.
     fn drive(&mut self, (connection, state): (Connection, State)) {
         match state {
-            State::Attempt(attempt) => self.pursue(connection, attempt),
+            State::Attempt(attempt) => self.advance_attempt(connection, attempt),
             State::Session(session) => self.check(connection, session),
-            State::Leaving(leaving) => self.repeat_goodbye(connection, leaving),
+            State::Closing(closing) => self.repeat_goodbye(connection, closing),
         }
     }
 
@@ -186,7 +186,7 @@ impl<H: Host> Engine<H> {
         let path = source.map_or(Path::Local(header.sender), Path::Ip);
         let arrival = Arrival { path, len: datagram.len() };
         let for_any_listener = header.by_key && header.receiver == NodeId::ANY;
-        self.rouse_by_key(Key::of(&header));
+        self.reactivate_by_key(Key::of(&header));
 
         if sealed.is_refusal() {
             self.refused(&sealed, path);
@@ -194,19 +194,19 @@ impl<H: Host> Engine<H> {
             self.refuse(&header, arrival, Refusal::WrongNode);
         } else if sealed.is_opening() {
             self.answer_opening(&sealed, arrival, enclosure);
-        } else if let Some(line) = self.connections.line(Key::of(&header)) {
-            if let Some(body) = self.open(&sealed, line) {
+        } else if let Some(credentials) = self.connections.credentials(Key::of(&header)) {
+            if let Some(body) = self.open(&sealed, credentials) {
                 self.dispatch(&header, body, arrival, enclosure);
             }
         } else {
-            self.answer_for_the_dead(&sealed, arrival);
+            self.answer_unknown_connection(&sealed, arrival);
         }
     }
 
-    /// The body of a message on `line`, if it proves to be from the other end.
-    fn open(&self, sealed: &Sealed<'_>, line: &Line) -> Option<Body> {
-        let from_peer = [sealed.header.sender, NodeId::ANY].contains(&line.node);
-        if !from_peer || !sealed.is_tagged_by(&line.secret) {
+    /// The body of a message, if `credentials` prove it to be from the other end.
+    fn open(&self, sealed: &Sealed<'_>, credentials: &Credentials) -> Option<Body> {
+        let from_peer = [sealed.header.sender, NodeId::ANY].contains(&credentials.node);
+        if !from_peer || !sealed.is_tagged_by(&credentials.secret) {
             self.counters.bump(Counter::ControlUnproven);
             return None;
         }
@@ -234,15 +234,15 @@ impl<H: Host> Engine<H> {
             (State::Attempt(attempt), Body::Decline(decline)) => {
                 self.declined(connection, attempt, &decline);
             }
-            (State::Session(session), Body::Ping(beat)) => {
-                self.pinged(connection, session, &beat, arrival);
+            (State::Session(session), Body::Ping(heartbeat)) => {
+                self.pinged(connection, session, &heartbeat, arrival);
             }
-            (State::Session(session), Body::Pong(beat)) => {
-                self.ponged(connection, session, &beat, arrival.path);
+            (State::Session(session), Body::Pong(heartbeat)) => {
+                self.ponged(connection, session, &heartbeat, arrival.path);
             }
-            (State::Leaving(leaving), Body::Ping(_) | Body::Welcome(_)) => {
-                self.reply(&connection.line, arrival, &Body::Goodbye(leaving.goodbye), &[]);
-                self.connections.keep(connection, State::Leaving(leaving));
+            (State::Closing(closing), Body::Ping(_) | Body::Welcome(_)) => {
+                self.reply(&connection.credentials, arrival, &Body::Goodbye(closing.goodbye), &[]);
+                self.connections.keep(connection, State::Closing(closing));
             }
             (state, _) => self.connections.keep(connection, state),
         }
@@ -257,15 +257,17 @@ impl<H: Host> Engine<H> {
         };
         match state {
             // The right node says so only of a message that was damaged on its way.
-            _ if refusal == Refusal::WrongNode && sealed.header.sender == connection.line.node => {
+            _ if refusal == Refusal::WrongNode
+                && sealed.header.sender == connection.credentials.node =>
+            {
                 self.connections.keep(connection, state);
             }
             State::Attempt(attempt) => {
                 self.attempt_refused(connection, attempt, &sealed.header, refusal, path);
             }
             State::Session(session) => self.session_refused(connection, session, refusal, path),
-            State::Leaving(_) if connection.is_disowned(refusal, path) => {}
-            state @ State::Leaving(_) => self.connections.keep(connection, state),
+            State::Closing(_) if connection.is_unknown_to_peer(refusal, path) => {}
+            state @ State::Closing(_) => self.connections.keep(connection, state),
         }
     }
 
@@ -278,8 +280,8 @@ impl<H: Host> Engine<H> {
             Some((connection, State::Attempt(attempt))) if !self.profile.fail_on_timeout => {
                 self.attempt_found_port_closed(connection, attempt, Path::Ip(to));
             }
-            Some((connection, State::Leaving(leaving))) => {
-                self.goodbye_found_port_closed(connection, leaving, Path::Ip(to));
+            Some((connection, State::Closing(closing))) => {
+                self.goodbye_found_port_closed(connection, closing, Path::Ip(to));
             }
             Some((connection, mut state)) => {
                 // Many hosts share a private address, so one where it was never heard shows nothing.
@@ -309,8 +311,8 @@ impl<H: Host> Engine<H> {
         self.send_back(arrival, &message::encode(&header, &Body::Refusal(refusal), None), &[]);
     }
 
-    fn reply(&mut self, line: &Line, arrival: Arrival, body: &Body, files: &[File]) {
-        self.send_back(arrival, &line.seal(&self.profile, arrival.path, body), files);
+    fn reply(&mut self, credentials: &Credentials, arrival: Arrival, body: &Body, files: &[File]) {
+        self.send_back(arrival, &credentials.seal(&self.profile, arrival.path, body), files);
     }
 
     /// No answer is larger than what it answers, so a forged source gains nothing from us.
@@ -330,7 +332,7 @@ impl<H: Host> Engine<H> {
     ) -> Delivery {
         let mut worst = Delivery::Sent;
         for path in to.paths(everywhere) {
-            match self.host.send(path, &to.line.seal(&self.profile, path, body), files) {
+            match self.host.send(path, &to.credentials.seal(&self.profile, path, body), files) {
                 Delivery::Sent => {}
                 trouble => worst = trouble,
             }
@@ -338,7 +340,7 @@ impl<H: Host> Engine<H> {
         worst
     }
 
-    /// Every connection but a leaving one has its worker.
+    /// Every connection but a closing one has its worker.
     fn directory(&self, worker: WorkerId) -> MutexGuard<'_, Directory> {
         lock(&self.workers[&worker].directory)
     }

@@ -2,29 +2,30 @@
 
 use spinwire_dataplane::base::{Cause, Counter};
 
-use super::connection::{Key, Line, State, Watch};
+use super::connection::{Credentials, Key, State, Watch};
 use super::message::{
-    Body, Challenge, Decline, Ground, Header, LONGEST_REASON, Proposal, Refusal, Sealed, Welcome,
-    printable, version_mismatch,
+    Body, Challenge, Decline, DeclineCode, Header, LONGEST_REASON, Proposal, Refusal, Sealed,
+    Welcome, version_mismatch,
 };
 use super::session::{RECONNECTED, Session};
 use super::{Arrival, Enclosure, Engine, Host, Job, Path, Prepared, Task};
 use crate::address::{Identity, WorkerId};
+use crate::text::printable;
 
 /// The most proposals that can wait for their links. Those past it are sent again.
-const MOST_APPLICANTS: usize = 256;
+const MOST_PENDING: usize = 256;
 const WORKER_CLOSED: &str = "that worker has been closed; get the address of one that runs";
 const NO_WORKER_YET: &str = "its node has made no worker of that number; check the number";
 
-pub struct Applicant {
-    pub line: Line,
+pub struct PendingProposal {
+    pub credentials: Credentials,
     arrival: Arrival,
     proposal: Proposal,
 }
 
-impl Applicant {
+impl PendingProposal {
     fn identity(&self) -> Identity {
-        Identity { node: self.line.node, worker: self.proposal.from_worker }
+        Identity { node: self.credentials.node, worker: self.proposal.from_worker }
     }
 }
 
@@ -35,8 +36,8 @@ impl<H: Host> Engine<H> {
         arrival: Arrival,
         enclosure: Enclosure,
     ) {
-        let line = match self.prove(sealed) {
-            Ok(line) => line,
+        let credentials = match self.prove(sealed) {
+            Ok(credentials) => credentials,
             Err(refusal) => {
                 if refusal == Refusal::Version {
                     self.report_version(&sealed.header, arrival.path);
@@ -44,27 +45,27 @@ impl<H: Host> Engine<H> {
                 return self.refuse(&sealed.header, arrival, refusal);
             }
         };
-        let is_known =
-            self.connections.get(line.key).is_some() || self.tombstones.get(line.key).is_some();
+        let is_known = self.connections.get(credentials.key).is_some()
+            || self.tombstones.get(credentials.key).is_some();
         match sealed.body() {
             // A fresh cookie could let this connection's proposal in again after it has ended.
             Some(Body::Hello(_)) if is_known => {}
-            Some(Body::Hello(_)) if line.by_key => {
+            Some(Body::Hello(_)) if credentials.by_key => {
                 let chosen = self.acceptor.filter(|worker| self.workers.contains_key(worker));
                 // With no worker yet, the caller keeps trying.
                 if let Some(worker) = chosen.or(self.workers.keys().next().copied()) {
-                    self.challenge(&line, arrival, worker);
+                    self.challenge(&credentials, arrival, worker);
                 }
             }
             Some(Body::Hello(hello)) => {
                 self.yield_to(
-                    Identity { node: line.node, worker: hello.from_worker },
+                    Identity { node: credentials.node, worker: hello.from_worker },
                     hello.to_worker,
                 );
-                self.challenge(&line, arrival, hello.to_worker);
+                self.challenge(&credentials, arrival, hello.to_worker);
             }
             Some(Body::Proposal(proposal)) => {
-                self.consider(Applicant { line, arrival, proposal }, enclosure);
+                self.consider(PendingProposal { credentials, arrival, proposal }, enclosure);
             }
             _ => self.counters.bump(Counter::ControlMalformed),
         }
@@ -79,7 +80,7 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    fn prove(&self, sealed: &Sealed<'_>) -> Result<Line, Refusal> {
+    fn prove(&self, sealed: &Sealed<'_>) -> Result<Credentials, Refusal> {
         let (header, versions) = (&sealed.header, &self.profile.versions);
         let version = header.highest_version.min(*versions.end());
         if version < header.lowest_version.max(*versions.start()) {
@@ -92,7 +93,7 @@ impl<H: Host> Engine<H> {
             self.counters.bump(Counter::ControlUnproven);
             return Err(Refusal::Key);
         }
-        Ok(Line {
+        Ok(Credentials {
             key: Key::of(header),
             node: header.sender,
             by_key: header.by_key,
@@ -101,97 +102,106 @@ impl<H: Host> Engine<H> {
         })
     }
 
-    fn challenge(&mut self, line: &Line, arrival: Arrival, worker: WorkerId) {
+    fn challenge(&mut self, credentials: &Credentials, arrival: Arrival, worker: WorkerId) {
         if !self.workers.contains_key(&worker) {
-            let (ground, reason) = match self.highest_closed >= Some(worker) {
-                true => (Ground::NoWorker, WORKER_CLOSED),
-                false => (Ground::NoWorkerYet, NO_WORKER_YET),
+            let (code, reason) = match self.highest_closed >= Some(worker) {
+                true => (DeclineCode::NoWorker, WORKER_CLOSED),
+                false => (DeclineCode::NoWorkerYet, NO_WORKER_YET),
             };
-            return self.decline(line, arrival, ground, reason);
+            return self.decline(credentials, arrival, code, reason);
         }
-        let cookie = self.cookies.issue(self.now(), line.node, line.key.connection);
+        let cookie = self.cookies.issue(self.now(), credentials.node, credentials.key.connection);
         let offers = self.host.offers(worker, arrival.path);
         let challenge = Challenge { worker, cookie, offers: offers.endpoints };
-        self.reply(line, arrival, &Body::Challenge(challenge), &offers.files);
+        self.reply(credentials, arrival, &Body::Challenge(challenge), &offers.files);
     }
 
-    fn decline(&mut self, line: &Line, arrival: Arrival, ground: Ground, reason: &str) {
+    fn decline(
+        &mut self,
+        credentials: &Credentials,
+        arrival: Arrival,
+        code: DeclineCode,
+        reason: &str,
+    ) {
         self.counters.bump(Counter::ControlRefusals);
-        let decline = Decline { ground, reason: printable(reason, LONGEST_REASON) };
-        self.reply(line, arrival, &Body::Decline(decline), &[]);
+        let decline = Decline { code, reason: printable(reason, LONGEST_REASON) };
+        self.reply(credentials, arrival, &Body::Decline(decline), &[]);
     }
 
-    fn consider(&mut self, applicant: Applicant, enclosure: Enclosure) {
-        let Applicant { line, arrival, proposal } = &applicant;
-        let key = line.key;
+    fn consider(&mut self, pending: PendingProposal, enclosure: Enclosure) {
+        let PendingProposal { credentials, arrival, proposal } = &pending;
+        let key = credentials.key;
         let answer_given = match self.connections.get(key) {
             Some((_, State::Session(session))) => Some(session.welcome().map(Body::Welcome)),
-            Some((_, State::Leaving(leaving))) => Some(Some(Body::Goodbye(leaving.goodbye))),
+            Some((_, State::Closing(closing))) => Some(Some(Body::Goodbye(closing.goodbye))),
             _ => self.tombstones.get(key).map(|(_, goodbye)| Some(Body::Goodbye(*goodbye))),
         };
         if let Some(answer) = answer_given {
-            return answer.map_or((), |answer| self.reply(line, *arrival, &answer, &[]));
+            return answer.map_or((), |answer| self.reply(credentials, *arrival, &answer, &[]));
         }
-        let has_room = self.applicants.len() < MOST_APPLICANTS;
-        if has_room && !self.applicants.contains_key(&key) && self.is_admissible(&applicant) {
+        let has_room = self.pending_proposals.len() < MOST_PENDING;
+        if has_room && !self.pending_proposals.contains_key(&key) && self.is_admissible(&pending) {
             let (worker, link, path) = (proposal.to_worker, proposal.link, arrival.path);
             let task = Task::Accept(proposal.rails.clone());
-            self.applicants.insert(key, applicant);
+            self.pending_proposals.insert(key, pending);
             self.host.prepare(Job { key, worker, link, path, enclosure, task });
         }
     }
 
     /// Whether a proposal is fresh, and outranks whatever else joins the two workers.
-    fn is_admissible(&mut self, applicant: &Applicant) -> bool {
-        let Applicant { line, arrival, proposal } = applicant;
+    fn is_admissible(&mut self, pending: &PendingProposal) -> bool {
+        let PendingProposal { credentials, arrival, proposal } = pending;
         let worker = proposal.to_worker;
         if !self.workers.contains_key(&worker)
-            || !self.cookies.is_valid(self.now(), &proposal.cookie, line.node, line.key.connection)
+            || !self.cookies.is_valid(
+                self.now(),
+                &proposal.cookie,
+                credentials.node,
+                credentials.key.connection,
+            )
         {
-            self.challenge(line, *arrival, worker);
+            self.challenge(credentials, *arrival, worker);
             return false;
         }
-        self.rouse_by_identity(worker, applicant.identity());
-        let we_are_lower = Identity { node: self.profile.node, worker } < applicant.identity();
-        line.by_key
-            || self.connections.between(worker, applicant.identity()).all(
-                |(_, state)| match state {
-                    State::Attempt(attempt) => !(attempt.has_proposed && we_are_lower),
-                    State::Session(session) => proposal.terms.serial > session.remote_serial,
-                    State::Leaving(_) => true,
-                },
-            )
+        self.reactivate_by_identity(worker, pending.identity());
+        let we_are_lower = Identity { node: self.profile.node, worker } < pending.identity();
+        credentials.by_key
+            || self.connections.between(worker, pending.identity()).all(|(_, state)| match state {
+                State::Attempt(attempt) => !(attempt.has_proposed && we_are_lower),
+                State::Session(session) => proposal.terms.serial > session.remote_serial,
+                State::Closing(_) => true,
+            })
     }
 
     /// Answers a proposal whose link is ready, or could not be made ready.
     pub(super) fn conclude(&mut self, key: Key, outcome: Result<Prepared, String>) {
-        let Some(applicant) = self.applicants.remove(&key) else { return };
+        let Some(pending) = self.pending_proposals.remove(&key) else { return };
         // Preparing takes time, and much may have happened in it.
-        if !self.is_admissible(&applicant) {
+        if !self.is_admissible(&pending) {
             return;
         }
-        let (ground, reason) = match outcome.map(|prepared| self.accept(&applicant, prepared)) {
+        let (code, reason) = match outcome.map(|prepared| self.accept(&pending, prepared)) {
             Ok(Some(())) => return,
             Ok(None) => {
-                (Ground::Full, "it has as many peers as it may; raise its max_peers".into())
+                (DeclineCode::Full, "it has as many peers as it may; raise its max_peers".into())
             }
-            Err(reason) => (Ground::Link, reason),
+            Err(reason) => (DeclineCode::Link, reason),
         };
-        self.cookies.void(self.now(), applicant.line.node);
-        self.decline(&applicant.line, applicant.arrival, ground, &reason);
+        self.cookies.void(self.now(), pending.credentials.node);
+        self.decline(&pending.credentials, pending.arrival, code, &reason);
     }
 
     /// `None` if the worker has no room for another peer.
-    fn accept(&mut self, applicant: &Applicant, prepared: Prepared) -> Option<()> {
-        let Applicant { line, arrival, proposal } = applicant;
+    fn accept(&mut self, pending: &PendingProposal, prepared: Prepared) -> Option<()> {
+        let PendingProposal { credentials, arrival, proposal } = pending;
         let worker = proposal.to_worker;
-        let identity = (!line.by_key).then(|| applicant.identity());
+        let identity = (!credentials.by_key).then(|| pending.identity());
         let rivals = identity.map(|identity| self.connections.keys_between(worker, identity));
         let mut attempts = Vec::new();
         for key in rivals.into_iter().flatten() {
             match self.connections.take(key)? {
                 (old, State::Session(_)) => self.end(&old, Cause::Dropped, RECONNECTED, None),
-                (old, state @ State::Leaving(_)) => self.connections.keep(old, state),
+                (old, state @ State::Closing(_)) => self.connections.keep(old, state),
                 (own, state @ State::Attempt(_)) => attempts.push((own, state)),
             }
         }
@@ -201,7 +211,8 @@ impl<H: Host> Engine<H> {
             return None;
         };
 
-        let mut connection = self.new_connection(line.clone(), worker, peer, proposal.from_worker);
+        let mut connection =
+            self.new_connection(credentials.clone(), worker, peer, proposal.from_worker);
         connection.heard_on = Some(arrival.path);
         for (own, _) in attempts {
             if own.peer == peer {
@@ -218,7 +229,7 @@ impl<H: Host> Engine<H> {
         let session = Session::new(self.now(), &prepared, &proposal.terms, Some(welcome.clone()));
         // Our worker learns of the peer before the peer can send to it.
         self.establish(connection, session, prepared, &welcome.terms, &proposal.terms);
-        self.reply(line, *arrival, &Body::Welcome(welcome), &[]);
+        self.reply(credentials, *arrival, &Body::Welcome(welcome), &[]);
         Some(())
     }
 }

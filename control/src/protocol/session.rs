@@ -10,12 +10,15 @@ use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Route, Vitals}
 use super::connection::{Connection, State, Watch};
 use super::health::{Action, Diagnosis, Finding, Health, Timeout};
 use super::message::{
-    Beat, Body, ConnectionId, FEATURES, LONGEST_NAME, Parting, Refusal, SMALLEST_MTU, Terms,
-    Welcome, printable,
+    Body, CloseReason, ConnectionId, FEATURES, Heartbeat, Refusal, Terms, Welcome,
 };
 use super::{Arrival, Delivery, Engine, Host, Medium, Path, Prepared};
-use crate::address::{WorkerId, list};
+use crate::address::WorkerId;
+use crate::limits::LONGEST_NAME;
+use crate::limits::SMALLEST_MTU;
 use crate::settings::format_nanos;
+use crate::text::list;
+use crate::text::printable;
 
 pub const RECONNECTED: &str = "dropped this connection and has made a new one; use the new handle";
 const RESTARTED: &str = "has gone, and another process has its address; connect to that one";
@@ -81,11 +84,11 @@ impl Session {
     }
 
     /// A worker does that only with a peer that has answered it, and so has the welcome.
-    pub fn worker_dozes(&mut self) {
+    pub fn worker_packed(&mut self) {
         (self.is_dormant, self.welcome) = (true, None);
     }
 
-    pub fn worker_wakes(&mut self, vitals: Arc<Vitals>, link: String) {
+    pub fn worker_unpacked(&mut self, vitals: Arc<Vitals>, link: String) {
         (self.is_dormant, self.vitals, self.link) = (false, vitals, link);
     }
 
@@ -107,7 +110,7 @@ impl<H: Host> Engine<H> {
         Terms {
             features: FEATURES,
             serial: self.serial,
-            connection_id: ConnectionId::new(connection.peer, self.chance.number()),
+            connection_id: ConnectionId::new(connection.peer, self.random.number()),
             mtu,
             checksum,
             locator: self.profile.locator,
@@ -125,7 +128,8 @@ impl<H: Host> Engine<H> {
     ) {
         let route = match prepared.medium {
             Medium::Shm { segment, doorbell, pid } => {
-                let side = if connection.line.key.initiator { Side::Creator } else { Side::Opener };
+                let side =
+                    if connection.credentials.key.initiator { Side::Creator } else { Side::Opener };
                 let remote_index = theirs.connection_id.index();
                 Route::Shm(Attachment { segment, side, doorbell, remote_index, pid })
             }
@@ -142,7 +146,7 @@ impl<H: Host> Engine<H> {
         session.vitals.set_watched(connection.watch != Watch::Nobody);
         self.directory(connection.worker).relabel(connection.peer, &label);
         self.post_connected(&connection, route, session.vitals.clone());
-        self.urgency.note(self.now(), connection.timeout);
+        self.shortest_timeout.note(self.now(), connection.timeout);
         connection.timer = session.health.next_look(self.timeout(&connection), &Action::Rest);
         self.connections.keep(connection, State::Session(session));
     }
@@ -173,10 +177,10 @@ impl<H: Host> Engine<H> {
     pub(super) fn supersede(&mut self, newcomer: &Connection, alive_at: Nanos) {
         let Some(path) = newcomer.heard_on else { return };
         let earlier = self.connections.heard_on(path).filter(|(old, state)| {
-            old.line.node != newcomer.line.node
+            old.credentials.node != newcomer.credentials.node
                 && matches!(state, State::Session(session) if session.since < alive_at)
         });
-        for key in earlier.map(|(old, _)| old.line.key).collect::<Vec<_>>() {
+        for key in earlier.map(|(old, _)| old.credentials.key).collect::<Vec<_>>() {
             if let Some((old, _)) = self.connections.take(key) {
                 self.end(&old, Cause::Restarted, RESTARTED, None);
             }
@@ -198,7 +202,7 @@ impl<H: Host> Engine<H> {
 
     fn adjust(&mut self, worker: WorkerId, peer: Peer, change: impl FnOnce(&mut Connection)) {
         self.contact(worker, peer);
-        self.rouse(worker, peer);
+        self.reactivate(worker, peer);
         let Some((mut connection, mut state)) = self.connections.take_peer(worker, peer) else {
             return;
         };
@@ -213,7 +217,7 @@ impl<H: Host> Engine<H> {
                 State::Attempt(_) => {
                     connection.timer = connection.timer.min(self.now() + connection.timeout / 16);
                 }
-                State::Leaving(_) => {}
+                State::Closing(_) => {}
             }
         }
         self.connections.keep(connection, state);
@@ -225,14 +229,14 @@ impl<H: Host> Engine<H> {
             return self.end(&connection, Cause::Dead, text, None);
         }
         let (now, timeout) = (self.now(), self.timeout(&connection));
-        self.urgency.note(now, timeout.span);
+        self.shortest_timeout.note(now, timeout.span);
         if session.health.is_confirmed() {
             session.welcome = None;
         }
         if let Some((doorbell, last)) = &mut session.pulse
             && std::mem::replace(last, doorbell.pulse()) != *last
         {
-            session.health.feel_pulse();
+            session.health.note_pulse();
         }
         // An initiator that gave up while our welcome was on its way must not leave us a ghost.
         let unconfirmed = session.welcome.is_some() && session.vitals.heard() == 0;
@@ -250,7 +254,8 @@ impl<H: Host> Engine<H> {
                 }
                 self.counters.bump(Counter::HeartbeatsSent);
                 session.vitals.ask_for_check();
-                let ping = Body::Ping(self.beat(&connection, &session, session.health.sequence()));
+                let ping =
+                    Body::Ping(self.heartbeat(&connection, &session, session.health.sequence()));
                 self.transmit(&connection, everywhere, &ping, &[]) == Delivery::Absent
             }
             Action::DeclareDead => {
@@ -265,13 +270,13 @@ impl<H: Host> Engine<H> {
                     port_closed(connection.heard_on)
                 };
                 self.end(&connection, Cause::Dead, &text, None);
-                return self.await_release(connection, Parting::Dead);
+                return self.await_release(connection, CloseReason::Dead);
             }
         };
         // The goodbye of a peer that has just gone may be waiting on our socket: read that first.
         connection.timer =
             if session.is_gone { now + 1 } else { session.health.next_look(timeout, &action) };
-        self.doze_or_keep(connection, session);
+        self.pack_or_keep(connection, session);
     }
 
     fn post_stalled(&mut self, connection: &Connection) {
@@ -279,9 +284,9 @@ impl<H: Host> Engine<H> {
         self.host.post(connection.worker, Command::Stalled { peer: connection.peer });
     }
 
-    fn beat(&self, connection: &Connection, session: &Session, sequence: u64) -> Beat {
+    fn heartbeat(&self, connection: &Connection, session: &Session, sequence: u64) -> Heartbeat {
         let attention = self.workers[&connection.worker].attention;
-        Beat {
+        Heartbeat {
             sequence,
             timeout: connection.timeout,
             watch: connection.watch == Watch::BothEnds,
@@ -295,18 +300,18 @@ impl<H: Host> Engine<H> {
         &mut self,
         mut connection: Connection,
         mut session: Box<Session>,
-        ping: &Beat,
+        ping: &Heartbeat,
         arrival: Arrival,
     ) {
         if session.health.hear_ping(self.now(), ping) {
             connection.heard_on = Some(arrival.path);
-            self.urgency.note(self.now(), ping.timeout);
+            self.shortest_timeout.note(self.now(), ping.timeout);
             if ping.watch {
                 connection.watch = connection.watch.max(Watch::ThisEnd);
             }
         }
-        let pong = Body::Pong(self.beat(&connection, &session, ping.sequence));
-        self.reply(&connection.line, arrival, &pong, &[]);
+        let pong = Body::Pong(self.heartbeat(&connection, &session, ping.sequence));
+        self.reply(&connection.credentials, arrival, &pong, &[]);
         self.connections.keep(connection, State::Session(session));
     }
 
@@ -314,7 +319,7 @@ impl<H: Host> Engine<H> {
         &mut self,
         mut connection: Connection,
         mut session: Box<Session>,
-        pong: &Beat,
+        pong: &Heartbeat,
         path: Path,
     ) {
         let (worker, peer) = (connection.worker, connection.peer);
@@ -332,7 +337,7 @@ impl<H: Host> Engine<H> {
                         &explain(&session.link, &diagnosis),
                         None,
                     );
-                    return self.await_release(connection, Parting::Unreachable);
+                    return self.await_release(connection, CloseReason::Unreachable);
                 }
             }
         }
@@ -346,7 +351,7 @@ impl<H: Host> Engine<H> {
         refusal: Refusal,
         path: Path,
     ) {
-        if !connection.is_disowned(refusal, path) {
+        if !connection.is_unknown_to_peer(refusal, path) {
             self.connections.keep(connection, State::Session(session));
         } else if refusal == Refusal::WrongNode {
             self.end(&connection, Cause::Restarted, RESTARTED, None);

@@ -1,4 +1,4 @@
-//! Time as the state machines see it, and their source of chance.
+//! Time as the state machines see it, and their random numbers.
 
 use spinwire_dataplane::base::{MILLISECOND, NEVER, Nanos};
 
@@ -40,12 +40,12 @@ impl RunningTime {
 }
 
 /// The shortest timeout that either end of any connection has lately used.
-pub struct Urgency {
+pub struct ShortestTimeout {
     timeout: Nanos,
     until: Nanos,
 }
 
-impl Urgency {
+impl ShortestTimeout {
     /// Longer timeouts ask nothing special of us.
     const RELAXED: Nanos = 1000 * MILLISECOND;
 
@@ -66,12 +66,12 @@ impl Urgency {
 }
 
 /// Unpredictable numbers that a seed can repeat.
-pub struct Chance {
+pub struct Random {
     seed: Secret,
     drawn: u64,
 }
 
-impl Chance {
+impl Random {
     pub fn new(seed: &[u8]) -> Self {
         Self { seed: Secret::new(seed), drawn: 0 }
     }

@@ -14,7 +14,7 @@ use super::waits::{self, Circumstances};
 use super::{Duty, Link, Peer, Worker};
 use crate::address::WorkerId;
 use crate::protocol::{Attention, Directory};
-use crate::thread::lock;
+use crate::sync::lock;
 
 const RECENT: Nanos = 5_000 * MILLISECOND;
 

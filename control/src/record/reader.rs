@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use super::layout::{Frame, Header, MAGIC, VERSION};
 use super::{About, Column, Columns, State, folder};
-use crate::protocol::message::printable;
+use crate::text::printable;
 
 /// Each is well above what a node writes, and bounds what a made-up record can cost its reader.
 const LONGEST_BLOCK: u32 = 128 << 10;

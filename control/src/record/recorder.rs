@@ -12,11 +12,12 @@ use spinwire_dataplane::worker::{Command, Surveys};
 use super::observer::{Observer, worker_counters};
 use super::writer::Writer;
 use super::{About, Column, Columns, Line, State, folder, pid_namespace};
-use crate::address::{WorkerId, list};
+use crate::address::WorkerId;
 use crate::notices::{Notices, Repeated};
-use crate::protocol::message::printable;
 use crate::protocol::{Attention, Directory, Profile};
 use crate::settings::{Group, Values};
+use crate::text::list;
+use crate::text::printable;
 
 /// A state is written once in this while for each `PACE_BYTES` of it, which bounds the cost.
 const PACE: Nanos = 100 * MILLISECOND;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::units::{format_duration, format_size, parse_duration, parse_size};
-use crate::address::list;
+use crate::text::list;
 
 pub trait Kind<T> {
     /// `None` for text that is malformed or out of range.

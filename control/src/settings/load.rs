@@ -11,8 +11,8 @@ use toml::{Spanned, Value};
 use super::variables::{PREFIX, is_docker_link, near_miss, variable};
 use super::{Origin, Settings, declaration, find, normalized};
 use crate::Error;
-use crate::address::list;
 use crate::key::GivenKey;
+use crate::text::list;
 
 const LARGEST_FILE: u64 = 1 << 20;
 

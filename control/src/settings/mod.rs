@@ -8,8 +8,6 @@ mod units;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use kinds::Group;
@@ -21,6 +19,7 @@ pub(crate) use units::format_nanos;
 pub use units::{UnitError, format_duration, format_size, parse_duration, parse_size};
 
 use crate::Error;
+pub use crate::error::Origin;
 use crate::key::{self, GivenKey, Secret};
 
 /// How a node is set up.
@@ -47,33 +46,6 @@ pub enum Idle {
     Yield,
     /// Sleeps until there is work.
     Park,
-}
-
-/// Where a setting's value came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Origin {
-    /// Nothing set it.
-    Default,
-    /// A settings file, and the line in it.
-    File(PathBuf, usize),
-    /// An environment variable.
-    Environment(String),
-    /// A builder method, or [`Settings::set`].
-    Program,
-    /// A flag of the `spinwire` command.
-    Flag(String),
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => formatter.write_str("default"),
-            Self::File(path, line) => write!(formatter, "{}:{line}", path.display()),
-            Self::Environment(name) | Self::Flag(name) => formatter.write_str(name),
-            Self::Program => formatter.write_str("set by the program"),
-        }
-    }
 }
 
 /// One setting and its value, as text.

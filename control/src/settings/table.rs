@@ -15,7 +15,10 @@ use super::kinds::{
     Size, Span,
 };
 use super::{Idle, Origin, Settings};
-use crate::protocol::message::{LONGEST_NAME, MOST_PEERS, MOST_RAILS, SMALLEST_MTU};
+use crate::limits::LONGEST_NAME;
+use crate::limits::MOST_PEERS;
+use crate::limits::MOST_RAILS;
+use crate::limits::SMALLEST_MTU;
 
 pub const PEER_TIMEOUT: Span = Span(Duration::from_millis(10)..=Duration::from_secs(7 * 86_400));
 

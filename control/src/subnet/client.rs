@@ -14,12 +14,13 @@ use rustix::time::{ClockId, clock_gettime};
 use spinwire_dataplane::base::{MILLISECOND, Nanos};
 
 use super::Error;
-use super::board::FileBoard;
-use super::queries::{Limits, Queries, Step, Tally};
+use super::queries::{Limits, Queries, QueryCounts, Step};
 use super::question::{Group, LocalPort, Outcome, Question, Reply};
+use super::shared_cache::FileCache;
 use super::sources::{Origin, Sources};
 use crate::settings::Values;
-use crate::thread::{lock, without_signals};
+use crate::sync::lock;
+use crate::sync::without_signals;
 
 /// The longest that a new question waits while the thread listens for replies.
 const TURN: Duration = Duration::from_millis(2);
@@ -64,7 +65,7 @@ pub struct Client {
 struct Shared {
     state: Mutex<State>,
     /// The thread holds these for as long as it runs.
-    outside: Mutex<(Sources, FileBoard)>,
+    outside: Mutex<(Sources, FileCache)>,
     listener: Listener,
 }
 
@@ -94,8 +95,8 @@ impl Client {
     ) -> Self {
         let limits = if options.table.is_some() { Limits::TABLE } else { Limits::ADMINISTRATOR };
         let folder = options.shared_folder.as_ref().filter(|_| options.asks_paths);
-        let board = folder.map(|folder| FileBoard::open(folder, &port, options.service_id));
-        let unshared = board.as_ref().and_then(|it| it.as_ref().err()).map(ToString::to_string);
+        let cache = folder.map(|folder| FileCache::open(folder, &port, options.service_id));
+        let unshared = cache.as_ref().and_then(|it| it.as_ref().err()).map(ToString::to_string);
         let state = Mutex::new(State {
             queries: Queries::new(limits, options.patience.as_nanos() as Nanos, fastrand::u64(..)),
             waiters: BTreeMap::new(),
@@ -105,8 +106,8 @@ impl Client {
             is_running: false,
             thread: None,
         });
-        let board = board.and_then(Result::ok).unwrap_or_default();
-        let outside = Mutex::new((Sources::new(port, options), board));
+        let cache = cache.and_then(Result::ok).unwrap_or_default();
+        let outside = Mutex::new((Sources::new(port, options), cache));
         let shared = Arc::new(Shared { state, outside, listener: Box::new(listener) });
         Self { shared, process: std::process::id(), unshared }
     }
@@ -162,8 +163,8 @@ impl Client {
     }
 
     /// What has been counted since the last call.
-    pub fn take_tally(&self) -> Tally {
-        std::mem::take(&mut lock(&self.shared.state).queries.tally)
+    pub fn take_counts(&self) -> QueryCounts {
+        std::mem::take(&mut lock(&self.shared.state).queries.counts)
     }
 
     /// The thread takes the caller's cores, which for the control thread are not the polling ones.
@@ -206,26 +207,26 @@ impl Drop for Client {
 
 impl Shared {
     fn run(&self) {
-        let (sources, board) = &mut *lock(&self.outside);
+        let (sources, cache) = &mut *lock(&self.outside);
         let (mut replies, mut next_look) = (Vec::new(), 0);
         loop {
             let mut state = lock(&self.state);
             if std::mem::take(&mut state.has_changed) {
                 let port = state.port.clone();
                 drop(state);
-                board.wipe();
+                cache.wipe();
                 sources.refresh(port);
                 continue;
             }
             for (id, reply) in replies.drain(..) {
-                state.queries.on_reply(now(), id, reply, board);
+                state.queries.on_reply(now(), id, reply, cache);
             }
             if state.queries.is_idle() {
                 state.is_running = false;
                 drop(state);
                 return sources.rest();
             }
-            let steps = state.queries.advance(now(), board);
+            let steps = state.queries.advance(now(), cache);
             drop(state);
 
             let mut is_unheard = false;

@@ -1,15 +1,15 @@
 //! What only an InfiniBand subnet's administrator knows: the path to a port, and a group's LID.
 //!
 //! `queries` decides what to ask and when, and does no I/O. A [`Client`] drives it from a thread of
-//! its own, with the `sources` of answers and the `board` that a user's processes share.
+//! its own, with the `sources` of answers and the `shared_cache` that a user's processes share.
 
-mod board;
 mod client;
 mod host_file;
 mod mad;
 mod managed;
 mod queries;
 mod question;
+mod shared_cache;
 #[cfg(test)]
 mod simulation;
 mod sources;
@@ -19,7 +19,8 @@ mod table;
 use std::time::Duration;
 
 pub use client::{Client, Membership, Options};
-pub use queries::Tally;
+pub use queries::QueryCounts;
+use question::{FULL_MEMBER, is_same_partition};
 pub use question::{Group, LocalPort, Outcome, Port, Question, Record, UNICAST_LIDS};
 pub use sources::Origin;
 pub use table::look_up as look_up_in_table;
@@ -36,6 +37,33 @@ pub enum Error {
     Unavailable(String),
 }
 
+impl LocalPort {
+    /// The port named `device` or `device:port`, or else the first active one. This needs no verbs.
+    pub fn find(name: Option<&str>, pkey: Option<u16>) -> Result<Self, Error> {
+        let refuse = |problem| {
+            let which = name.map_or(String::new(), |name| format!(" named {name:?}"));
+            Error::Unavailable(format!("there is no active InfiniBand port{which}: {problem}"))
+        };
+        let (device, number) = match name.and_then(|name| name.split_once(':')) {
+            Some((device, number)) => (
+                Some(device),
+                number.parse().map_err(|_| refuse("name one as DEVICE or DEVICE:PORT".into()))?,
+            ),
+            None => (name, 0),
+        };
+        let facts = sys::umad::facts(device, number).map_err(refuse)?;
+        let is_wanted = |&entry: &u16| pkey.is_none_or(|pkey| is_same_partition(pkey, entry));
+        let mut entries = facts.pkeys.iter().copied().filter(|entry| entry & !FULL_MEMBER != 0);
+        let pkey = entries.find(is_wanted).ok_or_else(|| {
+            Error::Unavailable(format!(
+                "{} is not in the partition; change pkey, or have the subnet manager add the port",
+                facts.port
+            ))
+        })?;
+        Ok(Self { pkey, ..facts.port })
+    }
+}
+
 /// Asks for one path as a node would, but takes no other process's word for it.
 pub fn ask_once(
     settings: &Settings,
@@ -47,7 +75,7 @@ pub fn ask_once(
     let client = Client::new(from, options, |_, _| {});
     let origin = client.origin()?;
     let outcome = client.wait_for(Question::Path(to));
-    if client.take_tally().retries > 0 || outcome.is_err() {
+    if client.take_counts().retries > 0 || outcome.is_err() {
         // A reply may yet come, and the subnet simulator crashes on one for a closed port.
         std::mem::forget(client);
     }

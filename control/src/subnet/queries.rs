@@ -45,13 +45,13 @@ impl Limits {
 }
 
 /// Where the processes of a host tell each other what they have asked and heard.
-pub trait Board {
-    fn read(&mut self, port: Port) -> Option<Note>;
-    fn write(&mut self, port: Port, note: Note);
+pub trait SharedCache {
+    fn read(&mut self, port: Port) -> Option<CacheEntry>;
+    fn write(&mut self, port: Port, entry: CacheEntry);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, borsh::BorshSerialize, borsh::BorshDeserialize)]
-pub enum Note {
+pub enum CacheEntry {
     /// It runs out, so a process that dies or stops is no worse than a lost query.
     Asking {
         until: Nanos,
@@ -62,7 +62,7 @@ pub enum Note {
     },
 }
 
-/// How long an answer on the board is believed.
+/// How long an answer in the shared cache is believed.
 const NOTE_STANDS: Nanos = 300 * SECOND;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -81,10 +81,10 @@ pub enum Step {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct QueryCounts {
     pub queries: u64,
     pub retries: u64,
-    /// Answers taken from the board.
+    /// Answers taken from the cache.
     pub shared: u64,
 }
 
@@ -129,12 +129,12 @@ pub struct Queries {
     patience: Nanos,
     chance: Rng,
     steps: Vec<Step>,
-    pub tally: Tally,
+    pub counts: QueryCounts,
 }
 
 impl Queries {
     pub fn new(limits: Limits, patience: Nanos, seed: u64) -> Self {
-        let (records, failures, rounds, tries, steps, tally) = Default::default();
+        let (records, failures, rounds, tries, steps, counts) = Default::default();
         let (last_id, paced_until, changed_at, chance) = (0, 0, 0, Rng::with_seed(seed));
         Self {
             records,
@@ -148,7 +148,7 @@ impl Queries {
             patience,
             chance,
             steps,
-            tally,
+            counts,
         }
     }
 
@@ -203,14 +203,14 @@ impl Queries {
         }
     }
 
-    pub fn on_reply(&mut self, now: Nanos, id: u32, reply: Reply, board: &mut dyn Board) {
+    pub fn on_reply(&mut self, now: Nanos, id: u32, reply: Reply, cache: &mut dyn SharedCache) {
         let Some((question, asked_at)) = self.tries.remove(&id) else { return };
         let Some(round) = self.rounds.get_mut(&question) else { return };
         round.is_out &= round.ids.back() != Some(&id);
         match reply {
             Reply::Granted(record) if record.fits(question) => {
                 if let Question::Path(port) = question {
-                    board.write(port, Note::Answer { asked_at, record });
+                    cache.write(port, CacheEntry::Answer { asked_at, record });
                 }
                 self.grant(question, record);
             }
@@ -227,7 +227,7 @@ impl Queries {
                 round.refusals = round.refusals.saturating_add(1);
                 if let Question::Path(port) = question {
                     // Others need not wait for an answer that will not come.
-                    board.write(port, Note::Asking { until: now });
+                    cache.write(port, CacheEntry::Asking { until: now });
                     if round.refusals >= REFUSALS_OF_A_KNOWN_PATH {
                         self.records.remove(&question);
                     }
@@ -238,7 +238,7 @@ impl Queries {
     }
 
     /// All that is to be done now.
-    pub fn advance(&mut self, now: Nanos, board: &mut dyn Board) -> Vec<Step> {
+    pub fn advance(&mut self, now: Nanos, cache: &mut dyn SharedCache) -> Vec<Step> {
         self.failures.retain(|_, (at, _)| now < *at + FAILURE_KEPT);
         let overdue = self.rounds.iter_mut().filter(|(_, round)| round.deadline <= now);
         let overdue: Vec<_> = overdue.map(|(&it, round)| (it, round.trouble.take())).collect();
@@ -253,9 +253,9 @@ impl Queries {
         for (.., question) in due {
             if room == 0 {
                 break;
-            } else if !self.is_held_back(question) && !self.is_left_to_others(now, question, board)
+            } else if !self.is_held_back(question) && !self.is_left_to_others(now, question, cache)
             {
-                self.send(now, question, board);
+                self.send(now, question, cache);
                 room -= 1;
             }
         }
@@ -279,17 +279,22 @@ impl Queries {
     }
 
     /// Whether another process has the answer, or is asking for it.
-    fn is_left_to_others(&mut self, now: Nanos, question: Question, board: &mut dyn Board) -> bool {
+    fn is_left_to_others(
+        &mut self,
+        now: Nanos,
+        question: Question,
+        cache: &mut dyn SharedCache,
+    ) -> bool {
         let Question::Path(port) = question else { return false };
         let believed = self.changed_at.max(now.saturating_sub(NOTE_STANDS))..=now;
-        match (board.read(port), self.rounds.get_mut(&question)) {
-            (Some(Note::Answer { asked_at, record }), _)
+        match (cache.read(port), self.rounds.get_mut(&question)) {
+            (Some(CacheEntry::Answer { asked_at, record }), _)
                 if believed.contains(&asked_at) && record.fits(question) =>
             {
-                self.tally.shared += 1;
+                self.counts.shared += 1;
                 self.grant(question, record);
             }
-            (Some(Note::Asking { until }), Some(round))
+            (Some(CacheEntry::Asking { until }), Some(round))
                 if now < until && until - now <= LONGEST_WAIT =>
             {
                 let pause = ((now - round.opened) / 8).clamp(MILLISECOND, 100 * MILLISECOND);
@@ -300,14 +305,14 @@ impl Queries {
         true
     }
 
-    fn send(&mut self, now: Nanos, question: Question, board: &mut dyn Board) {
+    fn send(&mut self, now: Nanos, question: Question, cache: &mut dyn SharedCache) {
         let Some(round) = self.rounds.get_mut(&question) else { return };
         let (wait, is_retry) =
             ((FIRST_WAIT << round.tries.min(8)).min(LONGEST_WAIT), round.tries > 0);
         round.tries = round.tries.saturating_add(1);
         (round.due, round.is_out) = (now + self.chance.u64(wait / 2..=wait), true);
         if let Question::Path(port) = question {
-            board.write(port, Note::Asking { until: round.due });
+            cache.write(port, CacheEntry::Asking { until: round.due });
         }
         self.last_id = self.last_id.wrapping_add(1);
         if round.ids.len() == TRIES_HEARD {
@@ -316,8 +321,8 @@ impl Queries {
         round.ids.push_back(self.last_id);
         self.tries.insert(self.last_id, (question, now));
         self.paced_until = self.paced_until.max(now) + SECOND / self.limits.per_second;
-        self.tally.queries += 1;
-        self.tally.retries += u64::from(is_retry);
+        self.counts.queries += 1;
+        self.counts.retries += u64::from(is_retry);
         self.steps.push(Step::Ask { id: self.last_id, question, is_retry });
     }
 

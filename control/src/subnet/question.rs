@@ -6,8 +6,6 @@ use std::ops::RangeInclusive;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::{Error, sys};
-
 pub const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
 /// Set in the P_Key of a partition's full members.
 pub const FULL_MEMBER: u16 = 0x8000;
@@ -23,31 +21,6 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
-    /// The port named `device` or `device:port`, or else the first active one. This needs no verbs.
-    pub fn find(name: Option<&str>, pkey: Option<u16>) -> Result<Self, Error> {
-        let refuse = |problem| {
-            let which = name.map_or(String::new(), |name| format!(" named {name:?}"));
-            Error::Unavailable(format!("there is no active InfiniBand port{which}: {problem}"))
-        };
-        let (device, number) = match name.and_then(|name| name.split_once(':')) {
-            Some((device, number)) => (
-                Some(device),
-                number.parse().map_err(|_| refuse("name one as DEVICE or DEVICE:PORT".into()))?,
-            ),
-            None => (name, 0),
-        };
-        let facts = sys::umad::facts(device, number).map_err(refuse)?;
-        let is_wanted = |&entry: &u16| pkey.is_none_or(|pkey| is_same_partition(pkey, entry));
-        let mut entries = facts.pkeys.iter().copied().filter(|entry| entry & !FULL_MEMBER != 0);
-        let pkey = entries.find(is_wanted).ok_or_else(|| {
-            Error::Unavailable(format!(
-                "{} is not in the partition; change pkey, or have the subnet manager add the port",
-                facts.port
-            ))
-        })?;
-        Ok(Self { pkey, ..facts.port })
-    }
-
     pub fn as_destination(&self) -> Port {
         Port { gid: Some(self.gid), lid: Some(self.lid) }
     }

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, HashMap};
 use fastrand::Rng;
 use spinwire_dataplane::base::{MILLISECOND as MS, Nanos};
 
-use super::queries::{Board, LONGEST_WAIT, Limits, Note, Queries, Step};
+use super::queries::{CacheEntry, LONGEST_WAIT, Limits, Queries, SharedCache, Step};
 use super::question::{Group, NO_PATH, Outcome, Port, Question, Record, Reply};
 
 const PATIENCE: Nanos = 20_000 * MS;
 const UNKNOWN: u16 = 9999;
 const GROUP: Group = Group { gid: std::net::Ipv6Addr::from_bits(0xff12 << 112), service_level: 0 };
 
-impl Board for BTreeMap<Port, Note> {
-    fn read(&mut self, port: Port) -> Option<Note> {
+impl SharedCache for BTreeMap<Port, CacheEntry> {
+    fn read(&mut self, port: Port) -> Option<CacheEntry> {
         self.get(&port).copied()
     }
 
-    fn write(&mut self, port: Port, note: Note) {
-        self.insert(port, note);
+    fn write(&mut self, port: Port, entry: CacheEntry) {
+        self.insert(port, entry);
     }
 }
 
@@ -37,7 +37,7 @@ struct Rank {
 struct World {
     now: Nanos,
     ranks: Vec<Rank>,
-    board: BTreeMap<Port, Note>,
+    cache: BTreeMap<Port, CacheEntry>,
     chance: Rng,
     delay: Nanos,
     loss: f64,
@@ -57,11 +57,11 @@ impl World {
             settled: BTreeMap::new(),
             is_dead: false,
         };
-        let (ranks, (board, replies, asked)) = ((0..ranks).map(rank).collect(), Default::default());
+        let (ranks, (cache, replies, asked)) = ((0..ranks).map(rank).collect(), Default::default());
         Self {
             now: MS,
             ranks,
-            board,
+            cache,
             chance,
             delay: 0,
             loss: 0.,
@@ -111,12 +111,12 @@ impl World {
     fn step(&mut self, length: Nanos) {
         for (_, rank, id, reply) in self.replies.extract_if(.., |reply| reply.0 <= self.now) {
             if !self.ranks[rank].is_dead {
-                self.ranks[rank].queries.on_reply(self.now, id, reply, &mut self.board);
+                self.ranks[rank].queries.on_reply(self.now, id, reply, &mut self.cache);
             }
         }
         for index in (0..self.ranks.len()).filter(|&it| !self.ranks[it].is_dead).collect::<Vec<_>>()
         {
-            for step in self.ranks[index].queries.advance(self.now, &mut self.board) {
+            for step in self.ranks[index].queries.advance(self.now, &mut self.cache) {
                 match step {
                     Step::Ask { id, question, .. } => self.serve(index, id, question),
                     Step::Settle { question, outcome, .. } => {
@@ -258,19 +258,19 @@ fn one_rank_takes_over_from_one_that_died_asking() {
 fn notes_that_cannot_be_true_are_passed_over() {
     let (good, late) = (World::new(0, 0).truth(path(1)), 400_000 * MS);
     let wrong = Record { lid: 77, ..good };
-    for note in [
-        Note::Asking { until: Nanos::MAX },
-        Note::Answer { asked_at: Nanos::MAX, record: wrong },
-        Note::Answer { asked_at: 0, record: wrong },
-        Note::Answer { asked_at: late, record: Record { lid: 0xc001, ..good } },
-        Note::Answer { asked_at: late, record: Record { mtu: Some(100), ..good } },
+    for entry in [
+        CacheEntry::Asking { until: Nanos::MAX },
+        CacheEntry::Answer { asked_at: Nanos::MAX, record: wrong },
+        CacheEntry::Answer { asked_at: 0, record: wrong },
+        CacheEntry::Answer { asked_at: late, record: Record { lid: 0xc001, ..good } },
+        CacheEntry::Answer { asked_at: late, record: Record { mtu: Some(100), ..good } },
     ] {
         let (mut world, Question::Path(port)) = (World::new(0, 1), path(1)) else { unreachable!() };
         world.now = late;
-        world.board.insert(port, note);
+        world.cache.insert(port, entry);
         world.ask(0, path(1));
         world.run_for(40 * MS);
-        world.assert_all_know([path(1)].into_iter(), &format!("{note:?}"));
+        world.assert_all_know([path(1)].into_iter(), &format!("{entry:?}"));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The control thread's care of the node's RDMA devices.
+//! Handling the events of the node's RDMA devices.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex, Once, Weak, mpsc};
 use std::time::Duration;
 
-use super::{Inbox, lock, sys};
+use super::{Inbox, sys};
 use crate::protocol::LONGEST_GOODBYE;
+use crate::sync::lock;
 
 static INBOXES: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
 
@@ -22,9 +23,9 @@ extern "C" fn await_goodbyes() {
     let (waiter, all_dropped) = mpsc::channel();
     for inbox in inboxes.iter().filter_map(Weak::upgrade) {
         let waiter = waiter.clone();
-        let _ = inbox.run(move |shell| {
-            shell.goodbye_waiters.push(waiter);
-            shell.hasten_goodbyes();
+        let _ = inbox.run(move |thread| {
+            thread.goodbye_waiters.push(waiter);
+            thread.detect_closed_ports();
         });
     }
     drop((inboxes, waiter));

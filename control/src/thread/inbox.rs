@@ -10,18 +10,18 @@ use rustix::event::{EventfdFlags, eventfd};
 use spinwire_dataplane::base::SharedRegion;
 use spinwire_dataplane::worker::{Control, Request};
 
-use super::Shell;
+use super::ControlThread;
 use crate::Error;
 use crate::address::WorkerId;
 
-pub enum Order {
+pub enum Message {
     Request(WorkerId, Request),
-    Run(Box<dyn FnOnce(&mut Shell) + Send>),
+    Run(Box<dyn FnOnce(&mut ControlThread) + Send>),
 }
 
 pub struct Inbox {
-    orders: SegQueue<Order>,
-    bell: OwnedFd,
+    messages: SegQueue<Message>,
+    eventfd: OwnedFd,
     /// Reads as zero in a forked child, which has our descriptors but no control thread.
     alive: SharedRegion,
     is_closed: AtomicBool,
@@ -29,11 +29,11 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new() -> Result<Self, Error> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(Error::system("make an event descriptor"))?;
         let alive = SharedRegion::wiped_on_fork(size_of::<u64>()).map_err(Error::memory)?;
         alive.word(0).store(1, Relaxed);
-        Ok(Self { orders: SegQueue::new(), bell, alive, is_closed: AtomicBool::new(false) })
+        Ok(Self { messages: SegQueue::new(), eventfd, alive, is_closed: AtomicBool::new(false) })
     }
 
     pub fn check_not_forked(&self) -> Result<(), Error> {
@@ -41,9 +41,9 @@ impl Inbox {
     }
 
     /// Has the control thread do something, after all that was asked before.
-    pub fn run(&self, task: impl FnOnce(&mut Shell) + Send + 'static) -> Result<(), Error> {
+    pub fn run(&self, task: impl FnOnce(&mut ControlThread) + Send + 'static) -> Result<(), Error> {
         self.check_not_forked()?;
-        self.orders.push(Order::Run(Box::new(task)));
+        self.messages.push(Message::Run(Box::new(task)));
         self.ring();
         if self.is_closed.load(SeqCst) { Err(self.close()) } else { Ok(()) }
     }
@@ -57,21 +57,21 @@ impl Inbox {
 
     fn ring(&self) {
         // It fails only when the count is full, and then the thread wakes anyway.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
     }
 
     pub fn silence(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
     }
 
-    pub fn take(&self) -> Option<Order> {
-        self.orders.pop()
+    pub fn take(&self) -> Option<Message> {
+        self.messages.pop()
     }
 }
 
 impl AsFd for Inbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.eventfd.as_fd()
     }
 }
 
@@ -96,7 +96,7 @@ impl Control for Requests {
                 | Request::Dormant { .. }
                 | Request::Awake { .. }
         );
-        self.inbox.orders.push(Order::Request(self.worker, request));
+        self.inbox.messages.push(Message::Request(self.worker, request));
         if !can_wait {
             self.inbox.ring();
         }

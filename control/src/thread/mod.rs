@@ -1,34 +1,33 @@
-//! The control thread: a shell that sleeps in `epoll` and feeds the engine.
+//! The control thread: it sleeps in `epoll` and feeds the engine.
 
 mod affinity;
+mod blocking;
 mod devices;
 mod exit;
-mod helpers;
+mod host;
 mod inbox;
+mod monitor;
 mod sockets;
 mod sys;
-mod ward;
-mod world;
 
 use std::convert::Infallible;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use affinity::Affinity;
 pub use devices::Devices;
-use inbox::Order;
+pub use host::SystemHost;
+use inbox::Message;
 pub use inbox::{Inbox, Requests};
+use monitor::WorkerMonitor;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use sockets::Icmp;
 pub use sockets::{LocalSocket, Sockets, canonical};
 use spinwire_dataplane::base::{Counters, MILLISECOND, NEVER, Nanos};
 use spinwire_dataplane::worker::{Mailbox, Request, Rescue};
-pub use sys::without_signals;
-use ward::Ward;
-pub use world::World;
 
 use crate::address::WorkerId;
 use crate::groups::Switchboard;
@@ -36,16 +35,12 @@ use crate::ports::Ports;
 use crate::protocol::message::LONGEST_MESSAGE;
 use crate::protocol::{Directory, Enclosure, Engine, Host};
 use crate::record::Recorder;
+use crate::sync::without_signals;
 use crate::{Error, PortInfo};
 
 const LOOK_INTERVAL: Nanos = 10 * MILLISECOND;
-/// Datagrams or orders taken from one source before timers get their turn.
+/// Datagrams or messages taken from one source before timers get their turn.
 const BATCH: usize = 1024;
-
-/// Nothing behind our mutexes is left half changed by a panic.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What an epoll event is about.
 #[derive(Clone, Copy)]
@@ -82,8 +77,8 @@ impl Source {
     }
 }
 
-pub struct Shell {
-    pub engine: Engine<World>,
+pub struct ControlThread {
+    pub engine: Engine<SystemHost>,
     pub affinity: Affinity,
     is_stopping: bool,
     pub switchboard: Switchboard,
@@ -93,15 +88,15 @@ pub struct Shell {
     epoll: OwnedFd,
 }
 
-impl Shell {
-    pub fn spawn(engine: Engine<World>, devices: Devices) -> Result<JoinHandle<()>, Error> {
+impl ControlThread {
+    pub fn spawn(engine: Engine<SystemHost>, devices: Devices) -> Result<JoinHandle<()>, Error> {
         let switchboard = Switchboard::new().map_err(Error::system("make an epoll set"))?;
         let watch_all = || {
-            let (epoll, world) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
-            let local = world.sockets.local.as_ref().map(|local| (local.as_fd(), Source::Local));
-            let udp = world.sockets.udp.iter().map(|udp| (udp.as_fd(), Source::Udp));
+            let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
+            let local = host.sockets.local.as_ref().map(|local| (local.as_fd(), Source::Local));
+            let udp = host.sockets.udp.iter().map(|udp| (udp.as_fd(), Source::Udp));
             let always = udp.chain([
-                (world.inbox.as_fd(), Source::Inbox),
+                (host.inbox.as_fd(), Source::Inbox),
                 (switchboard.as_fd(), Source::Groups),
             ]);
             for (descriptor, source) in always.chain(local).chain(devices.sources()) {
@@ -111,7 +106,7 @@ impl Shell {
         };
         let epoll = watch_all().map_err(Error::system("make an epoll set"))?;
         exit::register(&engine.host.inbox);
-        let shell = Self {
+        let thread = Self {
             engine,
             affinity: Affinity::of_process(),
             is_stopping: false,
@@ -121,7 +116,7 @@ impl Shell {
             epoll,
         };
         let builder = thread::Builder::new().name("spinwire-ctl".into());
-        without_signals(|| builder.spawn(|| shell.run()))
+        without_signals(|| builder.spawn(|| thread.run()))
             .map_err(Error::system("start the control thread"))
     }
 
@@ -131,7 +126,7 @@ impl Shell {
         let mut space = [MaybeUninit::uninit(); 32];
         let mut has_backlog = false;
         while !(self.is_stopping && self.engine.is_quiet()) {
-            let looks = self.engine.host.wards.values().map(|ward| ward.next_look);
+            let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
             let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
             let looks = looks.chain([self.switchboard.next_round()]);
             let sleep =
@@ -145,7 +140,7 @@ impl Shell {
             };
             self.engine.wake(started.elapsed().as_nanos() as Nanos);
             events.iter().for_each(|event| self.serve(Source::from_code(event.data.u64())));
-            has_backlog = self.obey_orders();
+            has_backlog = self.drain_inbox();
             self.look_at_workers();
             self.devices.tidy(self.engine.now());
             self.switchboard.make_round(self.engine.now());
@@ -198,12 +193,12 @@ impl Shell {
             Source::Groups => self.switchboard.serve(self.engine.now()),
             Source::Device(index) => {
                 if self.devices.take_events(index, self.epoll.as_fd()) {
-                    self.engine.host.wards.values_mut().for_each(Ward::ring_for_verbs);
+                    self.engine.host.monitors.values_mut().for_each(WorkerMonitor::ring_for_verbs);
                 }
             }
             Source::Port(worker, port) => {
-                if let Some(ward) = self.engine.host.wards.get_mut(&worker) {
-                    ward.port_is_readable(port, self.epoll.as_fd());
+                if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+                    monitor.port_is_readable(port, self.epoll.as_fd());
                 }
             }
         }
@@ -216,18 +211,18 @@ impl Shell {
     }
 
     /// Returns whether more may be waiting.
-    fn obey_orders(&mut self) -> bool {
+    fn drain_inbox(&mut self) -> bool {
         for _ in 0..BATCH {
             match self.engine.host.inbox.take() {
-                Some(Order::Request(worker, request)) => self.grant(worker, request),
-                Some(Order::Run(task)) => task(self),
+                Some(Message::Request(worker, request)) => self.handle_request(worker, request),
+                Some(Message::Run(task)) => task(self),
                 None => return false,
             }
         }
         true
     }
 
-    fn grant(&mut self, worker: WorkerId, request: Request) {
+    fn handle_request(&mut self, worker: WorkerId, request: Request) {
         match request {
             Request::Contact { peer } => self.engine.contact(worker, peer),
             Request::Release { peer, failure, handled } => {
@@ -238,21 +233,21 @@ impl Shell {
             }
             Request::Dormant { peer } => self.engine.dormant(worker, peer),
             Request::Awake { peer, vitals, port } => {
-                if let Some(ward) = self.engine.host.wards.get(&worker) {
-                    let link = ward.ports.describe_link(port);
+                if let Some(monitor) = self.engine.host.monitors.get(&worker) {
+                    let link = monitor.ports.describe_link(port);
                     self.engine.awake(worker, peer, vitals, link);
                 }
             }
             Request::Discard(thing) => drop(thing),
-            Request::Run(chore) => self.engine.host.helpers.run(chore),
+            Request::Run(task) => self.engine.host.blocking.run(task),
             Request::Watch { port } => {
-                if let Some(ward) = self.engine.host.wards.get_mut(&worker) {
-                    ward.watch(port, self.epoll.as_fd());
+                if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+                    monitor.watch(port, self.epoll.as_fd());
                 }
             }
             Request::Rail { port, is_up } => {
-                if let Some(ward) = self.engine.host.wards.get(&worker) {
-                    let text = ward.ports.rail_notice(port, is_up);
+                if let Some(monitor) = self.engine.host.monitors.get(&worker) {
+                    let text = monitor.ports.rail_notice(port, is_up);
                     self.engine.host.notice(text);
                 }
             }
@@ -264,16 +259,16 @@ impl Shell {
         let (now, interval) =
             (self.engine.now(), LOOK_INTERVAL.min(self.engine.shortest_timeout() / 5));
         let mut changes = Vec::new();
-        for (&worker, ward) in
-            self.engine.host.wards.iter_mut().filter(|(_, it)| it.next_look <= now)
+        for (&worker, monitor) in
+            self.engine.host.monitors.iter_mut().filter(|(_, it)| it.next_look <= now)
         {
-            let before = ward.attention;
-            ward.look(now, interval, self.epoll.as_fd());
+            let before = monitor.attention;
+            monitor.look(now, interval, self.epoll.as_fd());
             if let Some(recorder) = &mut self.engine.host.recorder {
-                let gap = ward.rescue.as_mut().map_or(0, |rescue| rescue.take_longest_gap());
-                recorder.looked_at(worker, ward.attention, gap);
+                let gap = monitor.rescue.as_mut().map_or(0, |rescue| rescue.take_longest_gap());
+                recorder.looked_at(worker, monitor.attention, gap);
             }
-            changes.extend((ward.attention != before).then_some((worker, ward.attention)));
+            changes.extend((monitor.attention != before).then_some((worker, monitor.attention)));
         }
         changes
             .into_iter()
@@ -291,44 +286,46 @@ impl Shell {
         if let Some(recorder) = &mut self.engine.host.recorder {
             recorder.attach(worker, counters, mailbox.surveys.clone(), directory.clone());
         }
-        let ward = Ward::new(worker, Arc::new(ports), mailbox, self.engine.now());
-        self.engine.host.wards.insert(worker, ward);
+        let monitor = WorkerMonitor::new(worker, Arc::new(ports), mailbox, self.engine.now());
+        self.engine.host.monitors.insert(worker, monitor);
         self.engine.attach(worker, directory);
     }
 
     pub fn set_rescue(&mut self, worker: WorkerId, rescue: Option<Box<dyn Rescue>>) {
-        if let Some(ward) = self.engine.host.wards.get_mut(&worker) {
-            ward.rescue = rescue;
+        if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+            monitor.rescue = rescue;
         }
     }
 
     pub fn detach(&mut self, worker: WorkerId) {
         self.engine.detach(worker);
         self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.detach(worker));
-        if let Some(mut ward) = self.engine.host.wards.remove(&worker) {
-            ward.set_watched(0, self.epoll.as_fd());
+        if let Some(mut monitor) = self.engine.host.monitors.remove(&worker) {
+            monitor.set_watched(0, self.epoll.as_fd());
         }
     }
 
     /// Has the thread end once its goodbyes are said.
     pub fn stop(&mut self) {
         self.is_stopping = true;
-        self.hasten_goodbyes();
+        self.detect_closed_ports();
     }
 
     /// An ICMP error tells a peer that has gone from one whose socket buffer is full.
-    fn hasten_goodbyes(&self) {
+    fn detect_closed_ports(&self) {
         let _ = self.engine.host.sockets.hear_icmp();
     }
 
     pub fn ports_of(&self, worker: WorkerId) -> Option<Arc<Ports>> {
-        self.engine.host.wards.get(&worker).map(|ward| ward.ports.clone())
+        self.engine.host.monitors.get(&worker).map(|monitor| monitor.ports.clone())
     }
 
     pub fn ports(&self) -> Vec<PortInfo> {
-        let wards = self.engine.host.wards.iter();
-        wards
-            .flat_map(|(&id, ward)| ward.ports.network().iter().map(move |port| port.info(id)))
+        let monitors = self.engine.host.monitors.iter();
+        monitors
+            .flat_map(|(&id, monitor)| {
+                monitor.ports.network().iter().map(move |port| port.info(id))
+            })
             .collect()
     }
 }

@@ -1,27 +1,11 @@
-//! The calls that no safe wrapper covers.
+//! The two calls that no safe wrapper covers.
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use crate::protocol::Enclosure;
-
-/// Runs `start` with every signal blocked, so that a thread that it starts never takes one of the
-/// host program's.
-pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
-    let before = unsafe {
-        let (mut all, mut before) = mem::zeroed();
-        libc::sigfillset(&raw mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-        before
-    };
-    let outcome = start();
-    // SAFETY: the set is the one that the kernel gave above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut()) };
-    outcome
-}
 
 /// The C library runs `hook` at `exit`, or when this library is unloaded.
 pub fn at_exit(hook: extern "C" fn()) {

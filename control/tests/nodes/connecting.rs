@@ -85,7 +85,7 @@ fn dialling_reaches_the_chosen_worker_whichever_end_starts_first() {
     assert!(caller.link.describe(peer).contains("gateway, worker 0"));
     first.connected_by_shm();
 
-    node.accept_on(&second.link).unwrap();
+    second.link.accept().unwrap();
     assert_eq!(caller.dial(&second), caller.connected_by_shm().0);
     second.connected_by_shm();
 }

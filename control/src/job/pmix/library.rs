@@ -155,7 +155,7 @@ impl Client {
         // SAFETY: it fills in one process, and takes no directives.
         let init = || unsafe { (client.calls.init)(&mut client.own, ptr::null(), 0) };
         // It starts a thread, which should not take the program's signals.
-        let status = crate::thread::without_signals(init);
+        let status = crate::sync::without_signals(init);
         client.check("reach the launcher", status).map(|()| client)
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use library::{Client, Datum, Directive, EVERY_RANK, Status};
 use rustix::process::getppid;
 
-use super::{Attendance, Launcher, Place, Release, parse_ranks};
+use super::{Absentees, Launcher, Place, Release, parse_ranks};
 use crate::Error;
 
 pub struct Pmix {
@@ -48,7 +48,7 @@ impl Launcher for Pmix {
     fn get(&mut self, rank: usize, name: &str) -> Result<Option<Vec<u8>>, Error> {
         // What a rank has not put by now, it may never put.
         let patience = match self.fence {
-            Some(_) if name != super::CARD => Directive::flag("pmix.immediate"),
+            Some(_) if name != super::RANK_INFO => Directive::flag("pmix.immediate"),
             _ => Directive::seconds("pmix.timeout", self.timeout),
         };
         Ok(match self.client.get(rank as u32, &key(name), &[patience])? {
@@ -76,10 +76,10 @@ impl Launcher for Pmix {
         Ok(Some(Release::Passed))
     }
 
-    fn attendance(&mut self) -> Result<Attendance, Error> {
+    fn absentees(&mut self) -> Result<Absentees, Error> {
         let peers =
             self.client.get(EVERY_RANK, "pmix.lpeers", &[Directive::flag("pmix.immediate")]);
-        Ok(Attendance::Neighbours(match peers? {
+        Ok(Absentees::Neighbours(match peers? {
             Some(Datum::Text(ranks)) => parse_ranks(&ranks),
             _ => vec![self.client.rank() as usize],
         }))

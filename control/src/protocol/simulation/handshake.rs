@@ -245,7 +245,7 @@ fn after_any_meddling_every_pair_connects_and_nothing_is_left_behind() {
         release_all(&mut sim, |_| true);
         sim.run(SECOND);
         for Machine { engine, directory, .. } in &sim.machines {
-            assert!(engine.is_quiet() && engine.applicants.is_empty());
+            assert!(engine.is_quiet() && engine.pending_proposals.is_empty());
             assert_eq!(lock(directory).admit(None, "").unwrap().index(), 0);
         }
     });

@@ -21,7 +21,7 @@ use super::{
 use crate::Address;
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::Secret;
-use crate::thread::lock;
+use crate::sync::lock;
 
 const SECOND: Nanos = 1000 * MILLISECOND;
 const PORT: u16 = 7000;

@@ -1,6 +1,7 @@
 //! Replays, forgeries and junk.
 
 use super::*;
+use crate::limits::MOST_RAILS;
 use crate::protocol::message::{self, *};
 
 /// A whole connection's life, from hello to goodbye.
@@ -84,7 +85,7 @@ fn damaged_messages_never_panic_connect_or_draw_a_larger_answer() {
             let answers = engine.host.sent.drain(..).map(|(_, answer)| answer.len());
             assert!(answers.sum::<usize>() <= bytes.len());
         }
-        assert!(engine.is_quiet() && engine.applicants.is_empty());
+        assert!(engine.is_quiet() && engine.pending_proposals.is_empty());
     });
 }
 
@@ -119,7 +120,7 @@ fn the_largest_answers_fit_within_a_padded_request() {
     let cookie = Cookie { issued: 0, tag: [0; 16] };
     for body in [
         Body::Challenge(Challenge { worker: 0, cookie, offers }),
-        Body::Decline(Decline { ground: Ground::Link, reason: "x".repeat(LONGEST_REASON) }),
+        Body::Decline(Decline { code: DeclineCode::Link, reason: "x".repeat(LONGEST_REASON) }),
     ] {
         assert!(encode(&header, &body, Some(&shared_key())).len() <= PADDED_LEN);
     }
@@ -138,7 +139,7 @@ fn the_wire_format_is_as_documented() {
         sender: NodeId(0x22),
         receiver: NodeId(0x33),
     };
-    let goodbye = Body::Goodbye(Goodbye { reason: Parting::Aborted, handled: Some(5) });
+    let goodbye = Body::Goodbye(Goodbye { reason: CloseReason::Aborted, handled: Some(5) });
     let bytes = encode(&header, &goodbye, Some(&Secret::new(b"0123456789abcdef")));
     let expected = [
         "53505743 01 01 01 00 00 1100000000000000 2200000000000000 3300000000000000",

@@ -1,4 +1,4 @@
-//! The control thread's care of one worker: watching its ports, and rescuing it.
+//! Watching one worker's ports, and rescuing the worker when it is not polled.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::ports::Ports;
 use crate::protocol::Attention;
 use crate::protocol::message::LinkCode;
 
-pub struct Ward {
+pub struct WorkerMonitor {
     id: WorkerId,
     pub ports: Arc<Ports>,
     mailbox: Mailbox,
@@ -31,7 +31,7 @@ pub struct Ward {
     wants_arrivals: bool,
 }
 
-impl Ward {
+impl WorkerMonitor {
     pub fn new(id: WorkerId, ports: Arc<Ports>, mailbox: Mailbox, now: Nanos) -> Self {
         let attention = Attention::default();
         Self {

@@ -6,8 +6,8 @@ use rustix::io::Errno;
 use spinwire_dataplane::base::{Cause, Counter, MILLISECOND, Nanos, Peer, new_failure};
 use spinwire_dataplane::worker::Command;
 
-use super::connection::{Connection, Key, Line, State};
-use super::message::{Body, Goodbye, Parting, Refusal, Sealed};
+use super::connection::{Connection, Credentials, Key, State};
+use super::message::{Body, CloseReason, Goodbye, Refusal, Sealed};
 use super::{Arrival, Delivery, Engine, Host, Path};
 use crate::address::WorkerId;
 
@@ -24,7 +24,7 @@ const MOST_UNANSWERED: usize = 32;
 const LASTING_TOMBSTONES: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub struct Leaving {
+pub struct Closing {
     pub goodbye: Goodbye,
     /// Until when full socket buffers put `until` off. Zero if they do not.
     waits_until: Nanos,
@@ -35,22 +35,22 @@ pub struct Leaving {
 /// The last words of connections whose peers never showed that they had heard them.
 #[derive(Default)]
 pub struct Tombstones {
-    by_key: HashMap<Key, (Line, Goodbye)>,
+    by_key: HashMap<Key, (Credentials, Goodbye)>,
     oldest_first: VecDeque<(Nanos, Key)>,
 }
 
 impl Tombstones {
-    fn add(&mut self, now: Nanos, line: Line, goodbye: Goodbye) {
+    fn add(&mut self, now: Nanos, credentials: Credentials, goodbye: Goodbye) {
         while self.oldest_first.len() >= LASTING_TOMBSTONES
             && self.oldest_first[0].0 + LONGEST_GOODBYE < now
         {
             self.oldest_first.pop_front().map(|(_, oldest)| self.by_key.remove(&oldest));
         }
-        self.oldest_first.push_back((now, line.key));
-        self.by_key.insert(line.key, (line, goodbye));
+        self.oldest_first.push_back((now, credentials.key));
+        self.by_key.insert(credentials.key, (credentials, goodbye));
     }
 
-    pub fn get(&self, key: Key) -> Option<&(Line, Goodbye)> {
+    pub fn get(&self, key: Key) -> Option<&(Credentials, Goodbye)> {
         self.by_key.get(&key)
     }
 }
@@ -70,7 +70,7 @@ impl<H: Host> Engine<H> {
             directory.end(peer);
             new_failure(cause, format!("{} {text}", directory.describe(peer)))
         };
-        self.cookies.void(self.now(), connection.line.node);
+        self.cookies.void(self.now(), connection.credentials.node);
         if cause != Cause::Closed {
             self.counters.bump(Counter::PeersFailed);
         }
@@ -78,11 +78,11 @@ impl<H: Host> Engine<H> {
     }
 
     /// Holds a goodbye back for a moment, as the worker's release says how much it handled.
-    pub(super) fn await_release(&mut self, mut connection: Connection, reason: Parting) {
+    pub(super) fn await_release(&mut self, mut connection: Connection, reason: CloseReason) {
         let goodbye = Goodbye { reason, handled: None };
         connection.timer = self.now() + LINGER;
-        let leaving = Leaving { goodbye, waits_until: 0, until: connection.timer, tries: 0 };
-        self.connections.keep(connection, State::Leaving(leaving));
+        let closing = Closing { goodbye, waits_until: 0, until: connection.timer, tries: 0 };
+        self.connections.keep(connection, State::Closing(closing));
     }
 
     /// The worker has forgotten `peer`.
@@ -90,7 +90,7 @@ impl<H: Host> Engine<H> {
         if !self.workers.contains_key(&worker) {
             return;
         }
-        self.rouse(worker, peer);
+        self.reactivate(worker, peer);
         self.directory(worker).release(peer);
         if let Some((connection, state)) = self.connections.take_peer(worker, peer) {
             self.leave(connection, state, Goodbye { reason: cause.into(), handled: Some(handled) });
@@ -99,17 +99,17 @@ impl<H: Host> Engine<H> {
 
     /// Says goodbye to the peers that a worker leaves behind.
     pub fn detach(&mut self, worker: WorkerId) {
-        self.rouse_all(worker);
+        self.reactivate_all(worker);
         for key in self.connections.of_worker(worker) {
             match self.connections.take(key) {
-                Some((connection, state @ State::Leaving(Leaving { tries: 1.., .. }))) => {
+                Some((connection, state @ State::Closing(Closing { tries: 1.., .. }))) => {
                     self.connections.keep(connection, state);
                 }
                 Some((connection, state)) => {
                     self.leave(
                         connection,
                         state,
-                        Goodbye { reason: Parting::Closed, handled: None },
+                        Goodbye { reason: CloseReason::Closed, handled: None },
                     );
                 }
                 None => {}
@@ -122,37 +122,38 @@ impl<H: Host> Engine<H> {
     fn leave(&mut self, connection: Connection, state: State, mut goodbye: Goodbye) {
         match state {
             State::Attempt(attempt) if !attempt.has_proposed => return,
-            State::Leaving(verdict) => goodbye.reason = verdict.goodbye.reason,
+            State::Closing(verdict) => goodbye.reason = verdict.goodbye.reason,
             State::Attempt(_) | State::Session(_) => {}
         }
-        self.cookies.void(self.now(), connection.line.node);
+        self.cookies.void(self.now(), connection.credentials.node);
         // The dead are told once. If they come back, their tombstone answers.
-        let linger = if goodbye.reason == Parting::Dead { 0 } else { LINGER };
+        let linger = if goodbye.reason == CloseReason::Dead { 0 } else { LINGER };
         let now = self.now();
-        let waits_until = if goodbye.reason == Parting::Closed { now + LONGEST_HOLD_UP } else { 0 };
-        let leaving = Leaving { goodbye, waits_until, until: now + linger, tries: 0 };
-        self.repeat_goodbye(connection, leaving);
+        let waits_until =
+            if goodbye.reason == CloseReason::Closed { now + LONGEST_HOLD_UP } else { 0 };
+        let closing = Closing { goodbye, waits_until, until: now + linger, tries: 0 };
+        self.repeat_goodbye(connection, closing);
     }
 
-    pub(super) fn repeat_goodbye(&mut self, mut connection: Connection, mut leaving: Leaving) {
-        let goodbye = Body::Goodbye(leaving.goodbye);
-        let is_held_up = match self.transmit(&connection, leaving.tries > 0, &goodbye, &[]) {
+    pub(super) fn repeat_goodbye(&mut self, mut connection: Connection, mut closing: Closing) {
+        let goodbye = Body::Goodbye(closing.goodbye);
+        let is_held_up = match self.transmit(&connection, closing.tries > 0, &goodbye, &[]) {
             Delivery::Absent => return,
             // A Unix socket loses nothing that it has taken, and a repeat would crowd others out.
             Delivery::Sent if connection.heard_on.is_some_and(Path::is_local) => return,
             Delivery::Failed(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => true,
-            _ => self.connections.leaving(connection.line.node) >= MOST_UNANSWERED,
+            _ => self.connections.closing(connection.credentials.node) >= MOST_UNANSWERED,
         };
         let (now, mut longest_backoff) = (self.now(), LONGEST_BACKOFF);
-        if is_held_up && now < leaving.waits_until {
-            (leaving.until, longest_backoff) = (now + LINGER, HELD_UP_BACKOFF);
+        if is_held_up && now < closing.waits_until {
+            (closing.until, longest_backoff) = (now + LINGER, HELD_UP_BACKOFF);
         }
-        if now >= leaving.until {
-            return self.tombstones.add(now, connection.line, leaving.goodbye);
+        if now >= closing.until {
+            return self.tombstones.add(now, connection.credentials, closing.goodbye);
         }
-        connection.timer = now + self.chance.backoff(leaving.tries, longest_backoff);
-        leaving.tries += 1;
-        self.connections.keep(connection, State::Leaving(leaving));
+        connection.timer = now + self.random.backoff(closing.tries, longest_backoff);
+        closing.tries += 1;
+        self.connections.keep(connection, State::Closing(closing));
     }
 
     /// No goodbye waits for room at a port that is closed. ICMP errors are rationed, so one must
@@ -160,17 +161,18 @@ impl<H: Host> Engine<H> {
     pub(super) fn goodbye_found_port_closed(
         &mut self,
         connection: Connection,
-        leaving: Leaving,
+        closing: Closing,
         path: Path,
     ) {
-        let is_news = leaving.waits_until != 0 && connection.heard_on == Some(path);
-        self.connections.keep(connection, State::Leaving(leaving));
+        let is_news = closing.waits_until != 0 && connection.heard_on == Some(path);
+        self.connections.keep(connection, State::Closing(closing));
         if is_news {
-            let keys = Vec::from_iter(self.connections.heard_on(path).map(|(it, _)| it.line.key));
+            let keys =
+                Vec::from_iter(self.connections.heard_on(path).map(|(it, _)| it.credentials.key));
             for key in keys {
                 let Some((connection, mut state)) = self.connections.take(key) else { continue };
-                if let State::Leaving(leaving) = &mut state {
-                    leaving.waits_until = 0;
+                if let State::Closing(closing) = &mut state {
+                    closing.waits_until = 0;
                 }
                 self.connections.keep(connection, state);
             }
@@ -179,21 +181,23 @@ impl<H: Host> Engine<H> {
 
     /// Whether any goodbye is still being repeated.
     pub fn is_saying_goodbye(&self) -> bool {
-        self.connections.is_any_leaving()
+        self.connections.is_any_closing()
     }
 
     pub(super) fn hear_goodbye(&mut self, connection: Connection, state: State, goodbye: Goodbye) {
         let link = match &state {
-            State::Leaving(_) => return,
+            State::Closing(_) => return,
             State::Session(session) => &session.link,
             State::Attempt(_) => "its link",
         };
         let (cause, text) = match goodbye.reason {
-            Parting::Closed => (Cause::Closed, "closed the connection".into()),
-            Parting::Aborted => (Cause::Dropped, "aborted the connection; connect again".into()),
-            Parting::Dead => (Cause::Dropped, DECLARED_DEAD.into()),
-            Parting::Protocol => (Cause::Dropped, BROKE_PROTOCOL.into()),
-            Parting::Unreachable => {
+            CloseReason::Closed => (Cause::Closed, "closed the connection".into()),
+            CloseReason::Aborted => {
+                (Cause::Dropped, "aborted the connection; connect again".into())
+            }
+            CloseReason::Dead => (Cause::Dropped, DECLARED_DEAD.into()),
+            CloseReason::Protocol => (Cause::Dropped, BROKE_PROTOCOL.into()),
+            CloseReason::Unreachable => {
                 let text = format!(
                     "found this end unreachable over {link}: heartbeats pass, but its data is not \
                      acknowledged; check routes, firewalls and the mtu setting"
@@ -205,19 +209,21 @@ impl<H: Host> Engine<H> {
     }
 
     /// Answers a message for a connection that we do not have.
-    pub(super) fn answer_for_the_dead(&mut self, sealed: &Sealed<'_>, arrival: Arrival) {
+    pub(super) fn answer_unknown_connection(&mut self, sealed: &Sealed<'_>, arrival: Arrival) {
         let key = Key::of(&sealed.header);
-        if let Some((line, goodbye)) = self.tombstones.get(key).cloned()
-            && let Some(Body::Ping(_) | Body::Pong(_) | Body::Welcome(_)) = self.open(sealed, &line)
+        if let Some((credentials, goodbye)) = self.tombstones.get(key).cloned()
+            && let Some(Body::Ping(_) | Body::Pong(_) | Body::Welcome(_)) =
+                self.open(sealed, &credentials)
         {
-            return self.reply(&line, arrival, &Body::Goodbye(goodbye), &[]);
+            return self.reply(&credentials, arrival, &Body::Goodbye(goodbye), &[]);
         }
         // The initiator has left while our end of the link was being prepared.
-        if let Some(line) = self.applicants.get(&key).map(|applicant| &applicant.line)
-            && let Some(Body::Goodbye(_)) = self.open(sealed, line)
+        if let Some(credentials) =
+            self.pending_proposals.get(&key).map(|pending| &pending.credentials)
+            && let Some(Body::Goodbye(_)) = self.open(sealed, credentials)
         {
-            self.cookies.void(self.time.now(), line.node);
-            self.applicants.remove(&key);
+            self.cookies.void(self.time.now(), credentials.node);
+            self.pending_proposals.remove(&key);
         }
         self.refuse(&sealed.header, arrival, Refusal::NoConnection);
     }

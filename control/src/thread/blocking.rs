@@ -1,32 +1,31 @@
 //! Threads for work that would hold up heartbeats. They exist only while there is some.
 
+use crate::sync::lock;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::lock;
-
 const MOST_THREADS: usize = 8;
 
-type Chore = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub struct Helpers {
+pub struct BlockingPool {
     queue: Arc<Mutex<Queue>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 #[derive(Default)]
 struct Queue {
-    chores: VecDeque<Chore>,
+    tasks: VecDeque<Task>,
     running: usize,
 }
 
-impl Helpers {
-    /// A helper takes the calling thread's cores and blocked signals.
-    pub fn run(&mut self, chore: impl FnOnce() + Send + 'static) {
+impl BlockingPool {
+    /// A new thread takes the calling thread's cores and blocked signals.
+    pub fn run(&mut self, task: impl FnOnce() + Send + 'static) {
         let mut queue = lock(&self.queue);
-        queue.chores.push_back(Box::new(chore));
+        queue.tasks.push_back(Box::new(task));
         if queue.running == MOST_THREADS {
             return;
         }
@@ -45,19 +44,19 @@ impl Helpers {
 fn work(queue: &Mutex<Queue>) {
     loop {
         let mut queue = lock(queue);
-        let Some(chore) = queue.chores.pop_front() else {
+        let Some(task) = queue.tasks.pop_front() else {
             queue.running -= 1;
             return;
         };
         drop(queue);
-        chore();
+        task();
     }
 }
 
-impl Drop for Helpers {
+impl Drop for BlockingPool {
     /// No thread may outlive the node: the library may be unloaded next.
     fn drop(&mut self) {
-        lock(&self.queue).chores.clear();
+        lock(&self.queue).tasks.clear();
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

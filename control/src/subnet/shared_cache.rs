@@ -1,4 +1,4 @@
-//! The board as a file, with a slot for each LID.
+//! The cache as a file, with a slot for each LID.
 //!
 //! It is read and written by system call and never mapped, so a file that is cut short or a full
 //! file system does no harm. A slot that is torn, damaged or another port's fails its checksum.
@@ -12,7 +12,7 @@ use borsh::BorshDeserialize;
 use sha2::{Digest, Sha256};
 
 use super::host_file::HostFile;
-use super::queries::{Board, Note};
+use super::queries::{CacheEntry, SharedCache};
 use super::question::{LocalPort, Port};
 
 const VERSION: u8 = 1;
@@ -21,10 +21,10 @@ const SLOT: usize = 32;
 
 /// Without a file, nothing is shared.
 #[derive(Default)]
-pub struct FileBoard(Option<HostFile>);
+pub struct FileCache(Option<HostFile>);
 
-impl FileBoard {
-    /// Only those share a board who would get the same answers.
+impl FileCache {
+    /// Only those share a cache who would get the same answers.
     pub fn open(folder: &Path, from: &LocalPort, service_id: Option<u64>) -> io::Result<Self> {
         let service = service_id.map_or("any".into(), |id| format!("{id:x}"));
         let name = format!("paths{VERSION}-{:x}-{:x}-{service}", from.gid.to_bits(), from.pkey);
@@ -53,19 +53,22 @@ fn checksum(port: Port, body: &[u8]) -> impl AsRef<[u8]> + use<> {
     Sha256::new().chain_update(gid).chain_update(body).finalize()
 }
 
-impl Board for FileBoard {
-    fn read(&mut self, port: Port) -> Option<Note> {
+impl SharedCache for FileCache {
+    fn read(&mut self, port: Port) -> Option<CacheEntry> {
         let mut slot = [0; SLOT];
         self.0.as_ref()?.file.read_exact_at(&mut slot, offset(port)?).ok()?;
         let (mut body, sum) = slot.split_at(BODY);
-        checksum(port, body).as_ref().starts_with(sum).then(|| Note::deserialize(&mut body).ok())?
+        checksum(port, body)
+            .as_ref()
+            .starts_with(sum)
+            .then(|| CacheEntry::deserialize(&mut body).ok())?
     }
 
-    fn write(&mut self, port: Port, note: Note) {
+    fn write(&mut self, port: Port, entry: CacheEntry) {
         let (Some(held), Some(offset)) = (&self.0, offset(port)) else { return };
         let mut slot = [0; SLOT];
         let (body, sum) = slot.split_at_mut(BODY);
-        borsh::to_writer(&mut *body, &note).expect("every note fits");
+        borsh::to_writer(&mut *body, &entry).expect("every entry fits");
         sum.copy_from_slice(&checksum(port, body).as_ref()[..SLOT - BODY]);
         // If it fails, the others ask for themselves.
         let _ = held.file.write_all_at(&slot, offset);
@@ -91,15 +94,15 @@ mod tests {
         rate: Some(16),
         pkey: Some(0xffff),
     };
-    const NOTE: Note = Note::Answer { asked_at: u64::MAX, record: RECORD };
+    const ENTRY: CacheEntry = CacheEntry::Answer { asked_at: u64::MAX, record: RECORD };
 
     fn port(gid: u128) -> Port {
         Port { gid: Some(gid.into()), lid: Some(9) }
     }
 
-    fn open(folder: &TempDir, service_id: Option<u64>) -> io::Result<FileBoard> {
+    fn open(folder: &TempDir, service_id: Option<u64>) -> io::Result<FileCache> {
         let from = LocalPort { device: "a".into(), number: 1, lid: 3, gid: 3.into(), pkey: 0xffff };
-        FileBoard::open(folder.path(), &from, service_id)
+        FileCache::open(folder.path(), &from, service_id)
     }
 
     fn files(folder: &TempDir) -> Vec<PathBuf> {
@@ -110,11 +113,11 @@ mod tests {
     fn a_note_reaches_only_those_who_ask_the_same() {
         let folder = TempDir::new().unwrap();
         let (mut one, mut other) = (open(&folder, None).unwrap(), open(&folder, None).unwrap());
-        one.write(port(1), NOTE);
-        assert_eq!((other.read(port(1)), other.read(port(2))), (Some(NOTE), None));
+        one.write(port(1), ENTRY);
+        assert_eq!((other.read(port(1)), other.read(port(2))), (Some(ENTRY), None));
         assert_eq!(open(&folder, Some(1)).unwrap().read(port(1)), None);
         drop(one);
-        assert_eq!(open(&folder, None).unwrap().read(port(1)), Some(NOTE));
+        assert_eq!(open(&folder, None).unwrap().read(port(1)), Some(ENTRY));
         other.wipe();
         assert_eq!(other.read(port(1)), None);
         drop(other);
@@ -124,8 +127,8 @@ mod tests {
     #[test]
     fn damage_reads_as_no_note_and_a_crash_leaves_none() {
         let folder = TempDir::new().unwrap();
-        let mut board = open(&folder, None).unwrap();
-        board.write(port(1), NOTE);
+        let mut cache = open(&folder, None).unwrap();
+        cache.write(port(1), ENTRY);
         let path = files(&folder).remove(0);
         let whole = fs::read(&path).unwrap();
         for at in whole.len() - SLOT..whole.len() {
@@ -133,10 +136,10 @@ mod tests {
             damaged[at] ^= 1;
             for bytes in [&damaged, &whole[..at]] {
                 fs::write(&path, bytes).unwrap();
-                assert_eq!(board.read(port(1)), None);
+                assert_eq!(cache.read(port(1)), None);
             }
         }
-        drop(board);
+        drop(cache);
         fs::write(&path, whole).unwrap();
         fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
         assert_eq!(open(&folder, None).unwrap().read(port(1)), None);

@@ -1,4 +1,4 @@
-//! A roll call among the ranks of one host, for launchers that do not say who is late.
+//! Which ranks of one host have reached a barrier, for launchers that do not say who is late.
 //!
 //! A rank shows that it has reached a barrier by holding a name in the abstract socket namespace.
 //! That costs nothing until someone asks, and a crash leaves nothing behind.
@@ -11,19 +11,19 @@ use sha2::{Digest, Sha256};
 
 use super::Place;
 
-pub struct Roll {
+pub struct Arrivals {
     /// Stands for the job, whose own name may be too long.
     job: String,
     rank: usize,
     held: Option<UnixDatagram>,
 }
 
-impl Roll {
+impl Arrivals {
     pub fn new(place: &Place) -> Self {
         Self { job: hex::encode(&Sha256::digest(&place.job)[..12]), rank: place.rank, held: None }
     }
 
-    pub fn answer(&mut self, barrier: u64) {
+    pub fn announce(&mut self, barrier: u64) {
         self.held = None;
         // Without the name, the worst is that another's error lists this rank too.
         self.held = self.name(self.rank, barrier).and_then(|it| UnixDatagram::bind_addr(&it)).ok();
