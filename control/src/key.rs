@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use encoding_rs_io::DecodeReaderBytes;
 use hmac::{Hmac, Mac};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
@@ -91,7 +92,8 @@ pub fn from_file(path: Option<&Path>) -> Result<GivenKey, Error> {
     if file.metadata().map_err(failed)?.mode() & 0o077 != 0 {
         return Err(Error::ExposedKey { path });
     }
-    Ok(GivenKey::new(&io::read_to_string(file).map_err(failed)?, format!("{path:?}")))
+    let text = io::read_to_string(DecodeReaderBytes::new(file)).map_err(failed)?;
+    Ok(GivenKey::new(&text, format!("{path:?}")))
 }
 
 fn default_path() -> Result<PathBuf, Error> {
@@ -135,6 +137,10 @@ mod tests {
 
         let pasted = GivenKey::new(&fs::read_to_string(&path).unwrap(), "a variable");
         assert_eq!(pasted.checked().unwrap(), keys[0]);
+
+        let saved_on_windows = format!("\u{feff}{}\r\n", fs::read_to_string(&path).unwrap().trim());
+        fs::write(&path, saved_on_windows).unwrap();
+        assert_eq!(load(), keys[0]);
 
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
         assert!(from_file(Some(&path)).unwrap_err().to_string().contains("chmod 600"));
