@@ -1,9 +1,21 @@
 //! All that may block: settings, connection setup, liveness and rescue.
 //!
-//! `protocol` holds the state machines, which do no I/O. `thread` is the shell that drives them
-//! from sockets and a clock, and `ports` turns their choice of link into something a worker can use.
+//! Each of these uses only those before it, and the small modules that all share:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `settings` | Reads and checks the settings |
+//! | `protocol` | The handshake, heartbeats and goodbyes, as state machines without I/O |
+//! | `subnet`, `job` | Ask the InfiniBand subnet administrator, and the launcher |
+//! | `record` | The file that `spinwire stat` reads |
+//! | `ports` | Opens a worker's ports, and makes links of them |
+//! | `discovery` | Brings the publishers and subscribers of one host together |
+//! | `thread` | The control thread, which drives all that from sockets and a clock |
+//! | `groups` | Opens publishers and subscribers |
+//! | `node`, `worker_link` | What the public API calls |
 
 mod address;
+mod discovery;
 mod error;
 mod groups;
 mod inventory;
@@ -36,6 +48,6 @@ pub use worker_link::WorkerLink;
 /// Runs every parser of the control thread on `datagram`.
 #[doc(hidden)]
 pub fn fuzz_control_message(datagram: &[u8]) {
-    groups::fuzz(datagram);
+    discovery::fuzz(datagram);
     protocol::message::fuzz(datagram);
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
 use spinwire_dataplane::base::{Clock, Counters, Nanos, Pool};
 use spinwire_dataplane::worker::{Mailbox, Parts};
@@ -166,11 +166,13 @@ impl Node {
         let mailbox = Mailbox::new(view.doorbell().clone());
         let directory = Arc::new(Mutex::new(Directory::new(values.max_peers)));
         let shared = (mailbox.clone(), directory.clone(), counters.clone());
-        self.call(move |thread| thread.attach(worker, view, shared.0, shared.1, shared.2))?;
+        self.0
+            .inbox
+            .call(move |thread| thread.attach(worker, view, shared.0, shared.1, shared.2))?;
 
         let address =
             Address::new(Identity { node: self.0.id, worker }, self.0.locator, self.0.secret);
-        let control = Box::new(self.requests(worker));
+        let control = Box::new(Requests { worker, inbox: self.0.inbox.clone() });
         let (limits, clock) = (values.limits(), self.0.clock.clone());
         let parts = Parts { limits, clock, counters, ports, pool, mailbox, control };
         Ok(OpenedWorker { parts, address, directory, devices })
@@ -221,18 +223,21 @@ impl Node {
             control: self.0.local_address,
             advertised: self.0.locator.endpoints().collect(),
             local_socket: self.0.has_local_socket.then(|| LocalSocket::name(self.0.id)),
-            ports: self.call(|thread| thread.ports())?,
+            ports: self.0.inbox.call(|thread| thread.ports())?,
         })
     }
 
     /// `counters` are the worker's.
     pub(crate) fn opener(&self, worker: WorkerId, counters: Counters) -> Result<Opener<'_>, Error> {
-        let ports = self.call(move |thread| thread.ports_of(worker))?.ok_or(Error::Stopped)?;
+        let ports =
+            self.0.inbox.call(move |thread| thread.ports_of(worker))?.ok_or(Error::Stopped)?;
         let (doorbell, doorbell_file) = (ports.doorbell().clone(), ports.doorbell_file().clone());
-        let Inner { name, values, notices, rdma, clock, .. } = &*self.0;
-        let node = self;
+        let Inner { settings, inbox, publishers, name, values, notices, rdma, clock, .. } =
+            &*self.0;
         Ok(Opener {
-            node,
+            settings,
+            inbox,
+            publishers,
             name,
             values,
             notices,
@@ -245,37 +250,8 @@ impl Node {
         })
     }
 
-    /// Counts a publisher that takes its name from the node, and returns how many have before.
-    pub(crate) fn count_publisher(&self) -> u32 {
-        self.0.publishers.fetch_add(1, Relaxed)
-    }
-
-    pub(crate) fn requests(&self, worker: WorkerId) -> Requests {
-        Requests { worker, inbox: self.0.inbox.clone() }
-    }
-
     pub(crate) fn inbox(&self) -> &Inbox {
         &self.0.inbox
-    }
-
-    /// Has the control thread do something, and waits for the result.
-    pub(crate) fn call<T: Send + 'static>(
-        &self,
-        task: impl FnOnce(&mut ControlThread) -> T + Send + 'static,
-    ) -> Result<T, Error> {
-        let (sender, receiver) = mpsc::sync_channel(1);
-        self.0.inbox.run(move |thread| drop(sender.send(task(thread))))?;
-        if self.0.is_on_control_thread() {
-            return Err(Error::Stopped);
-        }
-        receiver.recv().map_err(|_| Error::Stopped)
-    }
-}
-
-impl Inner {
-    /// True in the drop of something that a worker has handed over.
-    fn is_on_control_thread(&self) -> bool {
-        self.thread.as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
     }
 }
 
@@ -286,7 +262,7 @@ impl Drop for Inner {
             return std::mem::forget(self.thread.take());
         }
         let _ = self.inbox.run(ControlThread::stop);
-        if !self.is_on_control_thread() {
+        if !self.inbox.is_on_control_thread() {
             self.thread.take().map(JoinHandle::join);
         }
     }

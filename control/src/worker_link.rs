@@ -56,7 +56,7 @@ impl WorkerLink {
     /// Has those who dial reach this worker from now on, rather than the node's first.
     pub fn accept(&self) -> Result<(), Error> {
         let id = self.id;
-        self.node.call(move |thread| thread.engine.accept_on(id))
+        self.node.inbox().call(move |thread| thread.engine.accept_on(id))
     }
 
     /// Until this is called, the worker counts as unattended and occupied.
@@ -116,7 +116,7 @@ impl WorkerLink {
     /// Returns once the control thread has served the worker's requests so far. After a release,
     /// the goodbye has then been sent once, so even `_exit` may follow. It waits for no peer.
     pub fn await_requests(&self) {
-        let _ = self.node.call(|_| ());
+        let _ = self.node.inbox().call(|_| ());
     }
 
     /// The handle, with the peer's name and whereabouts as far as they are known.
@@ -143,7 +143,7 @@ impl Drop for WorkerLink {
     fn drop(&mut self) {
         let id = self.id;
         // In two steps, as the rescue may hold the last of the worker, whose drop sends releases.
-        let _ = self.node.call(move |thread| thread.set_rescue(id, None));
-        let _ = self.node.call(move |thread| thread.detach(id));
+        let _ = self.node.inbox().call(move |thread| thread.set_rescue(id, None));
+        let _ = self.node.inbox().call(move |thread| thread.detach(id));
     }
 }

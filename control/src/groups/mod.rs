@@ -1,23 +1,18 @@
-//! Opening a publisher or a subscriber: its feeds, and its ways to others on this host.
+//! Opening a publisher or a subscriber: its feeds, and its Unix sockets to others on this host.
 
-mod line;
+mod handle;
 mod options;
-mod porter;
-mod scout;
-mod switchboard;
 mod udp;
 
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-pub(crate) use line::fuzz;
-use line::{Applicant, DOORS, Doors, Jack};
+use handle::GroupHandle;
 use options::Feeds;
 pub use options::{Group, PublisherOptions, SubscriberOptions};
-use porter::{House, Porter};
 use rustix::io::Errno;
-use scout::{Errand, Scout};
 use spinwire_dataplane::base::{Clock, Counters, MemoryOptions, Nanos, Pool};
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Role};
@@ -27,18 +22,20 @@ use spinwire_dataplane::multicast::{
     History, Inbox, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
 use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
-pub use switchboard::Switchboard;
-use switchboard::{Clerk, Extension};
 
 use crate::address::WorkerId;
+use crate::discovery::{
+    Handler, JoinRequest, MOST_PUBLISHERS, PublisherInfo, Registration, ShmAcceptor, ShmDiscovery,
+    SocketNames, SubscriberInfo,
+};
 use crate::key::{self, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Rdma, interfaces};
 use crate::protocol::File;
 use crate::settings::Values;
 use crate::text::printable;
-use crate::thread::Requests;
-use crate::{Error, Node};
+use crate::thread::{self, Requests};
+use crate::{Error, Settings};
 
 /// The buffers that a publisher's feeds send from, and a subscriber's.
 const PUBLISHER_BUFFERS: usize = 512;
@@ -48,7 +45,10 @@ const BUFFERS_PER_QUEUE: usize = 2 * 16;
 
 /// What a worker and its node lend to a new publisher or subscriber.
 pub struct Opener<'a> {
-    pub(crate) node: &'a Node,
+    pub(crate) settings: &'a Settings,
+    pub(crate) inbox: &'a Arc<thread::Inbox>,
+    /// How many publishers have taken their name from the node.
+    pub(crate) publishers: &'a AtomicU32,
     pub(crate) name: &'a str,
     pub(crate) values: &'a Values,
     pub(crate) notices: &'a Notices,
@@ -63,26 +63,26 @@ pub struct Opener<'a> {
 impl Opener<'_> {
     pub fn publication(&self, options: &PublisherOptions) -> Result<Publication, Error> {
         options.check()?;
-        let (key, values) = (self.node.settings().load_key()?, self.values);
+        let (key, values) = (self.settings.load_key()?, self.values);
         let (history, files) =
             History::create(options.history, values.lock_memory).map_err(Error::memory)?;
-        let (mut resources, jack, listening) =
+        let (mut resources, registration, listening) =
             self.resources(&options.feeds, Role::Publisher, &key)?;
         resources.id = (resources.id >> 16).max(1);
         resources.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
         if resources.place != 0 {
-            let house = House {
-                doors: Doors::new(key, resources.groups[0]),
+            let publisher = PublisherInfo {
+                names: SocketNames::new(key, resources.groups[0]),
                 epoch: resources.id,
                 name: resources.name.to_string(),
                 timeout: resources.timeout,
                 since: TimeSource::Monotonic.now_ns(),
                 files,
                 inbox: resources.inbox.clone(),
-                requests: self.requests(),
+                requests: Box::new(self.requests()),
             };
-            match Porter::new(house, jack.clone()) {
-                Ok(porter) => self.staff(&jack, Clerk::Porter(porter))?,
+            match ShmAcceptor::new(publisher, registration.clone()) {
+                Ok(acceptor) => self.set_handler(&registration, Handler::ShmAcceptor(acceptor))?,
                 Err(error) => {
                     resources.place = 0;
                     self.do_without_ring(error, options.feeds.a, resources.feeds.is_empty())?;
@@ -99,12 +99,13 @@ impl Opener<'_> {
 
     pub fn subscription(&self, options: &SubscriberOptions) -> Result<Subscription, Error> {
         options.feeds.check()?;
-        let key = self.node.settings().load_key()?;
-        let (resources, jack, _) = self.resources(&options.feeds, Role::Subscriber, &key)?;
+        let key = self.settings.load_key()?;
+        let (resources, registration, _) =
+            self.resources(&options.feeds, Role::Subscriber, &key)?;
         if resources.place != 0 {
-            let errand = Errand {
-                doors: Doors::new(key, resources.groups[0]),
-                applicant: Applicant {
+            let subscriber = SubscriberInfo {
+                names: SocketNames::new(key, resources.groups[0]),
+                request: JoinRequest {
                     id: resources.id,
                     name: resources.name.to_string(),
                     timeout: resources.timeout,
@@ -114,34 +115,39 @@ impl Opener<'_> {
                 doorbell: self.doorbell_file.clone(),
                 lock_memory: self.values.lock_memory,
                 inbox: resources.inbox.clone(),
-                requests: self.requests(),
+                requests: Box::new(self.requests()),
                 notices: self.notices.clone(),
             };
-            self.staff(&jack, Clerk::Scout(Scout::new(errand, jack.clone())))?;
+            self.set_handler(
+                &registration,
+                Handler::ShmDiscovery(ShmDiscovery::new(subscriber, registration.clone())),
+            )?;
         }
         Ok(Subscription::new(resources, options.start))
     }
 
     /// Two publishers of one node must not pass for a restart.
     fn default_name(&self) -> String {
-        match self.node.count_publisher() {
+        match self.publishers.fetch_add(1, Relaxed) {
             0 => self.name.into(),
             earlier => format!("{}/{}", printable(self.name, LONGEST_NAME - 11), earlier + 1),
         }
     }
 
     fn requests(&self) -> Requests {
-        self.node.requests(self.worker)
+        Requests { worker: self.worker, inbox: self.inbox.clone() }
     }
 
-    fn staff(&self, jack: &Jack, clerk: Clerk) -> Result<(), Error> {
-        let desk = jack.desk;
-        self.node.inbox().run(move |shell| shell.switchboard.staff(desk, clerk))
+    fn set_handler(&self, registration: &Registration, handler: Handler) -> Result<(), Error> {
+        let entry = registration.entry;
+        self.inbox.run(move |thread| thread.groups.set_handler(entry, handler))
     }
 
     fn do_without_ring(&self, error: Errno, group: Group, is_fatal: bool) -> Result<(), Error> {
         let reason = match error {
-            Errno::ADDRINUSE => format!("this host has {DOORS} publishers of {group} already"),
+            Errno::ADDRINUSE => {
+                format!("this host has {MOST_PUBLISHERS} publishers of {group} already")
+            }
             error => format!("a Unix socket cannot be opened: {error}"),
         };
         if is_fatal {
@@ -157,7 +163,7 @@ impl Opener<'_> {
         feeds: &Feeds,
         role: Role,
         key: &Secret,
-    ) -> Result<(Resources<Mail>, Jack, Vec<SocketAddr>), Error> {
+    ) -> Result<(Resources<Mail>, Registration, Vec<SocketAddr>), Error> {
         let Self { values, notices, rdma, counters, .. } = self;
         let buffers = match role {
             _ if values.link == Some(LinkKind::Shm) => 1,
@@ -177,7 +183,7 @@ impl Opener<'_> {
 
         let id = key::random().map_err(Error::system("draw random numbers"))?;
         let doorbell = self.doorbell.clone();
-        let jack = self.node.call(|shell| shell.switchboard.open_desk(doorbell))?;
+        let registration = self.inbox.call(|thread| thread.groups.register(doorbell))?;
         let memberships = opened.iter().map(|feed| feed.membership.clone()).collect();
         let resources = Resources {
             id: u64::from_le_bytes(id).max(1),
@@ -189,15 +195,15 @@ impl Opener<'_> {
             feeds: opened,
             pool,
             inbox: Inbox::new(self.doorbell.clone()),
-            control: Box::new(Extension {
-                jack: jack.clone(),
+            control: Box::new(GroupHandle {
+                registration: registration.clone(),
                 memberships,
                 requests: self.requests(),
             }),
             clock: self.clock.clone(),
             counters: counters.clone(),
         };
-        Ok((resources, jack, listening))
+        Ok((resources, registration, listening))
     }
 }
 

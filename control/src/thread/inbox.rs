@@ -1,9 +1,10 @@
 //! How other threads reach the control thread.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::{self, ThreadId};
 
 use crossbeam_queue::SegQueue;
 use rustix::event::{EventfdFlags, eventfd};
@@ -25,6 +26,7 @@ pub struct Inbox {
     /// Reads as zero in a forked child, which has our descriptors but no control thread.
     alive: SharedRegion,
     is_closed: AtomicBool,
+    reader: OnceLock<ThreadId>,
 }
 
 impl Inbox {
@@ -33,7 +35,13 @@ impl Inbox {
             .map_err(Error::system("make an event descriptor"))?;
         let alive = SharedRegion::wiped_on_fork(size_of::<u64>()).map_err(Error::memory)?;
         alive.word(0).store(1, Relaxed);
-        Ok(Self { messages: SegQueue::new(), eventfd, alive, is_closed: AtomicBool::new(false) })
+        Ok(Self {
+            messages: SegQueue::new(),
+            eventfd,
+            alive,
+            is_closed: AtomicBool::new(false),
+            reader: OnceLock::new(),
+        })
     }
 
     pub fn check_not_forked(&self) -> Result<(), Error> {
@@ -46,6 +54,29 @@ impl Inbox {
         self.messages.push(Message::Run(Box::new(task)));
         self.ring();
         if self.is_closed.load(SeqCst) { Err(self.close()) } else { Ok(()) }
+    }
+
+    /// As [`run`](Self::run), but waits for the result.
+    pub fn call<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&mut ControlThread) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        self.run(move |thread| drop(sender.send(task(thread))))?;
+        if self.is_on_control_thread() {
+            return Err(Error::Stopped);
+        }
+        receiver.recv().map_err(|_| Error::Stopped)
+    }
+
+    /// The control thread calls this first.
+    pub fn claim(&self) {
+        self.reader.get_or_init(|| thread::current().id());
+    }
+
+    /// True in the drop of something that a worker has handed over.
+    pub fn is_on_control_thread(&self) -> bool {
+        self.reader.get() == Some(&thread::current().id())
     }
 
     /// Drops what will never be served, so that nobody waits for it.

@@ -30,7 +30,7 @@ use spinwire_dataplane::base::{Counters, MILLISECOND, NEVER, Nanos};
 use spinwire_dataplane::worker::{Mailbox, Request, Rescue};
 
 use crate::address::WorkerId;
-use crate::groups::Switchboard;
+use crate::discovery::GroupReactor;
 use crate::ports::Ports;
 use crate::protocol::message::LONGEST_MESSAGE;
 use crate::protocol::{Directory, Enclosure, Engine, Host};
@@ -81,7 +81,7 @@ pub struct ControlThread {
     pub engine: Engine<SystemHost>,
     pub affinity: Affinity,
     is_stopping: bool,
-    pub switchboard: Switchboard,
+    pub groups: GroupReactor,
     /// Dropped once no goodbye is being repeated.
     goodbye_waiters: Vec<mpsc::Sender<Infallible>>,
     devices: Devices,
@@ -90,15 +90,13 @@ pub struct ControlThread {
 
 impl ControlThread {
     pub fn spawn(engine: Engine<SystemHost>, devices: Devices) -> Result<JoinHandle<()>, Error> {
-        let switchboard = Switchboard::new().map_err(Error::system("make an epoll set"))?;
+        let groups = GroupReactor::new().map_err(Error::system("make an epoll set"))?;
         let watch_all = || {
             let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
             let local = host.sockets.local.as_ref().map(|local| (local.as_fd(), Source::Local));
             let udp = host.sockets.udp.iter().map(|udp| (udp.as_fd(), Source::Udp));
-            let always = udp.chain([
-                (host.inbox.as_fd(), Source::Inbox),
-                (switchboard.as_fd(), Source::Groups),
-            ]);
+            let always =
+                udp.chain([(host.inbox.as_fd(), Source::Inbox), (groups.as_fd(), Source::Groups)]);
             for (descriptor, source) in always.chain(local).chain(devices.sources()) {
                 epoll::add(&epoll, descriptor, EventData::new_u64(source.code()), EventFlags::IN)?;
             }
@@ -110,7 +108,7 @@ impl ControlThread {
             engine,
             affinity: Affinity::of_process(),
             is_stopping: false,
-            switchboard,
+            groups,
             goodbye_waiters: Vec::new(),
             devices,
             epoll,
@@ -121,6 +119,7 @@ impl ControlThread {
     }
 
     fn run(mut self) {
+        self.engine.host.inbox.claim();
         self.affinity.apply();
         let started = Instant::now();
         let mut space = [MaybeUninit::uninit(); 32];
@@ -128,7 +127,7 @@ impl ControlThread {
         while !(self.is_stopping && self.engine.is_quiet()) {
             let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
             let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
-            let looks = looks.chain([self.switchboard.next_round()]);
+            let looks = looks.chain([self.groups.next_scan()]);
             let sleep =
                 self.engine.rest(if has_backlog { 0 } else { looks.min().unwrap_or(NEVER) });
             let sleep = sleep.and_then(|nanos| Duration::from_nanos(nanos).try_into().ok());
@@ -143,7 +142,7 @@ impl ControlThread {
             has_backlog = self.drain_inbox();
             self.look_at_workers();
             self.devices.tidy(self.engine.now());
-            self.switchboard.make_round(self.engine.now());
+            self.groups.scan(self.engine.now());
             self.engine.expire();
             self.finish_jobs();
             if !self.engine.is_saying_goodbye() {
@@ -190,7 +189,7 @@ impl ControlThread {
                     self.finish_jobs();
                 }
             }
-            Source::Groups => self.switchboard.serve(self.engine.now()),
+            Source::Groups => self.groups.serve(self.engine.now()),
             Source::Device(index) => {
                 if self.devices.take_events(index, self.epoll.as_fd()) {
                     self.engine.host.monitors.values_mut().for_each(WorkerMonitor::ring_for_verbs);

@@ -1,8 +1,4 @@
-//! The Unix sockets by which subscribers find the publishers on their host, and what is said there.
-//!
-//! A publisher listens at the first free one of its group's doors, and subscribers keep trying them
-//! all. Each end proves the key before it is given anything. The line then stays open, so that
-//! either learns at once of the other's death.
+//! The Unix sockets between publishers and subscribers on one host, and their messages.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -24,14 +20,17 @@ use spinwire_dataplane::wire::group::VERSION;
 use crate::key::{Secret, TAG_LEN};
 
 /// The publishers of one group on one host that can share their rings.
-pub const DOORS: u32 = 32;
+pub const MOST_PUBLISHERS: u32 = 32;
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The token of all the network feeds of one publisher or subscriber.
+pub const FEEDS: u32 = u32::MAX;
 
 pub type Nonce = [u8; 16];
 
 #[derive(BorshSerialize, BorshDeserialize)]
-pub enum Word {
-    Knock {
+pub enum Message {
+    Hello {
         nonce: Nonce,
     },
     Challenge {
@@ -39,11 +38,11 @@ pub enum Word {
         proof: [u8; TAG_LEN],
     },
     /// With the subscriber's doorbell.
-    Application {
+    Join {
         proof: [u8; TAG_LEN],
-        applicant: Applicant,
+        request: JoinRequest,
     },
-    /// With the ring and the control.
+    /// With the ring and its control block.
     Offer {
         epoch: u64,
         name: String,
@@ -56,13 +55,13 @@ pub enum Word {
 
 /// Runs the parser on `bytes`.
 pub fn fuzz(bytes: &[u8]) {
-    if let Ok(word) = Word::try_from_slice(bytes) {
-        assert_eq!(borsh::to_vec(&word).expect("a vector takes it"), bytes);
+    if let Ok(message) = Message::try_from_slice(bytes) {
+        assert_eq!(borsh::to_vec(&message).expect("a vector takes it"), bytes);
     }
 }
 
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
-pub struct Applicant {
+pub struct JoinRequest {
     pub id: u64,
     pub name: String,
     pub timeout: Nanos,
@@ -71,74 +70,82 @@ pub struct Applicant {
     pub since: Nanos,
 }
 
-/// One group's doors. Those with another key or version have others.
+/// One group's socket names. Those with another key or version have others.
 #[derive(Clone)]
-pub struct Doors {
+pub struct SocketNames {
     key: Secret,
     prefix: String,
 }
 
-impl Doors {
+impl SocketNames {
     pub fn new(key: Secret, group: SocketAddrV4) -> Self {
         let tag = key.tag(format!("spinwire doors {VERSION} {group}").as_bytes());
         let hex: String = tag[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         Self { key, prefix: format!("spinwire/group/{hex}") }
     }
 
-    fn name(&self, door: u32) -> String {
-        format!("{}/{door}", self.prefix)
+    fn name(&self, index: u32) -> String {
+        format!("{}/{index}", self.prefix)
     }
 
-    pub fn address(&self, door: u32) -> SocketAddrUnix {
-        SocketAddrUnix::new_abstract_name(self.name(door).as_bytes()).expect("a short name")
+    pub fn address(&self, index: u32) -> SocketAddrUnix {
+        SocketAddrUnix::new_abstract_name(self.name(index).as_bytes()).expect("a short name")
     }
 
-    /// It names the door, so that one who listens at another cannot pass a proof on.
-    fn claim(&self, speaker: &str, door: u32, nonces: &[Nonce; 2]) -> Vec<u8> {
-        [format!("{speaker} at {}", self.name(door)).as_bytes(), nonces.as_flattened()].concat()
+    /// It holds the socket's name, so that one who listens at another cannot pass a proof on.
+    fn claim(&self, role: &str, index: u32, nonces: &[Nonce; 2]) -> Vec<u8> {
+        [format!("{role} at {}", self.name(index)).as_bytes(), nonces.as_flattened()].concat()
     }
 
-    pub fn proof(&self, speaker: &str, door: u32, nonces: &[Nonce; 2]) -> [u8; TAG_LEN] {
-        self.key.tag(&self.claim(speaker, door, nonces))
+    pub fn proof(&self, role: &str, index: u32, nonces: &[Nonce; 2]) -> [u8; TAG_LEN] {
+        self.key.tag(&self.claim(role, index, nonces))
     }
 
-    pub fn verifies(&self, speaker: &str, door: u32, nonces: &[Nonce; 2], proof: &[u8]) -> bool {
-        self.key.verifies(&self.claim(speaker, door, nonces), proof)
+    pub fn verifies(&self, role: &str, index: u32, nonces: &[Nonce; 2], proof: &[u8]) -> bool {
+        self.key.verifies(&self.claim(role, index, nonces), proof)
     }
 }
 
-pub fn socket() -> Result<OwnedFd> {
+pub fn open() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
 }
 
-/// The way into the switchboard's epoll set for one publisher or subscriber.
+/// Adds the sockets of one publisher or subscriber to the reactor's epoll set.
 #[derive(Clone)]
-pub struct Jack {
+pub struct Registration {
     pub epoll: Arc<OwnedFd>,
-    pub desk: u32,
+    pub entry: u32,
 }
 
-impl Jack {
-    pub fn token(&self, line: u32) -> EventData {
-        EventData::new_u64(u64::from(self.desk) << 32 | u64::from(line))
+impl Registration {
+    fn token(&self, id: u32) -> EventData {
+        EventData::new_u64(u64::from(self.entry) << 32 | u64::from(id))
     }
 
-    pub fn plug(&self, socket: OwnedFd, line: u32, flags: EventFlags) -> Result<Line> {
-        epoll::add(&self.epoll, &socket, self.token(line), flags)?;
-        Ok(Line { socket, epoll: self.epoll.clone(), is_gone: Arc::default() })
+    /// Has the worker's doorbell rung once, when `feed` is readable.
+    pub fn watch_feed(&self, feed: BorrowedFd<'_>) {
+        let (token, once) = (self.token(FEEDS), EventFlags::IN | EventFlags::ONESHOT);
+        // If neither works, the worker still wakes for its timers.
+        let _ = epoll::modify(&self.epoll, feed, token, once)
+            .or_else(|_| epoll::add(&self.epoll, feed, token, once));
+    }
+
+    pub fn add(&self, socket: OwnedFd, id: u32, flags: EventFlags) -> Result<Socket> {
+        epoll::add(&self.epoll, &socket, self.token(id), flags)?;
+        Ok(Socket { socket, epoll: self.epoll.clone(), is_gone: Arc::default() })
     }
 }
 
 /// A socket that is watched for as long as it lasts.
-pub struct Line {
+pub struct Socket {
     socket: OwnedFd,
     epoll: Arc<OwnedFd>,
     pub is_gone: Arc<AtomicBool>,
 }
 
-impl Line {
-    pub fn say(&self, word: &Word, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let bytes = borsh::to_vec(word).expect("a vector takes it");
+impl Socket {
+    pub fn send(&self, message: &Message, files: &[BorrowedFd<'_>]) -> Result<()> {
+        let bytes = borsh::to_vec(message).expect("a vector takes it");
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() {
@@ -147,8 +154,8 @@ impl Line {
         net::sendmsg(self, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// The error is [`Errno::AGAIN`] if nothing has been said. Any other ends the line.
-    pub fn hear(&self) -> Result<(Word, Vec<OwnedFd>)> {
+    /// The error is [`Errno::AGAIN`] if nothing has come. Any other ends the connection.
+    pub fn receive(&self) -> Result<(Message, Vec<OwnedFd>)> {
         let mut bytes = [0; 256];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -159,17 +166,17 @@ impl Line {
             _ => Vec::new(),
         });
         let files = files.collect();
-        Ok((Word::try_from_slice(&bytes[..len]).map_err(|_| Errno::PROTO)?, files))
+        Ok((Message::try_from_slice(&bytes[..len]).map_err(|_| Errno::PROTO)?, files))
     }
 }
 
-impl AsFd for Line {
+impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl Drop for Line {
+impl Drop for Socket {
     fn drop(&mut self) {
         self.is_gone.store(true, Release);
         // A forked child may hold the socket, and then closing it would do neither.

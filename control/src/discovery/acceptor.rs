@@ -1,0 +1,157 @@
+//! A publisher's Unix socket: it gives the ring to the subscribers on this host who prove the key.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Release;
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::{Errno, Result};
+use rustix::net;
+use spinwire_dataplane::base::{Control, MILLISECOND, Nanos, Request};
+use spinwire_dataplane::link::shm::{ControlBlock, Doorbell};
+use spinwire_dataplane::multicast::{Inbox, LocalSubscriber};
+use spinwire_dataplane::wire::group::name_from;
+
+use super::socket::{
+    self, FLAGS, MOST_PUBLISHERS, Message, Nonce, Registration, Socket, SocketNames,
+};
+use crate::key;
+
+/// The listening socket's token. Clients' are numbered from 1.
+const LISTENER: u32 = 0;
+/// Clients who have yet to prove the key, and how long each may take.
+const MOST_UNPROVEN: usize = 64;
+const PATIENCE: Nanos = 1000 * MILLISECOND;
+
+/// What the acceptor knows of its publisher.
+pub struct PublisherInfo {
+    pub names: SocketNames,
+    pub epoch: u64,
+    pub name: String,
+    pub timeout: Nanos,
+    /// When it started, on `CLOCK_MONOTONIC`.
+    pub since: Nanos,
+    pub files: [OwnedFd; 2],
+    pub inbox: Inbox<LocalSubscriber>,
+    pub requests: Box<dyn Control>,
+}
+
+struct Client {
+    socket: Socket,
+    came_at: Nanos,
+    nonces: Option<[Nonce; 2]>,
+    slot: Option<u8>,
+}
+
+pub struct ShmAcceptor {
+    publisher: PublisherInfo,
+    registration: Registration,
+    index: u32,
+    listener: Socket,
+    control: ControlBlock,
+    clients: BTreeMap<u32, Client>,
+    last_client: u32,
+}
+
+impl ShmAcceptor {
+    /// The error is [`Errno::ADDRINUSE`] if every name is taken.
+    pub fn new(publisher: PublisherInfo, registration: Registration) -> Result<Self> {
+        let socket = socket::open()?;
+        let index = (0..MOST_PUBLISHERS)
+            .find(|&index| net::bind(&socket, &publisher.names.address(index)).is_ok());
+        let index = index.ok_or(Errno::ADDRINUSE)?;
+        net::listen(&socket, ControlBlock::SLOTS as i32)?;
+        // A queue that we cannot empty must not keep the thread awake.
+        let listener = registration.add(socket, LISTENER, EventFlags::IN | EventFlags::ET)?;
+        let control = ControlBlock::open(&publisher.files[1], false).map_err(|_| Errno::NOMEM)?;
+        Ok(Self {
+            publisher,
+            registration,
+            index,
+            listener,
+            control,
+            clients: BTreeMap::new(),
+            last_client: LISTENER,
+        })
+    }
+
+    /// One of its sockets is readable.
+    pub fn serve(&mut self, id: u32, now: Nanos) {
+        if id == LISTENER {
+            return self.accept(now);
+        }
+        if self.handle_message(id).is_err_and(|error| error != Errno::AGAIN) {
+            self.clients.remove(&id);
+            self.publisher.inbox.doorbell().ring_for_mail();
+        }
+    }
+
+    /// Clients beyond the limit wait in the listen queue, until the next of them or the next scan.
+    pub fn accept(&mut self, now: Nanos) {
+        // The worker gives no heartbeat while it is in a handler.
+        self.control.beat(now);
+        self.clients.retain(|_, it| it.slot.is_some() || now < it.came_at + PATIENCE);
+        while self.clients.values().filter(|it| it.slot.is_none()).count() < MOST_UNPROVEN
+            && let Ok(socket) = net::accept_with(&self.listener, FLAGS)
+        {
+            self.last_client = self.last_client % (u32::MAX - 1) + 1;
+            if let Ok(socket) = self.registration.add(socket, self.last_client, EventFlags::IN) {
+                let client = Client { socket, came_at: now, nonces: None, slot: None };
+                self.clients.entry(self.last_client).or_insert(client);
+            }
+        }
+    }
+
+    fn handle_message(&mut self, id: u32) -> Result<()> {
+        let is_free = |slot: &u8| self.clients.values().all(|client| client.slot != Some(*slot));
+        let free_slot = (0..=u8::MAX).find(is_free);
+        let (publisher, client) = (&self.publisher, self.clients.get_mut(&id).ok_or(Errno::AGAIN)?);
+        let (message, files) = client.socket.receive()?;
+        match (message, client.nonces.take(), &files[..]) {
+            // The socket stays open, or it would only join again.
+            (Message::Decline, None, []) if client.slot.is_some() => {
+                client.socket.is_gone.store(true, Release);
+                publisher.inbox.doorbell().ring_for_mail();
+                Ok(())
+            }
+            _ if client.slot.is_some() => Err(Errno::PROTO),
+            (Message::Hello { nonce: theirs }, None, []) => {
+                let nonce = key::random().map_err(|_| Errno::IO)?;
+                let nonces = client.nonces.insert([theirs, nonce]);
+                let proof = publisher.names.proof("publisher", self.index, nonces);
+                client.socket.send(&Message::Challenge { nonce, proof }, &[])
+            }
+            (Message::Join { proof, request }, Some(nonces), [doorbell])
+                if publisher.names.verifies("subscriber", self.index, &nonces, &proof) =>
+            {
+                let Some(slot) = free_slot else {
+                    publisher.requests.request(Request::Notice(format!(
+                        "publisher {} shares its ring with {} subscribers, which is the most; \
+                         further ones on this host need another link",
+                        publisher.name,
+                        ControlBlock::SLOTS
+                    )));
+                    return Err(Errno::USERS);
+                };
+                let doorbell = Doorbell::open(doorbell).map_err(|_| Errno::PROTO)?;
+                let (epoch, name, timeout) =
+                    (publisher.epoch, publisher.name.clone(), publisher.timeout);
+                let files = publisher.files.each_ref().map(AsFd::as_fd);
+                client.socket.send(&Message::Offer { epoch, name, timeout, slot }, &files)?;
+                client.slot = Some(slot);
+                publisher.inbox.post(LocalSubscriber {
+                    id: request.id,
+                    name: name_from(request.name.as_bytes()),
+                    wanted: request.wanted,
+                    is_early: request.since <= publisher.since,
+                    timeout: request.timeout,
+                    slot,
+                    doorbell,
+                    is_gone: client.socket.is_gone.clone(),
+                });
+                Ok(())
+            }
+            _ => Err(Errno::PROTO),
+        }
+    }
+}
