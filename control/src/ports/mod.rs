@@ -66,6 +66,13 @@ pub trait NetworkPort: Send + Sync {
     fn info(&self, worker: WorkerId) -> PortInfo;
 }
 
+/// Why verbs cannot be used.
+pub struct Obstacle {
+    pub reason: String,
+    /// A mistake in the settings is an error even when another link would do.
+    pub is_mistake: bool,
+}
+
 /// A job goes on when the last of these is dropped.
 pub type JobGuard = Arc<dyn Send + Sync>;
 
@@ -74,7 +81,7 @@ pub trait Device: Send + Sync {
     /// `device:port`.
     fn name(&self) -> &str;
 
-    fn open_port(&self, context: &Context<'_>) -> Result<Opened, rdma::Obstacle>;
+    fn open_port(&self, context: &Context<'_>) -> Result<Opened, Obstacle>;
 
     /// Opens a port of its own for one publisher or subscriber of `group`, which sends from
     /// `context.pool`. It runs on the caller's thread, and may block.

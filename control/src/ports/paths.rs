@@ -6,8 +6,7 @@ use std::sync::{Arc, Weak};
 use spinwire_dataplane::base::{Counter, Counters};
 use spinwire_dataplane::link::verbs::{Adapter, Destination, Endpoint, Network, Path, PortInfo};
 
-use super::JobGuard;
-use super::rdma::Obstacle;
+use super::{JobGuard, Obstacle};
 use crate::notices::Notices;
 use crate::settings::Values;
 use crate::subnet::{

@@ -5,18 +5,11 @@ use std::sync::Arc;
 
 use spinwire_dataplane::link::LinkKind;
 
-use super::{Context, Device, Opened, interfaces};
+use super::{Context, Device, Obstacle, Opened, interfaces};
 use crate::Error;
 use crate::notices::Notices;
 use crate::settings::Values;
 use crate::text::list;
-
-/// Why verbs cannot be used.
-pub struct Obstacle {
-    pub reason: String,
-    /// A mistake in the settings is an error even when another link would do.
-    pub is_mistake: bool,
-}
 
 /// The RDMA ports that a node's workers share.
 #[derive(Default)]

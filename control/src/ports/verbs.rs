@@ -11,8 +11,7 @@ use spinwire_dataplane::link::verbs::{self, Adapter, Endpoint, Event, Network};
 use spinwire_dataplane::link::{Destination, LinkKind};
 
 use super::paths::Paths;
-use super::rdma::Obstacle;
-use super::{Context, Device, DeviceNews, JobGuard, NetworkPort, Opened, Resolved};
+use super::{Context, Device, DeviceNews, JobGuard, NetworkPort, Obstacle, Opened, Resolved};
 use crate::PortInfo;
 use crate::address::WorkerId;
 use crate::notices::Notices;

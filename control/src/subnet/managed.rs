@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use super::host_file::HostFile;
 use super::mad::{self, Request, Response};
-use super::question::{Group, LocalPort, Question, Record, Reply, SILENCE};
-use super::sources::Source;
+use super::question::{Group, LocalPort, Question, Record, Reply, SILENCE, Source};
 use super::sys::umad::{self, Agent, Manager};
 use super::{Options, queries};
 

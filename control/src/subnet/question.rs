@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
@@ -133,6 +134,24 @@ pub enum Reply {
     Doubtful(String),
     /// Another try may do better.
     Failed(String),
+}
+
+/// Something that answers questions.
+pub trait Source: Send {
+    /// Starts one try. Its reply carries `id`, and may never come.
+    fn ask(&mut self, id: u32, question: Question);
+
+    fn take_reply(&mut self, wait: Duration) -> Option<(u32, Reply)>;
+
+    /// Reads again all that a change of the subnet may have touched.
+    fn refresh(&mut self, port: &LocalPort);
+
+    fn has_manager_moved(&mut self) -> bool {
+        false
+    }
+
+    /// No question is open any more.
+    fn rest(&mut self) {}
 }
 
 pub const SILENCE: &str =

@@ -6,28 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::managed::Managed;
-use super::question::{LocalPort, Question, Reply};
+use super::question::{LocalPort, Question, Reply, Source};
 use super::sys::rdma_cm::ConnectionManager;
 use super::table::Table;
 use super::{Error, Options};
 use crate::settings::Values;
-
-pub trait Source: Send {
-    /// Starts one try. Its reply carries `id`, and may never come.
-    fn ask(&mut self, id: u32, question: Question);
-
-    fn take_reply(&mut self, wait: Duration) -> Option<(u32, Reply)>;
-
-    /// Reads again all that a change of the subnet may have touched.
-    fn refresh(&mut self, port: &LocalPort);
-
-    fn has_manager_moved(&mut self) -> bool {
-        false
-    }
-
-    /// No question is open any more.
-    fn rest(&mut self) {}
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Error;
-use super::question::{LocalPort, Port, Question, Record, Reply, UNICAST_LIDS};
-use super::sources::Source;
+use super::question::{LocalPort, Port, Question, Record, Reply, Source, UNICAST_LIDS};
 use crate::text::{Lines, cells, number, quoted};
 
 const COLUMNS: [&str; 3] = ["slid", "dlid", "sl"];

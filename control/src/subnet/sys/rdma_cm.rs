@@ -13,9 +13,8 @@ use zerocopy::big_endian::{U16, U64};
 
 use crate::subnet::queries::LONGEST_WAIT;
 use crate::subnet::question::{
-    LocalPort, NO_PATH, Question, Record, Reply, SILENCE, is_same_partition, mtu_of,
+    LocalPort, NO_PATH, Question, Record, Reply, SILENCE, Source, is_same_partition, mtu_of,
 };
-use crate::subnet::sources::Source;
 
 const AF_IB: u16 = 27;
 const PORT_SPACE_UDP: c_int = 0x0111;
