@@ -94,9 +94,10 @@ fn play(seed: u64) {
 fn stop_one(arena: &mut Arena, choice: usize) {
     let is_subscriber = |&host: &usize| matches!(arena.members[host].part, Part::Hearer(_));
     let mut hosts: Vec<_> = (0..arena.members.len()).filter(is_subscriber).collect();
-    if hosts.is_empty() {
+    let Some(busy_until) = hosts.iter().map(|&host| arena.hearer(host).busy_until).max() else {
         return;
-    }
+    };
+    arena.run_for(busy_until.saturating_sub(arena.now));
     let have_all = |arena: &mut Arena, hosts: &[usize]| {
         let published = arena.speaker(0).published;
         hosts.iter().all(|&host| arena.account(host, 0).next > published)
