@@ -130,24 +130,30 @@ impl Domain {
     ) -> ReadResult {
         let queue = &self.queues[key];
         let (&[only], true) = (&queue.endpoints[..], queue.is_empty()) else {
-            return self.read_in_general(key, room, &mut put);
+            return self.read_in_general(key, room, put);
         };
+        let endpoint = &mut self.endpoints[only];
+        if endpoint.has_deferred() {
+            return self.read_in_general(key, room, put);
+        }
         // The usual case: entries go straight to the program, until one has to wait in a queue.
-        let (mut count, mut room) = (0, room);
-        let work = self.endpoints[only].poll(
+        let mut count = 0;
+        let work = endpoint.poll_direct(
             #[inline(always)]
-            |to, entry, error| {
-                if to == key && count < room && error.is_none() {
+            |to, entry| {
+                if to == key && count < room {
                     put(count, entry);
                     count += 1;
                 } else {
-                    room = if to == key { 0 } else { room };
-                    self.queues[to].push(entry, error);
+                    std::hint::cold_path();
+                    self.queues[to].push(entry, None);
                 }
             },
         );
         if count > 0 {
             ReadResult::Entries(count)
+        } else if endpoint.has_deferred() {
+            self.read_in_general(key, room, put)
         } else if room == 0 {
             self.without_entries(key, work)
         } else if work > 0 {
@@ -162,12 +168,12 @@ impl Domain {
         &mut self,
         key: usize,
         room: usize,
-        put: &mut dyn FnMut(usize, Entry),
+        mut put: impl FnMut(usize, Entry),
     ) -> ReadResult {
         let mut work = 0;
         for place in 0..self.queues[key].endpoints.len() {
             let endpoint = &mut self.endpoints[self.queues[key].endpoints[place]];
-            work += poll_into(endpoint, &mut self.queues);
+            work += endpoint.poll(&mut self.queues);
         }
         let successes = std::iter::from_fn(|| self.queues[key].pop_success()).take(room);
         match successes.enumerate().map(|(place, entry)| put(place, entry)).count() {
@@ -190,13 +196,8 @@ impl Domain {
     /// Polls the endpoints that `counter` counts for, and returns how much work that was.
     pub fn poll_for(&mut self, counter: &Arc<Counter>) -> usize {
         let bound = self.endpoints.iter_mut().filter(|(_, endpoint)| endpoint.counts_on(counter));
-        bound.map(|(_, endpoint)| poll_into(endpoint, &mut self.queues)).sum()
+        bound.map(|(_, endpoint)| endpoint.poll(&mut self.queues)).sum()
     }
-}
-
-#[inline(never)]
-fn poll_into(endpoint: &mut Endpoint, queues: &mut Slab<CompletionQueue>) -> usize {
-    endpoint.poll(|to, entry, error| queues[to].push(entry, error))
 }
 
 fn refuse_if_bound(is_bound: bool) -> Result<()> {

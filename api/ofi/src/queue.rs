@@ -51,7 +51,7 @@ impl CompletionQueue {
         self.entries.is_empty()
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub fn push(&mut self, entry: Entry, error: Option<CompletionError>) {
         self.entries.push_back((entry, error));
     }

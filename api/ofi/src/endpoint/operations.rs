@@ -78,11 +78,13 @@ impl Operations {
     ) -> Posted {
         let operation = posted.map_err(|rejected| rejected.error)?;
         let slot = Slot { operation, word: self.requests.insert(request), capacity };
-        if operation.index() >= self.table.len() {
-            std::hint::cold_path();
-            self.table.resize(operation.index() + 1, slot);
+        match self.table.get_mut(operation.index()) {
+            Some(place) => *place = slot,
+            None => {
+                std::hint::cold_path();
+                self.table.resize(operation.index() + 1, slot);
+            }
         }
-        self.table[operation.index()] = slot;
         Ok(())
     }
 

@@ -1,34 +1,45 @@
 //! Polling: from the worker's completions and events to queue entries and counts.
 
+use slab::Slab;
 use spinwire::{Event, Outcome};
 
 use super::Endpoint;
 use super::arguments::with_status;
 use super::operations::Exception;
 use super::request::Role;
-use crate::queue::{CompletionError, Entry};
+use crate::queue::{CompletionError, CompletionQueue, Entry};
 use crate::sys::*;
 
 /// An event is never what a program is waiting for.
 const POLLS_PER_EVENT_CHECK: u8 = 32;
 
 impl Endpoint {
-    /// Polls the worker, gives `deliver` each entry with its queue, and returns how much work that was.
+    /// Whether entries wait for [`Self::poll`]. They are older than anything that the worker has.
     #[inline(always)]
-    pub fn poll(
-        &mut self,
-        mut deliver: impl FnMut(usize, Entry, Option<CompletionError>),
-    ) -> usize {
+    pub fn has_deferred(&self) -> bool {
+        !self.completions.deferred.is_empty()
+    }
+
+    /// Polls the worker, puts all entries in their queues, and returns how much work that was.
+    #[inline(never)]
+    pub fn poll(&mut self, queues: &mut Slab<CompletionQueue>) -> usize {
+        self.flush_deferred(queues);
+        let work = self.poll_direct(|to, entry| queues[to].push(entry, None));
+        self.flush_deferred(queues);
+        work
+    }
+
+    fn flush_deferred(&mut self, queues: &mut Slab<CompletionQueue>) {
+        while let Some((to, entry, error)) = self.completions.deferred.pop_front() {
+            queues[to].push(entry, error);
+        }
+    }
+
+    /// As [`Self::poll`], but `deliver` gets each plain success with its queue, and the rest is deferred.
+    #[inline(always)]
+    pub fn poll_direct(&mut self, mut deliver: impl FnMut(usize, Entry)) -> usize {
         if !self.multi.is_empty() {
             self.multi.poll(&mut self.operations, &mut self.completions);
-        }
-        if !self.completions.deferred.is_empty() {
-            // They are older than anything that the worker has.
-            std::hint::cold_path();
-            self.completions
-                .deferred
-                .drain(..)
-                .for_each(|(to, entry, error)| deliver(to, entry, error));
         }
         let completions = &self.completions;
         let work = self.operations.poll(
@@ -40,7 +51,7 @@ impl Endpoint {
                 };
                 direction.count(true);
                 if let (Some(queue), true) = (direction.queue, request.wants_entry()) {
-                    deliver(queue, entry, None);
+                    deliver(queue, entry);
                 }
             },
         );
@@ -50,10 +61,6 @@ impl Endpoint {
             || !self.unacknowledged.is_empty()
         {
             self.poll_slow_path();
-            self.completions
-                .deferred
-                .drain(..)
-                .for_each(|(to, entry, error)| deliver(to, entry, error));
         }
         work
     }

@@ -19,25 +19,29 @@ impl Endpoint {
         buffer: UserBuffer,
     ) -> Result<()> {
         let flags = self.completions.receive.flags(options);
-        let request = Request::new(options.context, FI_RECV | filter.kind.flag(), flags);
+        // Made in each branch, which keeps it in registers on the usual one.
+        let (context, entry_flags) = (options.context, FI_RECV | filter.kind.flag());
+        let request = move || Request::new(context, entry_flags, flags);
         filter.from = if self.is_directed { filter.from } else { NO_ADDRESS };
         // Of the endpoint's defaults none makes a tagged receive unusual.
         let unusual =
             options.flags.unwrap_or(0) & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV);
         match filter.kind {
-            Kind::Tagged if unusual & FI_PEEK != 0 => self.peek(filter, request, flags),
-            Kind::Tagged if unusual & FI_CLAIM != 0 => self.receive_claimed(request, flags, buffer),
+            Kind::Tagged if unusual & FI_PEEK != 0 => self.peek(filter, request(), flags),
+            Kind::Tagged if unusual & FI_CLAIM != 0 => {
+                self.receive_claimed(request(), flags, buffer)
+            }
             Kind::Tagged if unusual != 0 => Err(Errno(FI_EBADFLAGS)),
             Kind::Untagged if unusual & !FI_MULTI_RECV != 0 => Err(Errno(FI_EBADFLAGS)),
             Kind::Untagged if flags & FI_MULTI_RECV != 0 || !self.multi.is_empty() => {
-                self.receive_in_turn(filter, request, flags, buffer)
+                self.receive_in_turn(filter, request(), flags, buffer)
             }
             _ => {
                 let (selector, has_ended) = self.selector(filter)?;
                 if has_ended && self.operations.worker.probe(selector).is_none() {
-                    return self.receive_from_ended(filter.from, request);
+                    return self.receive_from_ended(filter.from, request());
                 }
-                Ok(self.operations.receive(request, selector, buffer)?)
+                Ok(self.operations.receive(request(), selector, buffer)?)
             }
         }
     }

@@ -81,11 +81,19 @@ pub struct Requests(Slab<Request>);
 impl Requests {
     #[inline(always)]
     pub fn insert(&mut self, request: Request) -> u64 {
-        let context = request.context as u64;
-        if matches!(request.role, Role::Plain) && context.leading_zeros() >= FLAG_BITS {
-            return context << FLAG_BITS | request.flags;
+        let Request { context, flags, role } = request;
+        match role {
+            Role::Plain if (context as u64).leading_zeros() >= FLAG_BITS => {
+                (context as u64) << FLAG_BITS | flags
+            }
+            // Made anew, so that the usual path builds no request in memory.
+            Role::Plain => self.insert_by_key(Request { context, flags, role: Role::Plain }),
+            role => self.insert_by_key(Request { context, flags, role }),
         }
-        std::hint::cold_path();
+    }
+
+    #[cold]
+    fn insert_by_key(&mut self, request: Request) -> u64 {
         (self.0.insert(request) as u64) << FLAG_BITS | IS_KEY
     }
 
