@@ -77,14 +77,12 @@ impl Operations {
         capacity: usize,
     ) -> Posted {
         let operation = posted.map_err(|rejected| rejected.error)?;
-        let slot = Slot { operation, word: self.requests.insert(request), capacity };
-        match self.table.get_mut(operation.index()) {
-            Some(place) => *place = slot,
-            None => {
-                std::hint::cold_path();
-                self.table.resize(operation.index() + 1, slot);
-            }
+        let word = self.requests.insert(request);
+        if operation.index() >= self.table.len() {
+            std::hint::cold_path();
+            self.table.resize(operation.index() + 1, Slot { operation, word: 0, capacity: 0 });
         }
+        self.table[operation.index()] = Slot { operation, word, capacity };
         Ok(())
     }
 
