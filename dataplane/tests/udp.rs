@@ -205,7 +205,7 @@ fn a_full_send_buffer_makes_a_backlog() {
 }
 
 /// The bytes that wait in each IPv4 socket bound to the broadcast address at `port`, and its peer's port.
-fn shortcuts(port: u16) -> Vec<(u64, u16)> {
+fn connected_sockets(port: u16) -> Vec<(u64, u16)> {
     let table = std::fs::read_to_string("/proc/self/net/udp").unwrap();
     let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
     let after_colon = |field: &str| u64::from_str_radix(&field[9..], 16).unwrap();
@@ -215,7 +215,7 @@ fn shortcuts(port: u16) -> Vec<(u64, u16)> {
 
 #[test]
 fn the_busiest_destination_gets_a_connected_socket_and_sees_no_change() {
-    let options = udp::Options { shortcut: true, ..Default::default() };
+    let options = udp::Options { connect_busiest: true, ..Default::default() };
     let (mut sender, handle) = open("127.0.0.1:0", &options);
     let home = handle.local_address;
     assert!(UdpSocket::bind(home).is_err());
@@ -232,6 +232,6 @@ fn the_busiest_destination_gets_a_connected_socket_and_sees_no_change() {
         for sent in sender.burst(&at(there), &[64; 3]) {
             assert_eq!((peer.recv_from(&mut room).unwrap(), &room[..]), ((64, home), &sent[..]));
         }
-        wait_until("the table lists it", || shortcuts(home.port()) == [(0, there.port())]);
+        wait_until("the table lists it", || connected_sockets(home.port()) == [(0, there.port())]);
     }
 }

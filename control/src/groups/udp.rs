@@ -153,7 +153,7 @@ fn feed(
         traffic_class: values.traffic_class,
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
-        shortcut: matches!(reach, Reach::Callers(_)),
+        connect_busiest: matches!(reach, Reach::Callers(_)),
         memory: values.memory(),
         ..udp::Options::default()
     };

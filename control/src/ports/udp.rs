@@ -49,7 +49,7 @@ fn open_port(context: &Context<'_>, interface: Option<Interface>) -> Result<Open
         traffic_class: values.traffic_class,
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
-        shortcut: true,
+        connect_busiest: true,
         memory: values.memory(),
         ..udp::Options::default()
     };

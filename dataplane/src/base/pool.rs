@@ -1,5 +1,7 @@
 //! The worker's buffers for outgoing packets.
 
+use std::ops::Range;
+
 use super::{MemoryError, MemoryOptions, Region};
 
 /// The largest datagram on any link: InfiniBand's largest MTU.
@@ -16,6 +18,11 @@ impl PacketId {
     pub fn index(self) -> usize {
         self.0 as usize
     }
+
+    #[inline]
+    fn range(self) -> Range<usize> {
+        self.index() * STRIDE..self.index() * STRIDE + MAX_PACKET
+    }
 }
 
 /// Counted buffers in one region, which every device registers, so that any rail can send any.
@@ -23,9 +30,16 @@ impl PacketId {
 /// The transport holds a buffer until its acknowledgement, and a link until its send completion.
 pub struct Pool {
     region: Region,
-    holders: Box<[u16]>,
-    /// Last in, first out, so that the buffers in use stay in the cache.
-    free: Vec<PacketId>,
+    entries: Box<[Entry]>,
+    /// The head of the free list, or the capacity if that is empty. It is last in, first out, so
+    /// that the buffers in use stay in the cache.
+    first_free: u32,
+    available: usize,
+}
+
+struct Entry {
+    holders: u32,
+    next_free: u32,
 }
 
 impl Pool {
@@ -35,8 +49,11 @@ impl Pool {
     pub fn new(buffers: usize, options: MemoryOptions) -> Result<Self, MemoryError> {
         Ok(Self {
             region: Region::new(buffers * STRIDE, options)?,
-            holders: vec![0; buffers].into(),
-            free: (0..buffers as u32).rev().map(PacketId).collect(),
+            entries: (1..=buffers as u32)
+                .map(|next_free| Entry { holders: 0, next_free })
+                .collect(),
+            first_free: 0,
+            available: buffers,
         })
     }
 
@@ -46,45 +63,47 @@ impl Pool {
     }
 
     pub fn capacity(&self) -> usize {
-        self.holders.len()
+        self.entries.len()
     }
 
     #[inline]
     pub fn available(&self) -> usize {
-        self.free.len()
+        self.available
     }
 
     /// A buffer with one holder.
     #[inline]
     pub fn take(&mut self) -> Option<PacketId> {
-        let packet = self.free.pop()?;
-        self.holders[packet.index()] = 1;
+        let packet = PacketId(self.first_free);
+        let entry = self.entries.get_mut(packet.index())?;
+        (entry.holders, self.first_free) = (1, entry.next_free);
+        self.available -= 1;
         Some(packet)
     }
 
     #[inline]
     pub fn retain(&mut self, packet: PacketId) {
-        self.holders[packet.index()] += 1;
+        self.entries[packet.index()].holders += 1;
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self, packet: PacketId) {
-        let holders = &mut self.holders[packet.index()];
-        *holders -= 1;
-        if *holders == 0 {
-            self.free.push(packet);
+        let entry = &mut self.entries[packet.index()];
+        entry.holders -= 1;
+        if entry.holders == 0 {
+            (entry.next_free, self.first_free) = (self.first_free, packet.0);
+            self.available += 1;
         }
     }
 
     #[inline]
     pub fn bytes(&self, packet: PacketId) -> &[u8; MAX_PACKET] {
-        self.region.bytes()[packet.index() * STRIDE..].first_chunk().expect("a buffer of this pool")
+        self.region.bytes()[packet.range()].as_array().expect("the range is that long")
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, packet: PacketId) -> &mut [u8; MAX_PACKET] {
-        let bytes = &mut self.region.bytes_mut()[packet.index() * STRIDE..];
-        bytes.first_chunk_mut().expect("a buffer of this pool")
+        self.region.bytes_mut()[packet.range()].as_mut_array().expect("the range is that long")
     }
 
     pub fn copy(&mut self, from: PacketId, to: PacketId, len: usize) {

@@ -1,7 +1,7 @@
 //! The UDP link: one unconnected, non-blocking socket a port.
 
+mod connected;
 mod receive;
-mod shortcut;
 mod socket;
 mod sys;
 mod transmit;

@@ -11,7 +11,7 @@ use rustix::net::RecvFlags;
 use socket2::Socket;
 
 use super::Options;
-use super::sys::{self, Inbox};
+use super::sys::{self, ReceiveBuffers};
 use crate::base::{Counter, Counters};
 use crate::link::Receive;
 
@@ -22,7 +22,7 @@ const LONE_ARRIVALS: u32 = 64;
 
 pub struct Receiver {
     socket: Arc<Socket>,
-    inbox: Inbox,
+    buffers: ReceiveBuffers,
     batching: bool,
     /// How long the traffic has looked like the kind that the other way suits.
     streak: u32,
@@ -40,7 +40,7 @@ impl Receiver {
         // The first request can make the kernel patch its own code, so it is made here.
         let offload = options.offload && set_merging(&socket, true) && set_merging(&socket, false);
         Ok(Self {
-            inbox: Inbox::new(options.memory).map_err(io::Error::other)?,
+            buffers: ReceiveBuffers::new(options.memory).map_err(io::Error::other)?,
             socket,
             batching: false,
             streak: 0,
@@ -53,11 +53,11 @@ impl Receiver {
     #[inline(never)]
     fn fetch(&mut self) -> usize {
         if self.batching {
-            let count = self.inbox.receive_many(&self.socket);
+            let count = self.buffers.receive_many(&self.socket);
             self.after_batch(count);
             return count;
         }
-        if !self.inbox.receive_one(&self.socket) {
+        if !self.buffers.receive_one(&self.socket) {
             self.streak = 0;
             return 0;
         }
@@ -109,12 +109,12 @@ impl Receive for Receiver {
     fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
         let count = self.fetch();
         for index in 0..count {
-            deliver(self.inbox.datagram(index));
+            deliver(self.buffers.datagram(index));
         }
         count
     }
 
-    /// The socket is readable whenever a datagram waits, so only the books are brought up to date.
+    /// The socket is readable whenever a datagram waits, so only the drops are counted.
     fn arm(&mut self) {
         self.drops.count(&self.socket);
     }

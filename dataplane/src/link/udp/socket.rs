@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
 
-use super::shortcut::Shortcut;
+use super::connected::ConnectedSocket;
 use super::{Receiver, Transmitter, sys};
 use crate::base::{Counters, MAX_PACKET, MemoryOptions};
 use crate::link::{self, Capabilities, LinkKind, Port};
@@ -32,7 +32,7 @@ pub struct Options {
     /// Whether to use segmentation and receive offload where the kernel has them.
     pub offload: bool,
     /// Whether to keep a connected socket for the busiest destination. The port number is then ours alone.
-    pub shortcut: bool,
+    pub connect_busiest: bool,
     pub memory: MemoryOptions,
 }
 
@@ -44,7 +44,7 @@ impl Default for Options {
             receive_buffer: 4 << 20,
             send_buffer: 4 << 20,
             offload: true,
-            shortcut: false,
+            connect_busiest: false,
             memory: MemoryOptions::default(),
         }
     }
@@ -81,9 +81,11 @@ pub fn open(
     // It refunds datagrams that have been read only once they add up to a quarter of the buffer.
     let capacity = (chargeable / 4 * 3 / PACKET_CHARGE).max(1);
 
-    let shortcut = options.shortcut.then(|| Shortcut::open(&socket, local_address, options).ok());
+    let connected = options
+        .connect_busiest
+        .then(|| ConnectedSocket::open(&socket, local_address, options).ok());
     let transmitter =
-        Transmitter::new(socket.clone(), shortcut.flatten(), options.offload, counters.clone());
+        Transmitter::new(socket.clone(), connected.flatten(), options.offload, counters.clone());
     let receiver = Receiver::new(socket.clone(), options, capacity, counters)?;
     let port = Port {
         transmitter: link::Transmitter::Udp(transmitter),

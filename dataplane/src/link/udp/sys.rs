@@ -111,20 +111,44 @@ const SLOT_SIZE: usize = (64 << 10) + 64;
 /// The most datagrams that any kernel merges.
 const MAX_MERGED: usize = 128;
 
-/// Buffers for arrivals.
-pub struct Inbox {
+/// The arguments of `recvmmsg`, which are built once.
+struct Headers {
+    messages: [mmsghdr; SLOTS],
+    pieces: [iovec; SLOTS],
+    controls: [Control<c_int>; SLOTS],
+}
+
+pub struct ReceiveBuffers {
     buffers: Region,
+    /// One, which points into itself, so the vector is reached only through its raw pointer.
+    headers: Vec<Headers>,
     /// Where the datagrams of the last receive are.
     datagrams: Vec<Range<usize>>,
 }
 
-impl Inbox {
+// SAFETY: the pointers lead only into memory that this owns.
+unsafe impl Send for ReceiveBuffers {}
+
+impl ReceiveBuffers {
     pub fn new(options: MemoryOptions) -> Result<Self, MemoryError> {
         // A huge page would be mostly wasted.
         let buffers =
             Region::new(SLOTS * SLOT_SIZE, MemoryOptions { huge_pages: false, ..options })?;
-        let datagrams = vec![0..SLOT_SIZE; SLOTS * MAX_MERGED];
-        Ok(Self { buffers, datagrams })
+        // SAFETY: all zeros are valid headers.
+        let mut headers: Vec<Headers> = vec![unsafe { mem::zeroed() }];
+        let all = headers.as_mut_ptr();
+        for slot in 0..SLOTS {
+            let iov_base = buffers.as_ptr().wrapping_add(slot * SLOT_SIZE).cast();
+            // SAFETY: `all` is the vector's element, which never moves.
+            unsafe {
+                (*all).pieces[slot] = iovec { iov_base, iov_len: SLOT_SIZE };
+                (*all).messages[slot] = message(&raw mut (*all).pieces[slot], 1);
+                let header = &mut (*all).messages[slot].msg_hdr;
+                header.msg_control = (&raw mut (*all).controls[slot]).cast();
+                header.msg_controllen = size_of::<Control<c_int>>() as _;
+            }
+        }
+        Ok(Self { buffers, headers, datagrams: vec![0..SLOT_SIZE; SLOTS * MAX_MERGED] })
     }
 
     #[inline]
@@ -140,42 +164,33 @@ impl Inbox {
     }
 
     /// Takes a batch of arrivals, and returns how many datagrams they hold.
-    #[inline(never)]
+    #[inline]
     pub fn receive_many(&mut self, socket: &Socket) -> usize {
-        let start = self.buffers.bytes_mut().as_mut_ptr();
-        let mut pieces: [iovec; SLOTS] = std::array::from_fn(|slot| iovec {
-            iov_base: start.wrapping_add(slot * SLOT_SIZE).cast(),
-            iov_len: SLOT_SIZE,
-        });
-        // SAFETY: all zeros is a valid control message.
-        let mut controls: [Control<c_int>; SLOTS] = unsafe { mem::zeroed() };
-        let mut messages: [mmsghdr; SLOTS] = std::array::from_fn(|slot| {
-            let mut message = message(&raw mut pieces[slot], 1);
-            message.msg_hdr.msg_control = (&raw mut controls[slot]).cast();
-            message.msg_hdr.msg_controllen = size_of::<Control<c_int>>() as _;
-            message
-        });
+        let all = self.headers.as_mut_ptr();
+        // libc's own wrapper is a cancellation point, which doubles the work around the call.
         // SAFETY: each message points to its own slot of the region, and its own control message.
         let result = unsafe {
-            libc::recvmmsg(
-                socket.as_raw_fd(),
-                messages.as_mut_ptr(),
-                SLOTS as _,
-                0,
-                ptr::null_mut(),
-            )
+            let messages = &raw mut (*all).messages;
+            libc::syscall(libc::SYS_recvmmsg, socket.as_raw_fd(), messages, SLOTS, 0, 0usize)
         };
         let mut count = 0;
         for slot in 0..usize::try_from(result).unwrap_or(0) {
+            // SAFETY: the headers are ours, and the kernel is done with them.
+            let (message, control) =
+                unsafe { (&mut (*all).messages[slot], &mut (*all).controls[slot]) };
+            message.msg_hdr.msg_controllen = size_of::<Control<c_int>>() as _;
             // The segment size is the only control message that the socket asks for.
-            let segment = match controls[slot].value {
+            let segment = match mem::take(&mut control.value) {
                 size @ 1.. => size as usize,
                 _ => SLOT_SIZE,
             };
-            let end = slot * SLOT_SIZE + messages[slot].msg_len as usize;
-            for first in (slot * SLOT_SIZE..end).step_by(segment).take(MAX_MERGED) {
-                self.datagrams[count] = first..end.min(first + segment);
-                count += 1;
+            let mut first = slot * SLOT_SIZE;
+            let end = first + message.msg_len as usize;
+            while first < end
+                && let Some(datagram) = self.datagrams.get_mut(count)
+            {
+                *datagram = first..end.min(first + segment);
+                (first, count) = (first + segment, count + 1);
             }
         }
         count

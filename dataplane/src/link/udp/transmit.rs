@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 use socket2::Socket;
 
-use super::shortcut::Shortcut;
+use super::connected::ConnectedSocket;
 use super::sys::{self, MAX_PACKETS};
 use crate::base::{Counter, Counters, PacketId, Pool};
 use crate::link::Transmit;
@@ -49,7 +49,7 @@ impl Run {
 
 pub struct Transmitter {
     socket: Arc<Socket>,
-    shortcut: Option<Shortcut>,
+    connected: Option<ConnectedSocket>,
     /// Retained until the kernel has copied them. Those that outlast a flush are the backlog.
     packets: Vec<(PacketId, usize)>,
     runs: Vec<Run>,
@@ -60,7 +60,7 @@ pub struct Transmitter {
 impl Transmitter {
     pub(super) fn new(
         socket: Arc<Socket>,
-        shortcut: Option<Shortcut>,
+        connected: Option<ConnectedSocket>,
         offload: bool,
         counters: Counters,
     ) -> Self {
@@ -68,7 +68,7 @@ impl Transmitter {
         let segmenting =
             offload && sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         let (packets, runs) = (Vec::with_capacity(MAX_PACKETS), Vec::with_capacity(MAX_PACKETS));
-        Self { socket, shortcut, packets, runs, segmenting, counters }
+        Self { socket, connected, packets, runs, segmenting, counters }
     }
 
     #[cold]
@@ -86,9 +86,9 @@ impl Transmitter {
     fn send_queued(&mut self, pool: &mut Pool) {
         while let Some(&first) = self.runs.first() {
             let settled = match self.packets[..] {
-                [(packet, len)] => {
-                    self.send_alone(&first.to, &pool.bytes(packet)[..len]).is_settled().into()
-                }
+                [(packet, len)] => (self.send_alone(&first.to, &pool.bytes(packet)[..len])
+                    != Outcome::NoRoom)
+                    .into(),
                 _ => self.send_runs(pool),
             };
             if settled == 0 {
@@ -108,12 +108,16 @@ impl Transmitter {
         });
         // One socket for all that goes to a destination, or its packets could overtake each other.
         let to = self.runs[0].to;
-        let shortcut = self.shortcut_to(&to).filter(|_| self.runs.iter().all(|run| run.to == to));
-        match sys::send_runs(shortcut.unwrap_or(&self.socket), runs) {
+        let connected = self
+            .connected
+            .as_ref()
+            .and_then(|socket| socket.to(&to.0))
+            .filter(|_| self.runs.iter().all(|run| run.to == to));
+        match sys::send_runs(connected.unwrap_or(&self.socket), runs) {
             Ok(sent) => sent,
             Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
             Err(error) => {
-                self.salvage_first_run(Errno::from_io_error(&error), pool);
+                self.send_first_run_unsegmented(Errno::from_io_error(&error), pool);
                 1
             }
         }
@@ -121,8 +125,8 @@ impl Transmitter {
 
     /// Sends a refused run packet by packet, which tells a bad packet from a bad offload.
     #[cold]
-    fn salvage_first_run(&mut self, refusal: Option<Errno>, pool: &Pool) {
-        self.shortcut.iter_mut().for_each(Shortcut::abandon);
+    fn send_first_run_unsegmented(&mut self, refusal: Option<Errno>, pool: &Pool) {
+        self.connected.iter_mut().for_each(ConnectedSocket::forget_peer);
         let run = self.runs[0];
         if run.packets == 1 {
             return self.counters.bump(Counter::LinkSendErrors);
@@ -141,29 +145,25 @@ impl Transmitter {
         }
     }
 
-    #[inline]
-    fn shortcut_to(&self, to: &Destination) -> Option<&Socket> {
-        self.shortcut.as_ref()?.to(&to.0)
-    }
-
-    #[inline]
+    #[inline(always)]
     fn send_alone(&mut self, to: &Destination, datagram: &[u8]) -> Outcome {
-        let sent = match self.shortcut_to(to) {
-            Some(socket) => rustix::net::send(socket, datagram, SendFlags::empty()),
-            None => rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &to.0),
-        };
-        match sent {
-            Ok(_) => {
-                self.shortcut.iter_mut().for_each(|shortcut| shortcut.count(&to.0));
-                Outcome::Sent
-            }
+        let sent = self.connected.as_mut().and_then(|socket| socket.send(&to.0, datagram));
+        match sent.unwrap_or_else(|| self.send_unconnected(to, datagram)) {
+            Ok(_) => Outcome::Sent,
             Err(Errno::AGAIN) => Outcome::NoRoom,
             Err(_) => {
-                self.shortcut.iter_mut().for_each(Shortcut::abandon);
+                self.connected.iter_mut().for_each(ConnectedSocket::forget_peer);
                 self.counters.bump(Counter::LinkSendErrors);
                 Outcome::Lost
             }
         }
+    }
+
+    #[inline(never)]
+    fn send_unconnected(&mut self, to: &Destination, datagram: &[u8]) -> Result<usize, Errno> {
+        let sent = rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &to.0)?;
+        self.connected.iter_mut().for_each(|socket| socket.count(&to.0));
+        Ok(sent)
     }
 }
 
@@ -172,7 +172,9 @@ impl Transmit for Transmitter {
 
     #[inline(never)]
     fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
-        if !(self.runs.is_empty() && self.send_alone(to, &pool.bytes(packet)[..len]).is_settled()) {
+        if !self.runs.is_empty()
+            || self.send_alone(to, &pool.bytes(packet)[..len]) == Outcome::NoRoom
+        {
             self.send_behind_backlog(to, packet, len, pool);
         }
     }
@@ -219,11 +221,4 @@ enum Outcome {
     Sent,
     Lost,
     NoRoom,
-}
-
-impl Outcome {
-    #[inline]
-    fn is_settled(self) -> bool {
-        self != Self::NoRoom
-    }
 }

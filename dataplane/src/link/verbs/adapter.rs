@@ -11,7 +11,7 @@ use super::address::{GROUP_QUEUE_PAIR, Route};
 use super::cache::Cache;
 use super::error::CallError;
 use super::local::Local;
-use super::recovery::Conditions;
+use super::recovery::AdapterState;
 use super::sys::{AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue};
 use super::{
     Destination, Endpoint, Error, GidChoice, Network, Options, Path, PortInfo, Receiver,
@@ -27,7 +27,7 @@ pub struct Adapter {
     number: u8,
     options: Options,
     domain: Arc<Domain>,
-    conditions: Arc<Conditions>,
+    state: Arc<AdapterState>,
     local: Mutex<Local>,
     cache: Mutex<Cache>,
     attachments: Mutex<Vec<Weak<Attachment>>>,
@@ -93,8 +93,8 @@ impl Adapter {
             name,
             number: port.number,
             options: options.clone(),
-            domain: Domain::new(device).map_err(|error| error.at(port))?,
-            conditions: Arc::new(Conditions::new(port.number, local.pkey_index, options.qkey)),
+            domain: Domain::new(device, options.extensions).map_err(|error| error.at(port))?,
+            state: Arc::new(AdapterState::new(port.number, local.pkey_index, options.qkey)),
             local: Mutex::new(local),
             cache: Mutex::default(),
             attachments: Mutex::default(),
@@ -122,7 +122,7 @@ impl Adapter {
         pool: &Pool,
         counters: Counters,
     ) -> Result<(Port, Handle), Error> {
-        let Self { domain, conditions, options, .. } = &**self;
+        let Self { domain, state, options, .. } = &**self;
         let buffers = Region::new(ReceiveQueue::bytes_for(options.receive_depth), options.memory)?;
         let has_huge_pages = buffers.is_huge();
         let pinned = buffers.bytes().len() + pool.region().bytes().len();
@@ -138,8 +138,8 @@ impl Adapter {
         let queue =
             ReceiveQueue::new(domain, &channel, buffers, options.receive_depth).map_err(explain)?;
         let (queue_pair, capacity) = (queue.pair().number(), queue.capacity());
-        let receiver = Receiver::new(queue, conditions, counters.clone()).map_err(explain)?;
-        let transmitter = Transmitter::new(domain, conditions, options, mtu.into(), pool, counters)
+        let receiver = Receiver::new(queue, state, counters.clone()).map_err(explain)?;
+        let transmitter = Transmitter::new(domain, state, options, mtu.into(), pool, counters)
             .map_err(explain)?;
         let port = Port {
             transmitter: link::Transmitter::Verbs(transmitter),
@@ -218,7 +218,6 @@ impl Adapter {
                 // It is never offered again, so no chain of successors can close into a ring.
                 cache.retire(before);
                 let _ = handle.successor.set(successor);
-                self.conditions.redirect();
             }
         }
         drop(cache);
@@ -235,8 +234,8 @@ impl Adapter {
     }
 
     fn destination(&self, handle: Arc<AddressHandle>, remote: &Endpoint) -> Destination {
-        let lane = self.destinations_made.fetch_add(1, Relaxed) % self.options.send_queues;
-        Destination::new(handle, remote, lane)
+        let queue = self.destinations_made.fetch_add(1, Relaxed) % self.options.send_queues;
+        Destination::new(handle, remote, queue)
     }
 
     /// Destroys address handles that have been unused for a while, and returns how many are left.
@@ -266,7 +265,7 @@ impl Adapter {
             }
         }
         if !events.is_empty() {
-            self.conditions.disturb();
+            self.state.announce_event();
         }
         events
     }
@@ -285,7 +284,7 @@ impl Adapter {
         }
         let now = Local::new(&port, &self.options).ok().filter(|now| *now != before)?;
         *locked(&self.local) = now;
-        self.conditions.set_pkey_index(now.pkey_index);
+        self.state.set_pkey_index(now.pkey_index);
         locked(&self.cache).retire_all();
         Some(Event::Readdressed)
     }

@@ -1,4 +1,4 @@
-//! How ports describe themselves, which can reach which, and the attributes of the way there.
+//! How ports describe themselves, which can reach which, and the attributes of the path.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -127,7 +127,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// The way to one destination, from the settings or from a path record.
+/// The path to one destination, from the settings or from a path record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Path {
     pub service_level: u8,
@@ -171,27 +171,18 @@ pub(super) struct Route {
 
 impl Route {
     pub fn new(port: u8, gid_index: u8, local: &Endpoint, remote: &Endpoint, path: Path) -> Self {
-        let (gid, gid_index, hop_limit) = (remote.gid, Some(gid_index), HOP_LIMIT);
-        if local.network == Network::InfiniBand {
-            let gid_index = gid_index.filter(|_| local.needs_grh || remote.needs_grh);
-            Self { port, gid, lid: remote.lid, gid_index, hop_limit, path }
-        } else {
-            Self {
-                port,
-                gid,
-                lid: 0,
-                gid_index,
-                hop_limit,
-                path: Path { source_path_bits: 0, ..path },
-            }
-        }
+        let is_roce = local.network != Network::InfiniBand;
+        let gid_index = (is_roce || local.needs_grh || remote.needs_grh).then_some(gid_index);
+        let (lid, path) =
+            if is_roce { (0, Path { source_path_bits: 0, ..path }) } else { (remote.lid, path) };
+        Self { port, gid: remote.gid, lid, gid_index, hop_limit: HOP_LIMIT, path }
     }
 
     pub fn within(self, hop_limit: u8) -> Self {
         Self { hop_limit, ..self }
     }
 
-    /// Another way to the same port.
+    /// Another route to the same port.
     pub fn by(self, lid: u16, path: Path) -> Self {
         Self { lid, path, ..self }
     }
@@ -246,9 +237,9 @@ mod tests {
 
     #[test]
     fn an_infiniband_route_carries_the_lid_and_the_path() {
-        let way = Route::new(2, 0, &infiniband(4), &infiniband(40), PATH).attributes();
-        assert_eq!((way.port_num, way.dlid, way.is_global), (2, 40, 0));
-        assert_eq!((way.sl, way.src_path_bits, way.static_rate), (5, 3, 16));
+        let made = Route::new(2, 0, &infiniband(4), &infiniband(40), PATH).attributes();
+        assert_eq!((made.port_num, made.dlid, made.is_global), (2, 40, 0));
+        assert_eq!((made.sl, made.src_path_bits, made.static_rate), (5, 3, 16));
     }
 
     #[test]
@@ -264,9 +255,12 @@ mod tests {
     #[test]
     fn a_roce_route_is_global_and_can_cross_routers() {
         let (local, remote) = (roce("::ffff:192.0.2.1"), roce("::ffff:192.0.2.2"));
-        let way = Route::new(1, 3, &local, &remote, PATH).attributes();
-        assert_eq!((way.is_global, way.dlid, way.src_path_bits), (1, 0, 0));
-        assert_eq!((way.grh.sgid_index, way.grh.hop_limit, way.grh.traffic_class), (3, 64, 0x68));
+        let made = Route::new(1, 3, &local, &remote, PATH).attributes();
+        assert_eq!((made.is_global, made.dlid, made.src_path_bits), (1, 0, 0));
+        assert_eq!(
+            (made.grh.sgid_index, made.grh.hop_limit, made.grh.traffic_class),
+            (3, 64, 0x68)
+        );
     }
 
     #[test]

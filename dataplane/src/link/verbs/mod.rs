@@ -10,7 +10,6 @@ mod address;
 mod cache;
 mod error;
 mod gid;
-mod lane;
 mod local;
 mod options;
 mod receive;
@@ -18,6 +17,7 @@ mod recovery;
 mod survey;
 mod sys;
 mod transmit;
+mod transmit_queue;
 
 pub use adapter::{Adapter, Event, Handle};
 pub use address::{Endpoint, Network, Path};

@@ -18,6 +18,8 @@ pub struct Options {
     pub receive_depth: usize,
     /// The longest datagram to copy into the send queue, if the device allows it.
     pub inline: usize,
+    /// Whether to use thread domains and extended completion queues where the provider has them.
+    pub extensions: bool,
     pub memory: MemoryOptions,
 }
 
@@ -32,6 +34,7 @@ impl Default for Options {
             receive_depth: 1024,
             // With its headers, this fills the 256 bytes that ConnectX takes in one write.
             inline: 188,
+            extensions: true,
             memory: MemoryOptions { huge_pages: true, lock: false },
         }
     }

@@ -3,51 +3,48 @@
 use std::sync::Arc;
 
 use super::error::CallError;
-use super::recovery::{Alarm, Conditions, Health, Keeper, Repair};
+use super::recovery::{AdapterState, Health, QueuePairRecovery, Repair};
 use super::sys::ReceiveQueue;
-use crate::base::{Counter, Counters};
+use crate::base::Counters;
 use crate::link::Receive;
+
+/// The most datagrams shown in one call.
+const BATCH: usize = 16;
 
 pub struct Receiver {
     pub(super) queue: ReceiveQueue,
-    keeper: Keeper,
-    alarm: Alarm,
-    counters: Counters,
+    /// One while datagrams come alone, which spares each the empty poll after it. A full batch is
+    /// tried again whenever buffers are reposted.
+    batch: usize,
+    recovery: QueuePairRecovery,
 }
 
 impl Receiver {
     pub(super) fn new(
         mut queue: ReceiveQueue,
-        conditions: &Arc<Conditions>,
+        adapter: &Arc<AdapterState>,
         counters: Counters,
     ) -> Result<Self, CallError> {
-        let keeper = Keeper::start(queue.pair(), conditions)?;
+        let recovery = QueuePairRecovery::start(queue.pair(), adapter, counters)?;
         queue.post_all()?;
-        Ok(Self { queue, keeper, alarm: Alarm::new(conditions), counters })
+        Ok(Self { queue, batch: BATCH, recovery })
     }
 
-    #[inline(never)]
+    #[cold]
     fn repost(&mut self) {
+        self.batch = BATCH;
         if self.queue.post_group().is_err() {
-            self.keeper.report(Health::Bad);
+            self.recovery.report(Health::Bad);
         }
     }
 
     #[inline]
     fn recover_if_needed(&mut self) {
-        if self.alarm.is_ringing() || !self.keeper.is_well() {
-            self.recover();
-        }
-    }
-
-    #[cold]
-    fn recover(&mut self) {
-        self.alarm.silence();
-        if self.keeper.repair(self.queue.pair()) == Repair::Done {
-            self.counters.bump(Counter::VerbsQueueRestarts);
-            if self.queue.post_all().is_err() {
-                self.keeper.report(Health::Bad);
-            }
+        if self.recovery.is_due()
+            && self.recovery.repair(self.queue.pair()) == Repair::Done
+            && self.queue.post_all().is_err()
+        {
+            self.recovery.report(Health::Bad);
         }
     }
 }
@@ -55,19 +52,25 @@ impl Receiver {
 impl Receive for Receiver {
     #[inline(always)]
     fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
-        let Some(batch) = self.queue.poll() else {
-            self.recover_if_needed();
-            return 0;
-        };
-        let count = batch.len();
-        for completion in batch {
-            match completion.datagram() {
-                Some(datagram) => deliver(datagram),
-                None => self.keeper.report(Health::Suspect),
+        let mut count = 0;
+        while let Some(arrival) = self.queue.poll() {
+            match arrival {
+                Ok(datagram) => deliver(datagram),
+                Err(_) => self.recovery.report(Health::Suspect),
+            }
+            if self.queue.has_spent_group() {
+                self.repost();
+            }
+            count += 1;
+            if count >= self.batch {
+                return count;
             }
         }
-        if self.queue.has_spent_group() {
-            self.repost();
+        match count {
+            0 => self.recover_if_needed(),
+            // In two steps, since a lone datagram may be the last of a burst.
+            1 => self.batch = if self.batch == BATCH { 2 } else { 1 },
+            _ => self.batch = BATCH,
         }
         count
     }

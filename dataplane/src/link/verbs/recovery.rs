@@ -10,75 +10,36 @@ use std::time::{Duration, Instant};
 
 use super::error::CallError;
 use super::sys::{QueuePair, State};
+use crate::base::{Counter, Counters};
 
 /// The pause after a failed repair.
 const RETRY: Duration = Duration::from_millis(100);
 
 /// What the control thread tells the queue pairs of an adapter.
 #[repr(align(128))]
-pub struct Conditions {
+pub struct AdapterState {
     port: u8,
     qkey: u32,
     pkey_index: AtomicU16,
-    disturbances: AtomicU32,
-    redirections: AtomicU32,
+    events: AtomicU32,
 }
 
-impl Conditions {
+impl AdapterState {
     pub fn new(port: u8, pkey_index: u16, qkey: u32) -> Self {
-        Self {
-            port,
-            qkey,
-            pkey_index: pkey_index.into(),
-            disturbances: 0.into(),
-            redirections: 0.into(),
-        }
+        Self { port, qkey, pkey_index: pkey_index.into(), events: 0.into() }
+    }
+
+    pub fn pkey_index(&self) -> u16 {
+        self.pkey_index.load(Relaxed)
     }
 
     pub fn set_pkey_index(&self, index: u16) {
         self.pkey_index.store(index, Relaxed);
     }
 
-    /// Has every destination look for a newer address handle. A transmitter hears of it after its
-    /// next send, so an idle one sends once more on the old path.
-    pub fn redirect(&self) {
-        self.redirections.fetch_add(1, Release);
-    }
-
     /// Has every queue pair examined: one can fail without an event or a completion of its own.
-    pub fn disturb(&self) {
-        self.disturbances.fetch_add(1, Release);
-    }
-}
-
-/// One reader's view of an adapter's disturbances.
-pub struct Alarm {
-    conditions: Arc<Conditions>,
-    heard: u32,
-}
-
-impl Alarm {
-    pub fn new(conditions: &Arc<Conditions>) -> Self {
-        Self { conditions: conditions.clone(), heard: 0 }
-    }
-
-    #[inline]
-    pub fn is_ringing(&self) -> bool {
-        self.conditions.disturbances.load(Relaxed) != self.heard
-    }
-
-    pub fn pkey_index(&self) -> u16 {
-        self.conditions.pkey_index.load(Relaxed)
-    }
-
-    pub fn redirections(&self) -> u32 {
-        self.conditions.redirections.load(Acquire)
-    }
-
-    /// Returns whether it was ringing.
-    pub fn silence(&mut self) -> bool {
-        let count = self.conditions.disturbances.load(Acquire);
-        std::mem::replace(&mut self.heard, count) != count
+    pub fn announce_event(&self) {
+        self.events.fetch_add(1, Release);
     }
 }
 
@@ -92,19 +53,19 @@ pub enum Health {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cure {
+enum Action {
     None,
     /// Hardware stops only the send queue for a failed send, and one move restarts it.
     Resume,
     Reset,
 }
 
-fn cure(health: Health, state: State, pkey_moved: bool) -> Cure {
+fn action(health: Health, state: State, pkey_moved: bool) -> Action {
     match state {
-        _ if health == Health::Bad || pkey_moved => Cure::Reset,
-        State::Ready => Cure::None,
-        State::SendError => Cure::Resume,
-        State::Other => Cure::Reset,
+        _ if health == Health::Bad || pkey_moved => Action::Reset,
+        State::Ready => Action::None,
+        State::SendError => Action::Resume,
+        State::Other => Action::Reset,
     }
 }
 
@@ -116,30 +77,29 @@ pub enum Repair {
     Failed,
 }
 
-/// Looks after one queue pair.
-pub struct Keeper {
-    conditions: Arc<Conditions>,
+pub struct QueuePairRecovery {
+    pub adapter: Arc<AdapterState>,
+    events_seen: u32,
     health: Health,
     pkey_index: u16,
     failed_at: Option<Instant>,
+    counters: Counters,
 }
 
-impl Keeper {
-    pub fn start(pair: &QueuePair, conditions: &Arc<Conditions>) -> Result<Self, CallError> {
-        let conditions = conditions.clone();
-        let mut keeper = Self { conditions, health: Health::Good, pkey_index: 0, failed_at: None };
-        keeper.bring_up(pair)?;
-        Ok(keeper)
-    }
-
-    fn bring_up(&mut self, pair: &QueuePair) -> Result<(), CallError> {
-        self.pkey_index = self.conditions.pkey_index.load(Relaxed);
-        pair.start(self.conditions.port, self.pkey_index, self.conditions.qkey)
+impl QueuePairRecovery {
+    pub fn start(
+        pair: &QueuePair,
+        adapter: &Arc<AdapterState>,
+        counters: Counters,
+    ) -> Result<Self, CallError> {
+        let (adapter, pkey_index, health) = (adapter.clone(), adapter.pkey_index(), Health::Good);
+        pair.start(adapter.port, pkey_index, adapter.qkey)?;
+        Ok(Self { adapter, events_seen: 0, health, pkey_index, failed_at: None, counters })
     }
 
     #[inline]
-    pub fn is_well(&self) -> bool {
-        self.health == Health::Good
+    pub fn is_due(&self) -> bool {
+        self.health != Health::Good || self.adapter.events.load(Relaxed) != self.events_seen
     }
 
     #[cold]
@@ -152,13 +112,19 @@ impl Keeper {
         if self.failed_at.is_some_and(|time| time.elapsed() < RETRY) {
             return Repair::Failed;
         }
-        let pkey_moved = self.pkey_index != self.conditions.pkey_index.load(Relaxed);
-        let repair = match cure(self.health, pair.state(), pkey_moved) {
-            Cure::None => Repair::NotNeeded,
-            Cure::Resume if pair.resume().is_ok() => Repair::Done,
-            _ if pair.reset().and_then(|()| self.bring_up(pair)).is_ok() => Repair::Done,
+        self.events_seen = self.adapter.events.load(Acquire);
+        let (AdapterState { port, qkey, .. }, pkey_index) =
+            (&*self.adapter, self.adapter.pkey_index());
+        let pkey_moved = std::mem::replace(&mut self.pkey_index, pkey_index) != pkey_index;
+        let repair = match action(self.health, pair.state(), pkey_moved) {
+            Action::None => Repair::NotNeeded,
+            Action::Resume if pair.resume().is_ok() => Repair::Done,
+            _ if pair.reset().and_then(|()| pair.start(*port, pkey_index, *qkey)).is_ok() => {
+                Repair::Done
+            }
             _ => Repair::Failed,
         };
+        self.counters.add(Counter::VerbsQueueRestarts, (repair == Repair::Done).into());
         self.failed_at = (repair == Repair::Failed).then(Instant::now);
         self.health = if repair == Repair::Failed { Health::Bad } else { Health::Good };
         repair
@@ -170,11 +136,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_lightest_cure_that_fits_is_chosen() {
-        assert_eq!(cure(Health::Suspect, State::Ready, false), Cure::None);
-        assert_eq!(cure(Health::Suspect, State::SendError, false), Cure::Resume);
-        assert_eq!(cure(Health::Suspect, State::Other, false), Cure::Reset);
-        assert_eq!(cure(Health::Suspect, State::Ready, true), Cure::Reset);
-        assert_eq!(cure(Health::Bad, State::SendError, false), Cure::Reset);
+    fn the_lightest_action_that_fits_is_chosen() {
+        assert_eq!(action(Health::Suspect, State::Ready, false), Action::None);
+        assert_eq!(action(Health::Suspect, State::SendError, false), Action::Resume);
+        assert_eq!(action(Health::Suspect, State::Other, false), Action::Reset);
+        assert_eq!(action(Health::Suspect, State::Ready, true), Action::Reset);
+        assert_eq!(action(Health::Bad, State::SendError, false), Action::Reset);
     }
 }

@@ -1,101 +1,62 @@
 //! The sending half of a port.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use super::error::CallError;
-use super::lane::Lane;
-use super::recovery::{Alarm, Conditions};
+use super::recovery::AdapterState;
 use super::sys::{AddressHandle, Domain, PathAttributes, Registration, SendQueue, Target};
+use super::transmit_queue::TransmitQueue;
 use super::{Endpoint, Options};
 use crate::base::{Counters, PacketId, Pool};
 use crate::link::{self, Transmit};
 
-/// Polls after the last send until its queue is looked at. Only that shows whether an unsignalled
-/// send has failed, and put off like this it is paid for in idle time.
-const POLLS_UNTIL_LOOK: u32 = 4;
+/// Polls after the last send until its completion queue is read. Only that shows whether an
+/// unsignalled send has failed, and put off like this it is paid for in idle time.
+const POLLS_UNTIL_REAP: u32 = 4;
 
 /// A queue pair of another port. It is for ports of the adapter that resolved it.
 pub struct Destination {
     target: Target,
-    lane: u32,
-    /// How many of the adapter's redirections it has caught up with.
-    redirections: Cell<u32>,
+    queue: usize,
 }
 
 impl Destination {
-    pub(super) fn new(handle: Arc<AddressHandle>, remote: &Endpoint, lane: usize) -> Self {
-        let target = Target::new(handle, remote.queue_pair, remote.qkey);
-        Self { target, lane: lane as u32, redirections: Cell::new(0) }
-    }
-
-    #[inline]
-    fn target(&self, redirections: u32) -> &Target {
-        if self.redirections.get() != redirections {
-            self.catch_up(redirections);
-        }
-        &self.target
-    }
-
-    #[cold]
-    fn catch_up(&self, redirections: u32) {
-        self.redirections.set(redirections);
-        self.target.catch_up();
+    pub(super) fn new(handle: Arc<AddressHandle>, remote: &Endpoint, queue: usize) -> Self {
+        Self { target: Target::new(handle, remote.queue_pair, remote.qkey), queue }
     }
 }
 
 pub struct Transmitter {
-    lanes: Box<[Lane]>,
-    /// Zero when no look is due.
-    polls_until_look: u32,
+    queues: Box<[TransmitQueue]>,
+    /// Zero when nothing is to be reaped.
+    polls_until_reap: u32,
     /// Packets since the last flush.
     queued: usize,
-    /// As of the last look.
-    redirections: u32,
-    alarm: Alarm,
 }
 
 impl Transmitter {
     pub(super) fn new(
         domain: &Arc<Domain>,
-        conditions: &Arc<Conditions>,
+        adapter: &Arc<AdapterState>,
         options: &Options,
         mtu: usize,
         pool: &Pool,
         counters: Counters,
     ) -> Result<Self, CallError> {
         let memory = Arc::new(Registration::for_sending(domain, pool.region())?);
-        let lane = |_| {
-            let queue =
-                SendQueue::new(domain, &memory, options.send_depth, options.inline.min(mtu))?;
-            Lane::new(queue, conditions, options.send_depth, mtu, pool.capacity(), counters.clone())
+        let depth = options.send_depth;
+        let queue = |_| {
+            let queue = SendQueue::new(domain, &memory, depth, options.inline.min(mtu))?;
+            TransmitQueue::new(queue, adapter, depth, mtu, pool.capacity(), counters.clone())
         };
-        let lanes = (0..options.send_queues).map(lane).collect::<Result<_, _>>()?;
-        Ok(Self {
-            lanes,
-            polls_until_look: 0,
-            queued: 0,
-            redirections: 0,
-            alarm: Alarm::new(conditions),
-        })
+        let queues = (0..options.send_queues).map(queue).collect::<Result<_, _>>()?;
+        Ok(Self { queues, polls_until_reap: 0, queued: 0 })
     }
 
     #[inline(never)]
-    fn flush_lanes(&mut self, pool: &mut Pool) {
-        self.polls_until_look = 1;
-        self.lanes.iter_mut().for_each(|lane| lane.flush(pool));
-    }
-
-    #[inline(never)]
-    fn look(&mut self, pool: &mut Pool) -> bool {
-        let disturbed = self.alarm.silence();
-        self.redirections = self.alarm.redirections();
-        let mut is_busy = false;
-        for lane in &mut self.lanes {
-            is_busy |= lane.look(disturbed, pool);
-        }
-        self.polls_until_look = is_busy.into();
-        is_busy
+    fn flush_queues(&mut self, pool: &mut Pool) {
+        self.polls_until_reap = 1;
+        self.queues.iter_mut().for_each(|queue| queue.flush(pool));
     }
 }
 
@@ -104,8 +65,8 @@ impl Transmit for Transmitter {
 
     #[inline]
     fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
-        self.polls_until_look = POLLS_UNTIL_LOOK;
-        self.lanes[to.lane as usize].send(to.target(self.redirections), packet, len, pool);
+        self.polls_until_reap = POLLS_UNTIL_REAP;
+        self.queues[to.queue].send(&to.target, packet, len, pool);
     }
 
     #[inline]
@@ -115,35 +76,35 @@ impl Transmit for Transmitter {
         if self.queued == 1 {
             self.send(to, packet, len, pool);
         } else {
-            self.lanes[to.lane as usize].queue(to.target(self.redirections), packet, len, pool);
+            self.queues[to.queue].queue(&to.target, packet, len, pool);
         }
     }
 
     #[inline]
     fn flush(&mut self, pool: &mut Pool) {
         if std::mem::take(&mut self.queued) > 1 {
-            self.flush_lanes(pool);
+            self.flush_queues(pool);
         }
     }
 
     #[inline]
     fn reap(&mut self, pool: &mut Pool) -> bool {
-        match self.polls_until_look {
-            2.. => {
-                self.polls_until_look -= 1;
-                true
-            }
-            0 if !self.alarm.is_ringing() => false,
-            _ => self.look(pool),
+        if self.polls_until_reap > 1 {
+            self.polls_until_reap -= 1;
+        } else if self.polls_until_reap == 1 || self.queues.iter().any(|it| it.recovery.is_due()) {
+            self.reap_now(pool);
         }
+        self.polls_until_reap > 0
     }
 
+    #[inline(never)]
     fn reap_now(&mut self, pool: &mut Pool) {
-        self.look(pool);
+        self.queues.iter_mut().for_each(|queue| queue.reclaim(pool));
+        self.polls_until_reap = (self.backlog() > 0).into();
     }
 
     fn backlog(&self) -> usize {
-        self.lanes.iter().map(Lane::backlog).sum()
+        self.queues.iter().map(TransmitQueue::backlog).sum()
     }
 }
 
@@ -151,6 +112,10 @@ impl link::Transmitter {
     /// The path that datagrams take to `to`, if this link can read remote memory along it.
     pub fn path_to(&self, to: &link::Destination, mtu: usize) -> Option<PathAttributes> {
         let (Self::Verbs(link), link::Destination::Verbs(to)) = (self, to) else { return None };
-        Some(PathAttributes::new(&to.target, link.alarm.pkey_index(), mtu))
+        Some(PathAttributes::new(
+            &to.target,
+            link.queues[to.queue].recovery.adapter.pkey_index(),
+            mtu,
+        ))
     }
 }

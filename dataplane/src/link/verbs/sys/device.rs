@@ -1,6 +1,6 @@
 //! Finding, opening and querying devices.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, mem};
 
@@ -20,6 +20,18 @@ pub struct Device {
     port_count: u8,
     max_depth: usize,
 }
+
+/// The calls that only some providers have.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extensions {
+    pub create_cq_ex: Option<Create<ibv_cq_init_attr_ex, ibv_cq_ex>>,
+    pub alloc_td: Option<Create<ibv_td_init_attr, ibv_td>>,
+    pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+    pub alloc_parent_domain: Option<Create<ibv_parent_domain_init_attr, ibv_pd>>,
+}
+
+type Create<Attributes, Object> =
+    unsafe extern "C" fn(*mut ibv_context, *mut Attributes) -> *mut Object;
 
 pub enum AsyncEvent {
     PortUp(u8),
@@ -99,6 +111,32 @@ impl Device {
             Self { library, context, name: name.into(), port_count, max_depth: max_depth as usize };
         set_nonblocking(device.as_fd())?;
         Ok(device)
+    }
+
+    /// The caller keeps the device for longer.
+    pub(super) fn allocate_domain(&self) -> Result<Owned<ibv_pd>, CallError> {
+        // SAFETY: the context is open.
+        unsafe {
+            let raw = (self.library.ibv_alloc_pd)(self.context.raw());
+            Owned::new("allocate a protection domain", raw, self.library.ibv_dealloc_pd)
+        }
+    }
+
+    /// rdma-sys has wrappers for these, but they find none on a 64-bit host.
+    pub(super) fn extensions(&self) -> Extensions {
+        let context = self.context.raw();
+        // SAFETY: a context with this mark is the end of a `verbs_context`, which has had these
+        // fields since before the oldest library that we load.
+        unsafe {
+            if (*context).abi_compat.addr() != usize::MAX {
+                return Extensions::default();
+            }
+            let all: *const verbs_context =
+                context.wrapping_byte_sub(mem::offset_of!(verbs_context, context)).cast();
+            let verbs_context { create_cq_ex, alloc_td, dealloc_td, alloc_parent_domain, .. } =
+                *all;
+            Extensions { create_cq_ex, alloc_td, dealloc_td, alloc_parent_domain }
+        }
     }
 
     /// The most work requests in one queue.

@@ -103,7 +103,8 @@ pub struct Owned<T> {
     process: u32,
 }
 
-// SAFETY: libibverbs lets any thread use any object, and locks where it must.
+// SAFETY: libibverbs lets any thread use any object, and locks where it must. The queues that we
+// have told it not to lock are used only through `&mut` of their port.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Owned<T> {}

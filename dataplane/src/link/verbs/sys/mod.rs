@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod attachment;
+mod completion_queue;
 mod device;
 mod library;
 mod objects;

@@ -2,13 +2,13 @@
 //! that it was made from.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr;
 use std::sync::{Arc, OnceLock};
+use std::{mem, ptr};
 
 use rdma_sys::*;
 
 use super::Device;
-use super::device::set_nonblocking;
+use super::device::{Extensions, set_nonblocking};
 use super::library::{Library, Owned};
 use crate::base::Region;
 use crate::link::verbs::error::CallError;
@@ -16,18 +16,15 @@ use crate::link::verbs::error::CallError;
 /// A protection domain: address handles and registered memory serve any queue pair in it.
 pub struct Domain {
     pub(super) raw: Owned<ibv_pd>,
+    pub(super) extensions: Extensions,
     device: Device,
 }
 
 impl Domain {
-    pub fn new(device: Device) -> Result<Arc<Self>, CallError> {
-        let library = device.library;
-        // SAFETY: the context is open.
-        let raw = unsafe {
-            let raw = (library.ibv_alloc_pd)(device.context.raw());
-            Owned::new("allocate a protection domain", raw, library.ibv_dealloc_pd)
-        }?;
-        Ok(Arc::new(Self { raw, device }))
+    pub fn new(device: Device, extended: bool) -> Result<Arc<Self>, CallError> {
+        let raw = device.allocate_domain()?;
+        let extensions = if extended { device.extensions() } else { Extensions::default() };
+        Ok(Arc::new(Self { raw, extensions, device }))
     }
 
     pub fn device(&self) -> &Device {
@@ -36,6 +33,31 @@ impl Domain {
 
     pub(super) fn library(&self) -> &'static Library {
         self.device.library
+    }
+}
+
+/// A domain whose queue pairs one thread at a time uses. They take no locks, and on mlx5 have a
+/// doorbell register of their own.
+pub(super) struct ThreadDomain {
+    pub parent: Owned<ibv_pd>,
+    _thread: Owned<ibv_td>,
+}
+
+impl ThreadDomain {
+    /// Nothing if the provider has none, or none left. The caller keeps `domain` for longer.
+    pub fn new(domain: &Domain) -> Option<Self> {
+        let (calls, context) = (domain.extensions, domain.device.context.raw());
+        let (action, free) = ("allocate a thread domain", calls.dealloc_td?);
+        // SAFETY: the context and both domains are alive, and all zeros are valid attributes.
+        unsafe {
+            let raw = calls.alloc_td?(context, &mut mem::zeroed());
+            let thread = Owned::new(action, raw, free).ok()?;
+            let (pd, td) = (domain.raw.raw(), thread.raw());
+            let mut attributes = ibv_parent_domain_init_attr { pd, td, ..mem::zeroed() };
+            let raw = calls.alloc_parent_domain?(context, &mut attributes);
+            let parent = Owned::new(action, raw, domain.library().ibv_dealloc_pd).ok()?;
+            Some(Self { parent, _thread: thread })
+        }
     }
 }
 

@@ -2,20 +2,16 @@
 
 use std::ffi::c_int;
 use std::mem;
-use std::ptr;
 use std::sync::Arc;
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
 
+use super::completion_queue::CompletionQueue;
 use super::library::{Library, Owned, check};
+use super::objects::ThreadDomain;
 use super::{Channel, Domain};
 use crate::link::verbs::error::CallError;
-
-/// Completions taken in one poll.
-pub(super) const BATCH: usize = 16;
-
-type PollFunction = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -26,17 +22,36 @@ pub enum State {
 
 pub struct QueuePair {
     pub(super) raw: Owned<ibv_qp>,
-    pub(super) completions: Owned<ibv_cq>,
-    /// The driver's own, looked up once.
-    poll: PollFunction,
+    pub(super) completions: CompletionQueue,
+    _thread_domain: Option<ThreadDomain>,
     pub(super) inline_limit: usize,
     pub(super) channel: Option<Arc<Channel>>,
     pub(super) domain: Arc<Domain>,
 }
 
-pub(super) fn required<F>(function: Option<F>) -> Result<F, CallError> {
-    let source = std::io::ErrorKind::Unsupported.into();
-    function.ok_or(CallError { action: "find the driver's data path", source })
+/// A queue pair, and how much of `inline` it got. The caller keeps the other objects for longer.
+pub(super) fn create(
+    library: &Library,
+    protection: &Owned<ibv_pd>,
+    completions: &CompletionQueue,
+    qp_type: ibv_qp_type::Type,
+    [sends, receives, inline]: [usize; 3],
+) -> Result<(Owned<ibv_qp>, usize), CallError> {
+    let (send_cq, recv_cq) = (completions.raw.raw(), completions.raw.raw());
+    let cap = ibv_qp_cap {
+        max_send_wr: sends as u32,
+        max_recv_wr: receives as u32,
+        max_send_sge: 1,
+        max_recv_sge: 1,
+        max_inline_data: inline as u32,
+    };
+    // SAFETY: the objects are alive, and all zeros are valid attributes.
+    unsafe {
+        let mut wish = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..mem::zeroed() };
+        let raw = (library.ibv_create_qp)(protection.raw(), &mut wish);
+        let granted = inline.min(wish.cap.max_inline_data as usize);
+        Ok((Owned::new("create a queue pair", raw, library.ibv_destroy_qp)?, granted))
+    }
 }
 
 /// Moves `pair` to `state`. `fill` sets the attributes that `given` names.
@@ -65,42 +80,26 @@ impl QueuePair {
         receives: usize,
         mut inline: usize,
     ) -> Result<Self, CallError> {
-        let (library, context) = (domain.library(), domain.device().context.raw());
-        let raw_channel = channel.map_or(ptr::null_mut(), |channel| channel.raw.raw());
+        let library = domain.library();
         // A failed request completes even if it is unsignalled, so there is room for all of them.
-        let room = sends.max(receives) as c_int;
-        // SAFETY: the context and the channel are open.
-        let (completions, poll) = unsafe {
-            let raw = (library.ibv_create_cq)(context, room, ptr::null_mut(), raw_channel, 0);
-            let completions = Owned::new("create a completion queue", raw, library.ibv_destroy_cq)?;
-            (completions, required((*context).ops.poll_cq)?)
-        };
+        let completions =
+            CompletionQueue::new(domain, channel.map(Arc::as_ref), sends.max(receives))?;
+        // Doorbell registers are few, and a pair that receives rings none.
+        let _thread_domain = (sends > receives).then(|| ThreadDomain::new(domain)).flatten();
+        let protection = _thread_domain.as_ref().map_or(&domain.raw, |it| &it.parent);
         loop {
-            let mut wish = ibv_qp_init_attr {
-                qp_context: ptr::null_mut(),
-                send_cq: completions.raw(),
-                recv_cq: completions.raw(),
-                srq: ptr::null_mut(),
-                cap: ibv_qp_cap {
-                    max_send_wr: sends as u32,
-                    max_recv_wr: receives as u32,
-                    max_send_sge: 1,
-                    max_recv_sge: 1,
-                    max_inline_data: inline as u32,
-                },
-                qp_type: ibv_qp_type::IBV_QPT_UD,
-                sq_sig_all: 0,
-            };
-            // SAFETY: the domain and the completion queue are alive.
-            let made = unsafe {
-                let raw = (library.ibv_create_qp)(domain.raw.raw(), &mut wish);
-                Owned::new("create a queue pair", raw, library.ibv_destroy_qp)
-            };
-            match made {
-                Ok(raw) => {
-                    let inline_limit = inline.min(wish.cap.max_inline_data as usize);
+            let kind = ibv_qp_type::IBV_QPT_UD;
+            match create(library, protection, &completions, kind, [sends, receives, inline]) {
+                Ok((raw, inline_limit)) => {
                     let (channel, domain) = (channel.cloned(), domain.clone());
-                    return Ok(Self { raw, completions, poll, inline_limit, channel, domain });
+                    return Ok(Self {
+                        raw,
+                        completions,
+                        _thread_domain,
+                        inline_limit,
+                        channel,
+                        domain,
+                    });
                 }
                 Err(_) if inline > 0 => inline = inline.saturating_sub(32),
                 Err(error) => return Err(error),
@@ -156,25 +155,5 @@ impl QueuePair {
         fill: impl FnOnce(&mut ibv_qp_attr),
     ) -> Result<(), CallError> {
         enter(self.domain.library(), &self.raw, state, given, fill)
-    }
-
-    /// The next batch, if there is one. A failed completion has only its identifier and status.
-    #[inline]
-    pub(super) fn poll<'a>(&self, room: &'a mut Completions) -> Option<&'a [ibv_wc]> {
-        let start = room.0.as_mut_ptr();
-        // SAFETY: the driver fills in at most `BATCH` completions, and says how many.
-        unsafe {
-            let count = (self.poll)(self.completions.raw(), BATCH as c_int, start);
-            (count > 0).then(|| std::slice::from_raw_parts(start, count as usize))
-        }
-    }
-}
-
-pub(super) struct Completions(Box<[ibv_wc; BATCH]>);
-
-impl Completions {
-    pub fn new() -> Self {
-        // SAFETY: all zeros is a valid completion.
-        Self(Box::new(unsafe { mem::zeroed() }))
     }
 }

@@ -3,7 +3,6 @@
 //! Receives complete in the order that they were posted. So each buffer's work request is built
 //! once, chained to the others of its group, and a group is posted again with one call.
 
-use std::ffi::c_int;
 use std::net::Ipv6Addr;
 use std::ptr;
 use std::sync::{Arc, Weak};
@@ -12,7 +11,6 @@ use rdma_sys::*;
 
 use super::attachment::{Attached, Attachment};
 use super::library::check;
-use super::queue_pair::{BATCH, Completions, required};
 use super::{Channel, Domain, QueuePair, Registration};
 use crate::base::{MAX_PACKET, Region};
 use crate::link::verbs::error::CallError;
@@ -22,11 +20,7 @@ const GRH: usize = 40;
 /// Where a datagram starts in its buffer: on a cache line.
 const PAYLOAD: usize = 64;
 const STRIDE: usize = PAYLOAD + MAX_PACKET;
-/// One poll can then finish at most one group.
-const GROUP: usize = BATCH;
-
-type PostFunction =
-    unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+const GROUP: usize = 16;
 
 #[repr(C)]
 struct Request {
@@ -34,30 +28,13 @@ struct Request {
     piece: ibv_sge,
 }
 
-/// A completed receive. It borrows its queue, so its buffer cannot be posted again meanwhile.
-#[repr(transparent)]
-pub struct Arrival(ibv_wc);
-
-impl Arrival {
-    /// The datagram where it landed, unless the receive failed.
-    #[inline]
-    pub fn datagram(&self) -> Option<&[u8]> {
-        if self.0.status != ibv_wc_status::IBV_WC_SUCCESS {
-            return None;
-        }
-        let len = self.0.byte_len.wrapping_sub(GRH as u32) as usize;
-        let start = ptr::with_exposed_provenance(self.0.wr_id as usize);
-        // SAFETY: the identifier is the address of a buffer that the device has finished with.
-        (len <= MAX_PACKET).then(|| unsafe { std::slice::from_raw_parts(start, len) })
-    }
-}
+/// A receive that completed with an error.
+pub struct Failed;
 
 pub struct ReceiveQueue {
     // Declared before the queue pair, so that it is dropped first.
     group: Option<Attached>,
     pair: QueuePair,
-    post: PostFunction,
-    completions: Completions,
     /// They point to one another, so the vector is reached only through its raw pointer.
     requests: Vec<Request>,
     /// The first buffer that is not posted, and how many from there on are not.
@@ -103,9 +80,6 @@ impl ReceiveQueue {
         Ok(Self {
             group: None,
             pair: QueuePair::new(domain, Some(channel), 1, depth, 0)?,
-            // SAFETY: the context is open.
-            post: required(unsafe { (*domain.device().context.raw()).ops.post_recv })?,
-            completions: Completions::new(),
             requests,
             oldest: 0,
             spent: 0,
@@ -129,18 +103,26 @@ impl ReceiveQueue {
     }
 
     /// Fills a queue pair that has just been started.
+    #[cold]
     pub fn post_all(&mut self) -> Result<(), CallError> {
         while self.poll().is_some() {}
         (self.oldest, self.spent) = (0, self.requests.len());
         (0..self.requests.len() / GROUP).try_for_each(|_| self.post_group())
     }
 
+    /// The next datagram, where it landed. It borrows the queue, so its buffer cannot be posted again
+    /// meanwhile.
     #[inline]
-    pub fn poll(&mut self) -> Option<&[Arrival]> {
-        let completions = self.pair.poll(&mut self.completions)?;
-        self.spent += completions.len();
-        // SAFETY: an arrival is laid out as a completion.
-        Some(unsafe { &*(ptr::from_ref(completions) as *const [Arrival]) })
+    pub fn poll(&mut self) -> Option<Result<&[u8], Failed>> {
+        let completion = self.pair.completions.poll()?;
+        self.spent += 1;
+        let len = completion.len.wrapping_sub(GRH as u32) as usize;
+        if !completion.succeeded || len > MAX_PACKET {
+            return Some(Err(Failed));
+        }
+        let start = ptr::with_exposed_provenance(completion.id as usize);
+        // SAFETY: the identifier is the address of a buffer that the device has finished with.
+        Some(Ok(unsafe { std::slice::from_raw_parts(start, len) }))
     }
 
     #[inline]
@@ -161,7 +143,7 @@ impl ReceiveQueue {
         let mut refused = ptr::null_mut();
         // SAFETY: the chain and its buffers are ours, and outlive the queue pair.
         check("post receives", unsafe {
-            (self.post)(self.pair.raw.raw(), first.cast(), &mut refused)
+            ibv_post_recv(self.pair.raw.raw(), first.cast(), &mut refused)
         })
     }
 
@@ -169,6 +151,6 @@ impl ReceiveQueue {
     pub fn arm(&mut self) {
         self.pair.channel.iter().for_each(|channel| channel.clear());
         // SAFETY: the object is alive.
-        unsafe { ibv_req_notify_cq(self.pair.completions.raw(), 0) };
+        unsafe { ibv_req_notify_cq(self.pair.completions.raw.raw(), 0) };
     }
 }

@@ -8,7 +8,9 @@ use std::{mem, ptr};
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
 
+use super::completion_queue::CompletionQueue;
 use super::library::{Owned, check};
+use super::queue_pair::{create, enter};
 use super::{Domain, Target};
 use crate::link::verbs::CallError;
 
@@ -91,7 +93,7 @@ impl Pinned {
 /// Making, connecting and dropping one can each block.
 pub struct ReliablePair {
     raw: Owned<ibv_qp>,
-    completions: Owned<ibv_cq>,
+    completions: CompletionQueue,
     protection: Arc<Protection>,
     path: PathAttributes,
     terms: Terms,
@@ -104,7 +106,7 @@ impl ReliablePair {
 
     pub fn new(path: PathAttributes, role: Role) -> Result<Self, CallError> {
         let (library, context) = (path.domain.library(), path.domain.device().context.raw());
-        let (port_number, null) = (path.attributes.port_num, ptr::null_mut());
+        let port_number = path.attributes.port_num;
         // SAFETY: the context is open, and all zeros are valid values for the calls to fill in.
         let (device, port) = unsafe {
             let (mut device, mut port): (ibv_device_attr, ibv_port_attr) = mem::zeroed();
@@ -112,34 +114,12 @@ impl ReliablePair {
             check("query the port", (library.ibv_query_port)(context, port_number, &mut port))?;
             (device, port)
         };
-        // SAFETY: the context is open.
-        let (protection, completions) = unsafe {
-            let raw = (library.ibv_alloc_pd)(context);
-            let protection =
-                Owned::new("allocate a protection domain", raw, library.ibv_dealloc_pd)?;
-            let raw = (library.ibv_create_cq)(context, Self::DEPTH as c_int, null, null.cast(), 0);
-            (protection, Owned::new("create a completion queue", raw, library.ibv_destroy_cq)?)
-        };
-        let mut wish = ibv_qp_init_attr {
-            qp_context: null,
-            send_cq: completions.raw(),
-            recv_cq: completions.raw(),
-            srq: null.cast(),
-            cap: ibv_qp_cap {
-                max_send_wr: Self::DEPTH as u32,
-                max_recv_wr: 1,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: 0,
-            },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
-            sq_sig_all: 1,
-        };
-        // SAFETY: the protection domain and the completion queue are alive.
-        let (raw, queue_pair) = unsafe {
-            let raw = (library.ibv_create_qp)(protection.raw(), &mut wish);
-            (Owned::new("create a queue pair", raw, library.ibv_destroy_qp)?, (*raw).qp_num)
-        };
+        let protection = path.domain.device().allocate_domain()?;
+        let completions = CompletionQueue::new(&path.domain, None, Self::DEPTH)?;
+        let room = [Self::DEPTH, 1, 0];
+        let (raw, _) = create(library, &protection, &completions, ibv_qp_type::IBV_QPT_RC, room)?;
+        // SAFETY: the object is alive.
+        let queue_pair = unsafe { (*raw.raw()).qp_num };
         let depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
         let terms = Terms {
             queue_pair,
@@ -197,7 +177,7 @@ impl ReliablePair {
         given: Mask,
         fill: impl FnOnce(&mut ibv_qp_attr),
     ) -> Result<(), CallError> {
-        super::queue_pair::enter(self.path.domain.library(), &self.raw, state, given, fill)
+        enter(self.path.domain.library(), &self.raw, state, given, fill)
     }
 
     /// Once connected, the limits are the lesser of the two ends'.
@@ -240,6 +220,7 @@ impl ReliablePair {
             let mut work: ibv_send_wr = mem::zeroed();
             (work.wr_id, work.opcode) = (label as u64, ibv_wr_opcode::IBV_WR_RDMA_READ);
             (work.sg_list, work.num_sge) = (&raw mut piece, 1);
+            work.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
             work.wr.rdma = rdma_t { remote_addr: from.address, rkey: from.key };
             ibv_post_send(self.raw.raw(), &mut work, &mut ptr::null_mut())
         })
@@ -248,13 +229,6 @@ impl ReliablePair {
     /// The label of the next READ that has ended, and whether it succeeded. None does after one
     /// has failed.
     pub fn next_completion(&mut self) -> Option<(usize, bool)> {
-        // SAFETY: the queue is alive, and all zeros is a valid completion for it to fill in.
-        unsafe {
-            let mut completion: ibv_wc = mem::zeroed();
-            (ibv_poll_cq(self.completions.raw(), 1, &mut completion) > 0).then_some((
-                completion.wr_id as usize,
-                completion.status == ibv_wc_status::IBV_WC_SUCCESS,
-            ))
-        }
+        self.completions.poll().map(|completion| (completion.id as usize, completion.succeeded))
     }
 }

@@ -8,40 +8,50 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::queue_pair::{BATCH, Completions, required};
+use super::completion_queue::Completion;
 use super::{AddressHandle, Domain, QueuePair, Registration};
 use crate::link::verbs::error::CallError;
 
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
 const SIGNALLED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 /// The identifier of a send without a signal, which completes only if it fails.
-const NO_SIGNAL: u64 = u64::MAX;
+const NO_SIGNAL: u64 = 0;
 
 type PostFunction =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
 
-/// A remote queue pair, in the form that a work request takes.
+/// A remote queue pair, and the path to it.
 #[derive(Clone)]
 pub struct Target {
-    fields: Cell<ud_t>,
+    /// The newest of `handle` and its successors that a send has seen.
+    current: Cell<*const AddressHandle>,
+    remote_qpn: u32,
+    remote_qkey: u32,
     pub(super) handle: Arc<AddressHandle>,
 }
 
-// SAFETY: the pointer is that of `handle` or of a successor that it keeps, and any thread may use
-// those.
+// SAFETY: `handle` keeps what the pointer leads to, and any thread may use that.
 unsafe impl Send for Target {}
 
 impl Target {
     pub fn new(handle: Arc<AddressHandle>, remote_qpn: u32, remote_qkey: u32) -> Self {
-        Self {
-            fields: ud_t { ah: handle.latest().raw.raw(), remote_qpn, remote_qkey }.into(),
-            handle,
-        }
+        Self { current: Cell::new(Arc::as_ptr(&handle)), remote_qpn, remote_qkey, handle }
+    }
+
+    #[inline]
+    fn current(&self) -> &AddressHandle {
+        // SAFETY: `handle` keeps itself and its successors alive.
+        unsafe { &*self.current.get() }
     }
 
     /// Takes the latest path.
-    pub fn catch_up(&self) {
-        self.fields.set(ud_t { ah: self.handle.latest().raw.raw(), ..self.fields.get() });
+    #[inline]
+    pub fn up_to_date(&self) -> &Self {
+        if self.current().successor.get().is_some() {
+            std::hint::cold_path();
+            self.current.set(self.current().latest());
+        }
+        self
     }
 }
 
@@ -49,7 +59,7 @@ pub struct Outgoing<'a> {
     pub target: &'a Target,
     /// In registered memory. Unless they fit inline, the device reads them until a later signal.
     pub bytes: &'a [u8],
-    /// Asks for a completion, which gives this number back.
+    /// Asks for a completion, which gives this number back. It is not zero.
     pub signal: Option<u64>,
 }
 
@@ -64,11 +74,11 @@ struct Request {
 
 pub struct SendQueue {
     pair: QueuePair,
+    /// The provider's own, looked up once.
     post: PostFunction,
     /// One for lone inline sends, then a chain's worth. They point into themselves, so the vector
     /// is reached only through its raw pointer.
     requests: Vec<Request>,
-    completions: Completions,
     _memory: Arc<Registration>,
 }
 
@@ -100,9 +110,9 @@ impl SendQueue {
         Ok(Self {
             pair: QueuePair::new(domain, None, depth, 1, inline)?,
             // SAFETY: the context is open.
-            post: required(unsafe { (*domain.device().context.raw()).ops.post_send })?,
+            post: unsafe { (*domain.device().context.raw()).ops.post_send }
+                .expect("libibverbs fills in every call"),
             requests,
-            completions: Completions::new(),
             _memory: memory.clone(),
         })
     }
@@ -161,11 +171,13 @@ impl SendQueue {
     #[inline]
     unsafe fn aim(&self, request: *mut Request, target: &Target, bytes: &[u8]) {
         debug_assert!(Arc::ptr_eq(&target.handle.domain, &self.pair.domain), "another adapter's");
+        let Target { remote_qpn, remote_qkey, .. } = *target;
         // SAFETY: the caller's promise.
         unsafe {
             (*request).piece.addr = bytes.as_ptr().expose_provenance() as u64;
             (*request).piece.length = bytes.len() as u32;
-            (*request).work.wr.ud = target.fields.get();
+            (*request).work.wr.ud =
+                ud_t { ah: target.up_to_date().current().raw.raw(), remote_qpn, remote_qkey };
         }
     }
 
@@ -183,17 +195,9 @@ impl SendQueue {
         }
     }
 
-    /// Shows `complete` each completion's signal, and whether the send succeeded.
+    /// The next completion. Its identifier is the send's signal, or zero.
     #[inline]
-    pub fn poll(&mut self, mut complete: impl FnMut(Option<u64>, bool)) {
-        while let Some(completions) = self.pair.poll(&mut self.completions) {
-            for completion in completions {
-                let signal = Some(completion.wr_id).filter(|&id| id != NO_SIGNAL);
-                complete(signal, completion.status == ibv_wc_status::IBV_WC_SUCCESS);
-            }
-            if completions.len() < BATCH {
-                return;
-            }
-        }
+    pub fn poll(&mut self) -> Option<Completion> {
+        self.pair.completions.poll()
     }
 }

@@ -8,6 +8,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use rustix::io::Errno;
+use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 
 use super::Options;
@@ -17,19 +19,19 @@ use super::socket::{configure, probe_route};
 /// so that traffic which keeps moving soon stops paying for them.
 const FIRST_STREAK: u64 = 256;
 
-pub struct Shortcut {
+pub struct ConnectedSocket {
     socket: Socket,
     options: Options,
     /// The source address that it must have: the port's, or that of its first route, which it keeps.
     source: Option<IpAddr>,
-    aim: Option<SocketAddr>,
+    peer: Option<SocketAddr>,
     /// The latest other destination, and how many datagrams in a row have gone there.
     candidate: Option<SocketAddr>,
     streak: u64,
     needed: u64,
 }
 
-impl Shortcut {
+impl ConnectedSocket {
     pub fn open(port: &Socket, address: SocketAddr, options: &Options) -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
         configure(&socket, false, &Options { receive_buffer: 0, ..options.clone() })?;
@@ -42,7 +44,7 @@ impl Shortcut {
             socket,
             options: options.clone(),
             source: Some(address.ip()).filter(|ip| !ip.is_unspecified()),
-            aim: None,
+            peer: None,
             candidate: None,
             streak: 0,
             needed: FIRST_STREAK,
@@ -52,40 +54,49 @@ impl Shortcut {
     /// The socket, if it is connected to `destination`.
     #[inline]
     pub fn to(&self, destination: &SocketAddr) -> Option<&Socket> {
-        (self.aim.as_ref() == Some(destination)).then_some(&self.socket)
+        (self.peer.as_ref() == Some(destination)).then_some(&self.socket)
     }
 
-    /// Notes a lone datagram that has just gone to `destination`.
+    /// Sends on this socket, if it is connected to `destination`.
+    #[inline]
+    pub fn send(
+        &mut self,
+        destination: &SocketAddr,
+        datagram: &[u8],
+    ) -> Option<Result<usize, Errno>> {
+        let sent = rustix::net::send(self.to(destination)?, datagram, SendFlags::empty());
+        self.streak = 0;
+        Some(sent)
+    }
+
+    /// Notes a lone datagram that has gone to `destination` on the port's own socket.
     #[inline]
     pub fn count(&mut self, destination: &SocketAddr) {
-        if self.to(destination).is_some() {
-            self.streak = 0;
-        } else if self.candidate.replace(*destination) != Some(*destination) {
-            self.streak = 1;
-        } else {
-            self.streak += 1;
-            if self.streak == self.needed {
-                self.needed *= 2;
-                // Without it the port works all the same.
-                _ = self.turn_to(*destination);
-            }
+        if self.candidate.as_ref() != Some(destination) {
+            (self.candidate, self.streak) = (Some(*destination), 0);
+        }
+        self.streak += 1;
+        if self.streak == self.needed {
+            self.needed *= 2;
+            // Without it the port works all the same.
+            _ = self.connect(*destination);
         }
     }
 
     #[cold]
-    fn turn_to(&mut self, destination: SocketAddr) -> io::Result<()> {
+    fn connect(&mut self, destination: SocketAddr) -> io::Result<()> {
         let probe = probe_route(destination, &self.options)?;
         let source = probe.local_addr()?.as_socket_ipv4().map(|local| IpAddr::V4(*local.ip()));
         if source.is_some() && self.source.is_none_or(|needed| Some(needed) == source) {
-            self.aim = None;
+            self.peer = None;
             self.socket.connect(&destination.into())?;
-            (self.aim, self.source) = (Some(destination), source);
+            (self.peer, self.source) = (Some(destination), source);
         }
         Ok(())
     }
 
     /// After a failed send: its route or its address may be gone.
-    pub fn abandon(&mut self) {
-        self.aim = None;
+    pub fn forget_peer(&mut self) {
+        self.peer = None;
     }
 }
