@@ -32,8 +32,8 @@ local function layout(prefix, text, names)
         local values = names and names[name]
         if name == "flags" then
             for place, bit in ipairs(values) do
-                local mask = math.floor(2 ^ (place - 1))
-                part.bits[place] = field(prefix .. "flags." .. bit, ProtoField.bool, 8, nil, mask)
+                local mask, width = math.floor(2 ^ (place - 1 + (values.skip or 0))), 8 * part.size
+                part.bits[place] = field(prefix .. "flags." .. bit, ProtoField.bool, width, nil, mask)
             end
             values = nil
         end
@@ -56,7 +56,7 @@ local function show(parts, tree, tvb, at, limit)
         if at + part.size <= math.min(limit, tvb:len()) then
             local range = tvb(at, part.size)
             local item = tree:add_le(part.field, range)
-            for _, bit in ipairs(part.bits) do item:add(bit, range) end
+            for _, bit in ipairs(part.bits) do item:add_le(bit, range) end
             if part.size <= 8 then values[part.name] = range:le_uint64():tonumber() end
         end
         at = at + part.size
@@ -93,17 +93,18 @@ local RECORDS = {
     { "active", "" },
     { "timed active", "sent_at:8" },
     { "tagged", "tag:8 immediate:8" },
-    { "active request", "message:8 sent_at:8 handle:8x length:8 address:8x" },
-    { "tagged request", "tag:8 immediate:8 handle:8x length:8 address:8x" },
-    { "clear to send", "handle:8x serial:8 length:8 address:8x" },
-    { "done", "handle:8x" },
-    { "chunk", "serial:8 offset:8" },
+    { "active request", "unused:8 sent_at:8 length:8 address:8x drained_by:8" },
+    { "tagged request", "tag:8 immediate:8 length:8 address:8x drained_by:8" },
+    { "clear to send", "message:8 length:8 address:8x" },
+    { "done", "message:8" },
+    { "chunk", "message:8 offset:8" },
     { "read open", "pair:4 queue_pair:4 first_packet:4 longest:4 depth:1 rail:1" },
     { "read accept", "pair:4 queue_pair:4 first_packet:4 longest:4 depth:1 rail:1" },
     { "read close", "pair:4" },
     { "read refuse", "pair:4" },
-    { "read request", "pair:4 slot:4 handle:8x offset:8 length:8" },
+    { "read request", "pair:4 slot:4 message:8 offset:8 length:8" },
     { "read key", "pair:4 slot:4 address:8x key:4x" },
+    { "signals", "summary:8x paused_0:8x paused_64:8x paused_128:8x paused_192:8x handled:8 serial:4" },
 }
 local LONGEST_RECORD = 32896
 
@@ -145,21 +146,25 @@ end
 ---------------------------------------------------------------------------------------------------
 -- Packets between two workers
 
-local LANES = { [0] = "none", "control", "ordered", "bulk" }
-local ORDERED, RESENT = 2, 2
+local ACK, MAIN, SIDE, FRAGMENT = 0x20, 0x21, 0x22, 0x23
+local FORMS = { [ACK] = "ack", [MAIN] = "main", [SIDE] = "side", [FRAGMENT] = "fragment" }
+local RESENT, LONGEST_PACKET = 16, 4096
 local HEADER = layout("", [[
-    checksum:4x peer:4 token:8x version:1 lane:1 flags:1x rail:1 len:2 credit:2
-    sequence:4 order:4 ack:4 order_limit:4 handled:4 number:2 echo:2
-]], {
-    lane = LANES,
-    flags = { "ping", "resent", "partial", "hungry", "reordered", "no_room", "rescued", "headers_only" },
+    form:1x flags:1x sequence:2 packet_number:4 connection:8x main_ack:2 side_ack:2 credit:2 handled:2
+]], { form = FORMS, flags = { "ping", "resent", "credit_blocked", "rescued", skip = 3 } })
+local ACK_FIELDS = layout("ack.", "largest_received:4 flags:4x handled:8", {
+    flags = { "reordered", "no_room", "main_bitmap", "side_bitmap" },
 })
-local RANGE = layout("range.", "start:2 end:2")
-local MOST_RANGES = 48
+local BITMAPS = {
+    { flag = 4, size = 64, field = field("ack.main_bitmap", ProtoField.bytes) },
+    { flag = 8, size = 128, field = field("ack.side_bitmap", ProtoField.bytes) },
+}
+local rail = field("rail", ProtoField.uint8, base.DEC, nil, 7)
+local checksum = field("checksum", ProtoField.uint32, base.HEX)
 local first_sent_in = field("first_sent_in", ProtoField.framenum)
 
--- By token: the frame in which each sequence first came, and the bytes at the start of each ordered
--- packet that belong to an earlier record.
+-- By connection id: the frame and packet number with which each sequence of a lane first came, and
+-- the bytes of a record that were yet to come at each sequence of the main lane.
 local flows = {}
 
 function spinwire.init()
@@ -167,28 +172,23 @@ function spinwire.init()
 end
 
 -- Where the packet at `at` ends, if there is one. With segmentation offload a capture holds a whole
--- burst as one datagram, so the next packet is sought by its token.
+-- burst as one datagram, so the next packet is sought by its connection id.
 local function end_of_packet(tvb, at)
-    if at + HEADER.size > tvb:len() then return end
-    local lane, len, credit = tvb(at + 17, 1):uint(), tvb(at + 20, 2):le_uint(), tvb(at + 22, 2):le_uint()
-    if tvb(at + 16, 1):uint() ~= 1 or not LANES[lane] or tvb(at + 19, 1):uint() >= 8
-        or len % 8 ~= 0 or (lane == 0) ~= (len == 0) or credit == 0 or credit > 512 then
+    if at + HEADER.size >= tvb:len() then return end
+    local form, credit, whole = tvb(at, 1):uint(), tvb(at + 20, 2):le_uint(), tvb:reported_len()
+    local has_records = form == MAIN or form == SIDE
+    if not FORMS[form] or tvb(at + 1, 1):uint() >= 128 or credit == 0 or credit > 512
+        or (whole - at) % 4 ~= 0 or has_records and not RECORD_NAMES[tvb(at + HEADER.size, 1):uint()] then
         return
     end
-    local ranges, whole = at + HEADER.size + len, tvb:reported_len()
-    local identity = tvb:raw(at + 4, 13)
-    for ending = ranges, math.min(ranges + MOST_RANGES * RANGE.size, whole), RANGE.size do
-        if ending == whole or ending + 17 <= tvb:len() and tvb:raw(ending + 4, 13) == identity then
-            return ending
-        end
-    end
-    -- The next header may lie beyond what was captured.
-    if ranges < whole and ranges + HEADER.size > tvb:len() and tvb:len() < whole then return ranges end
+    local rest = tvb:raw(at + HEADER.size, math.min(LONGEST_PACKET, tvb:len() - at - HEADER.size))
+    local following = rest:find(tvb:raw(at + 8, 8), 17, true)
+    return following and at + HEADER.size + following - 9 or math.min(whole, at + LONGEST_PACKET)
 end
 
-local function show_lane(tree, tvb, at, header, flow)
-    local limit, seen = at + header.len, {}
-    local carried = header.lane ~= ORDERED and 0 or flow.carried[header.order]
+local function show_lane(tree, tvb, at, limit, header, flow)
+    local seen = {}
+    local carried = header.form ~= FRAGMENT and 0 or flow.carried[header.sequence]
     if carried and carried > 0 then
         show_bytes(continuation, tree, tvb, at, math.min(at + carried, limit))
         seen[1], seen.continuation = "continuation", 1
@@ -200,8 +200,8 @@ local function show_lane(tree, tvb, at, header, flow)
         show_bytes(continuation, tree, tvb, stuck_at, limit):append_text(" (its start was not seen)")
         seen[#seen + 1], seen.continuation = "continuation", 1
     end
-    local following = (header.order + 1) % 0x100000000
-    if header.lane == ORDERED and (carried or not flow.carried[following]) then
+    local following = (header.sequence + 1) % 0x10000
+    if header.form ~= SIDE and (carried or not flow.carried[following]) then
         flow.carried[following] = to_come
     end
     for place, name in ipairs(seen) do
@@ -210,20 +210,42 @@ local function show_lane(tree, tvb, at, header, flow)
     return table.concat(seen, ", ")
 end
 
-local function show_packet(tree, tvb, at, limit, frame)
-    local token, first_order = tvb:raw(at + 8, 8), tvb(at + 8, 4):le_uint()
-    local records, header = show(HEADER, tree, tvb, at, limit)
-    flows[token] = flows[token] or { first = {}, carried = { [first_order] = 0, [tvb(at + 12, 4):le_uint()] = 0 } }
-    local flow, summary = flows[token], string.format("Ack=%.0f", header.ack)
-    if header.lane ~= 0 then
-        local contents = show_lane(tree, tvb, records, header, flow)
-        summary = string.format("Seq=%.0f %s %s", header.sequence, summary, contents)
-        flow.first[header.sequence] = flow.first[header.sequence] or frame
-        if flow.first[header.sequence] < frame then
-            tree:add(first_sent_in, flow.first[header.sequence]):set_generated()
+local function show_ack(tree, tvb, at, limit)
+    local rest, ack = show(ACK_FIELDS, tree, tvb, at, limit)
+    for _, bitmap in ipairs(BITMAPS) do
+        if has_bit(ack.flags or 0, bitmap.flag) then
+            show_bytes(bitmap.field, tree, tvb, rest, math.min(rest + bitmap.size, limit))
+            rest = rest + bitmap.size
         end
     end
-    show_each(RANGE, "Arrived, counted from the ack", tree, tvb, records + header.len, limit)
+end
+
+-- A sequence comes round again, but never within 16,384 packet numbers.
+local function show_first_sending(tree, header, flow, frame)
+    local key = header.sequence + (header.form == SIDE and 0x10000 or 0)
+    local first = flow.first[key]
+    if not first or (header.packet_number - first.number + 0x4000) % 0x100000000 >= 0x8000 then
+        flow.first[key] = { frame = frame, number = header.packet_number }
+    elseif first.frame < frame then
+        tree:add(first_sent_in, first.frame):set_generated()
+    end
+end
+
+local function show_packet(tree, tvb, at, ending, frame)
+    local id, limit = tvb:raw(at + 8, 8), ending - (ending - at) % 8
+    local rest, header = show(HEADER, tree, tvb, at, limit)
+    flows[id] = flows[id] or { first = {}, carried = { [tvb(at + 11, 2):le_uint()] = 0 } }
+    local summary = string.format("Ack=%.0f", header.main_ack)
+    if header.form == ACK then
+        show_ack(tree, tvb, rest, limit)
+    else
+        local contents = show_lane(tree, tvb, rest, limit, header, flows[id])
+        local lane = header.form == SIDE and "Side" or "Seq"
+        summary = string.format("%s=%.0f %s %s", lane, header.sequence, summary, contents)
+        show_first_sending(tree, header, flows[id], frame)
+    end
+    tree:add(rail, tvb(at + 1, 1))
+    if limit + 4 == ending and ending <= tvb:len() then tree:add_le(checksum, tvb(limit, 4)) end
     return summary, has_bit(header.flags, RESENT)
 end
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spinwire::{Cause, Error, Peer};
+use spinwire::{Cause, Envelope, Error, Peer};
 
 use crate::process::Process;
 use crate::relay::{Datagram, Relay};
@@ -66,12 +66,12 @@ fn a_close_that_cannot_deliver_says_so_at_both_ends() {
 
 #[test]
 fn a_drop_that_cannot_deliver_is_no_orderly_close_to_the_peer() {
-    let outcome = close_under(|datagram| datagram.is_data, |near, _| drop(near));
-    assert_eq!(outcome, (0, Cause::Dropped));
+    let leave = |mut near: Talker, peer| near.set_peer_timeout(peer, 2 * TIMEOUT).unwrap();
+    assert_eq!(close_under(|datagram| datagram.is_data, leave), (0, Cause::Unreachable));
 }
 
 #[test]
-fn a_close_reports_a_large_message_that_was_never_received() {
+fn a_close_reports_a_synchronous_message_that_was_never_received() {
     on_each_link(|settings| {
         let receiver = Process::spawn(&settings, |stage| {
             let (mut talker, peer) = stage.join();
@@ -79,7 +79,7 @@ fn a_close_reports_a_large_message_that_was_never_received() {
         });
         let mut sender = Talker::start(&settings);
         let peer = receiver.line.meet(&mut sender);
-        sender.send_tagged(peer, 1, &[0; 100_000]).unwrap();
+        sender.post_send(peer, Envelope::new(1).synchronous(), vec![0; 100_000]).unwrap();
         sender.flush(peer, PATIENCE).unwrap();
         let error = sender.close(peer, Duration::from_millis(50)).unwrap_err();
         says(error, &["large or synchronous", "receives"]);

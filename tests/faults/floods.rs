@@ -18,6 +18,9 @@ fn flooder(stage: Stage) {
     for tag in (0..count).chain([LAST]) {
         talker.until(|it| accepted(it.send_tagged(peer, tag, bytes(tag as usize, LEN))));
     }
+    // A close would have the receiver take the bytes, up to the cap.
+    talker.until(|_| stage.line.has_news());
+    stage.line.expect("close");
     stage.line.say(talker.count("sends_refused").to_le_bytes());
     talker.close(peer, PATIENCE).unwrap();
 }
@@ -62,6 +65,7 @@ fn memory_stays_under_the_cap_and_a_message_behind_the_flood_is_received() {
             let grown = memory("VmHWM") - before;
             assert!(grown < CAP, "{grown}");
             peers.into_iter().for_each(|peer| drain(&mut receiver, peer, 0..EACH));
+            senders.iter().for_each(|sender| sender.line.say("close"));
             senders.into_iter().for_each(Process::finish);
         });
     });
@@ -96,13 +100,15 @@ fn at_the_cap_on_headers_the_heaviest_is_named_and_all_else_still_flows() {
             assert!(
                 matches!(told[..], [Event::UnexpectedFull { heaviest, .. }] if *heaviest == peers[HEAVIEST])
             );
-            assert_eq!(receiver.count("unexpected_messages"), 2000);
+            // The last sixteenth is for senders that have few.
+            assert!((1875..=2000).contains(&receiver.count("unexpected_messages")));
             says(receiver.wait(behind, TIMEOUT / 50).unwrap_err(), &["unexpected_messages"]);
 
             for (index, (peer, count)) in peers.into_iter().zip(COUNTS).enumerate() {
                 drain(&mut receiver, peer, (0..count).chain((index != HEAVIEST).then_some(LAST)));
             }
             assert!(receiver.end_of(behind).data() == bytes(LAST as usize, LEN));
+            senders.iter().for_each(|sender| sender.line.say("close"));
             assert_ne!(senders[HEAVIEST].line.hear(), 0u64.to_le_bytes());
             senders.into_iter().for_each(Process::finish);
         });

@@ -19,6 +19,7 @@ mod forks;
 mod full_queues;
 mod half_made_rings;
 mod killed;
+mod late_receivers;
 mod limits;
 mod paused;
 mod relay;
@@ -26,6 +27,7 @@ mod restarts;
 mod scale;
 mod seccomp;
 mod stopped_mid_copy;
+mod stuck_peers;
 mod wall_clock;
 
 use spinwire::Settings;

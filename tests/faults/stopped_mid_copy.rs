@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use spinwire::{Cause, Completion, Error, Operation, Outcome, Peer, Selector};
+use spinwire::{Buffer, Cause, Completion, Error, Outcome, Peer, Selector};
 
 use crate::process::{Process, Stage, alone, open_to_children};
 use crate::support::{PATIENCE, accepted};
@@ -49,7 +49,7 @@ fn sender(stage: Stage) {
         let Ok(operation) = posted else { break };
         load = talker.end_of(operation).buffer;
     }
-    assert_eq!(talker.down(peer).cause(), Cause::Dropped);
+    assert!(matches!(talker.down(peer).cause(), Cause::Dropped | Cause::Closed));
 }
 
 fn meet_sender(kind: &str) -> (Talker, Process, Peer) {
@@ -62,44 +62,50 @@ fn meet_sender(kind: &str) -> (Talker, Process, Peer) {
     (receiver, sender, peer)
 }
 
-/// Receives until the sender is declared dead, and returns the receive that it was helping with.
-fn receive_until_dead(receiver: &mut Talker, peer: Peer) -> Operation {
-    let mut receive = receiver.post_receive(1, vec![0; LARGE]).unwrap();
-    receiver.until(|it| {
-        if let Some(Completion { outcome, mut buffer, .. }) = it.completion_of(receive) {
-            assert!(matches!(outcome, Outcome::Received(_)), "it came back early: {outcome:?}");
-            buffer.fill(0);
-            receive = it.post_receive(1, buffer).unwrap();
+/// Receives until a receive fails, and returns its buffer.
+fn receive_until_dead(receiver: &mut Talker) -> Vec<u8> {
+    let mut room = vec![0; LARGE];
+    loop {
+        let receive = receiver.post_receive(1, room).unwrap();
+        let Completion { outcome, buffer, .. } = receiver.end_of(receive);
+        match outcome {
+            Outcome::Failed(failure) if failure.cause() == Cause::Dead => return buffer,
+            _ => assert!(matches!(outcome, Outcome::Received(_)), "{outcome:?}"),
         }
-        !it.failures(peer).is_empty()
-    });
-    assert_eq!(receiver.down(peer).cause(), Cause::Dead);
-    receiver.turn_for(TIMEOUT);
-    assert!(receiver.completion_of(receive).is_none());
-    receive
+        room = buffer;
+    }
 }
 
 #[test]
-fn the_buffer_comes_back_only_after_the_late_write_and_never_changes_again() {
-    let (mut receiver, sender, peer) = meet_sender("tagged");
-    let receive = receive_until_dead(&mut receiver, peer);
-    sender.wait_until_stopped();
-    sender.resume();
-    let Completion { outcome, mut buffer, .. } = receiver.end_of(receive);
-    assert!(matches!(outcome, Outcome::Failed(failure) if failure.cause() == Cause::Dead));
-    assert!(buffer == vec![1; LARGE], "the claimed chunk was written before it came back");
+fn the_buffer_comes_back_while_the_sender_is_stopped_and_never_changes_again() {
+    let (mut receiver, sender, _) = meet_sender("tagged");
+    let mut buffer = receive_until_dead(&mut receiver);
     buffer.fill(7);
+    sender.resume();
     sender.finish();
     assert!(std::hint::black_box(buffer) == vec![7; LARGE]);
 }
 
 #[test]
-fn the_buffer_comes_back_when_the_stopped_sender_is_killed() {
-    let (mut receiver, mut sender, peer) = meet_sender("tagged");
-    let receive = receive_until_dead(&mut receiver, peer);
-    sender.kill();
-    let completion = receiver.end_of(receive);
-    assert!(matches!(completion.outcome, Outcome::Failed(_)) && completion.buffer.len() == LARGE);
+fn a_lent_buffer_is_not_written_after_its_worker_is_dropped() {
+    let (mut receiver, sender, peer) = meet_sender("tagged");
+    receiver.set_peer_timeout(peer, PATIENCE).unwrap();
+    let mut room = vec![0_u8; LARGE];
+    // SAFETY: the room is left alone until a completion, or until the worker is dropped.
+    let lend = |it: &mut Talker, room| it.post_receive(1, unsafe { Buffer::borrowed(room, LARGE) });
+    lend(&mut receiver, room.as_mut_ptr()).unwrap();
+    let stat = format!("/proc/{}/stat", sender.pid().as_raw_pid());
+    receiver.until(|it| {
+        if it.next_completion().is_some() {
+            lend(it, room.as_mut_ptr()).unwrap();
+        }
+        std::fs::read_to_string(&stat).unwrap().contains(") T ")
+    });
+    drop(receiver);
+    room.fill(7);
+    sender.resume();
+    sender.finish();
+    assert!(std::hint::black_box(room) == vec![7; LARGE]);
 }
 
 #[test]

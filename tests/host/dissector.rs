@@ -14,14 +14,17 @@ use crate::support::pattern;
 use crate::tshark::{Packet, dissect};
 
 /// The code's name for a field and the protocol's, where they differ.
-const RENAMED: [(&str, &str); 7] = [
+const RENAMED: [(&str, &str); 10] = [
     ("groups", "feed_a"),
     ("groups", "feed_b"),
-    ("sender", "handle"),
-    ("receiver", "serial"),
     ("len", "length"),
-    ("tag", "message"),
+    ("tag", "unused"),
     ("immediate", "sent_at"),
+    ("words", "summary"),
+    ("words", "paused_0"),
+    ("words", "paused_64"),
+    ("words", "paused_128"),
+    ("words", "paused_192"),
 ];
 
 fn checkout(path: &str) -> std::path::PathBuf {
@@ -52,11 +55,9 @@ fn sample<T: FromBytes + Debug>() -> (Vec<u8>, String) {
     (bytes, printed)
 }
 
-fn header(len: usize) -> Header {
-    let mut header = Header::read_from_bytes(&sample::<Header>().0).unwrap();
-    (header.version, header.lane, header.rail) = (VERSION, Lane::Control as u8, 7);
-    (header.len, header.credit) = ((len as u16).into(), 300.into());
-    header
+fn header(form: Form) -> Header {
+    let header = Header::read_from_bytes(&sample::<Header>().0).unwrap();
+    Header { form: form as u8, flags: Flags::PING | 7, credit: 300.into(), ..header }
 }
 
 fn record(kind: u8, body: &[u8]) -> Vec<u8> {
@@ -102,6 +103,7 @@ fn bodies() -> Vec<(u8, (Vec<u8>, String))> {
         (Kind::READ_REFUSE, sample::<PairEnd>()),
         (Kind::READ_REQUEST, sample::<PartRequest>()),
         (Kind::READ_KEY, sample::<PartKey>()),
+        (Kind::SIGNALS, sample::<SignalRecord>()),
     ]
 }
 
@@ -135,9 +137,7 @@ fn every_field_of_a_group_is_shown_as_the_code_reads_it_and_a_repair_is_a_resend
 }
 
 fn datagrams() -> Vec<Vec<u8>> {
-    let packet = |record: Vec<u8>| {
-        [header(record.len()).as_bytes(), &record, [1_u16, 3].as_bytes()].concat()
-    };
+    let packet = |record: Vec<u8>| [header(Form::Side).as_bytes(), &record, &[3, 0, 0, 0]].concat();
     bodies().iter().map(|(kind, (body, _))| packet(record(*kind, body))).collect()
 }
 
@@ -145,8 +145,8 @@ fn datagrams() -> Vec<Vec<u8>> {
 #[ignore = "needs tshark: tests/lab/run"]
 fn every_field_is_shown_as_the_code_reads_it() {
     let packets = dissect_datagrams(&datagrams(), usize::MAX);
-    for (packet, (kind, (body, printed))) in packets.iter().zip_eq(bodies()) {
-        assert_shows(packet, 0, &format!("{:?}", header(RecordHeader::size_for(body.len()))));
+    for (packet, (kind, (_, printed))) in packets.iter().zip_eq(bodies()) {
+        assert_shows(packet, 0, &format!("{:?}", header(Form::Side)));
         let label = packet
             .fields
             .iter()
@@ -154,7 +154,24 @@ fn every_field_is_shown_as_the_code_reads_it() {
             .position(|it| it.0 == "record.label");
         assert_shows(packet, label.unwrap(), &format!("label: 5 {printed}"));
         assert_eq!(packet.get("record.kind"), Some(&*kind.to_string()));
-        assert_eq!((packet.get("payload"), packet.get("range.end")), (None, Some("3")));
+        assert_eq!((packet.get("payload"), packet.get("checksum")), (None, Some("0x00000003")));
+    }
+}
+
+fn ack() -> Ack {
+    Ack { flags: 0b1001.into(), ..Ack::read_from_bytes(&sample::<Ack>().0).unwrap() }
+}
+
+#[test]
+#[ignore = "needs tshark: tests/lab/run"]
+fn an_acknowledgement_is_shown_with_its_bitmap_and_a_burst_packet_by_packet() {
+    let datagram = [header(Form::Ack).as_bytes(), ack().as_bytes(), &[5; SIDE_WINDOW / 8]].concat();
+    let packets = dissect_datagrams(&[datagram.repeat(3)], usize::MAX);
+    assert_eq!(packets.len(), 3);
+    for packet in packets {
+        assert_shows(&packet, 0, &format!("{:?} {:?}", header(Form::Ack), ack()));
+        assert_eq!(packet.get("ack.side_bitmap"), Some(&*["05"; SIDE_WINDOW / 8].join(":")));
+        assert_eq!((packet.get("ack.main_bitmap"), packet.get("rail")), (None, Some("7")));
     }
 }
 
@@ -210,16 +227,18 @@ fn no_kind_flag_or_layout_of_the_code_is_missing() {
         Some((value.parse::<u8>().ok()? << shift.parse::<u8>().ok()?, name.to_owned()))
     };
     let tested = bodies().into_iter().map(|(_, body)| body).chain(group_datagrams());
-    let tested = tested.map(|(_, printed)| printed).join(" ");
+    let tested = tested.map(|(_, printed)| printed).chain([format!("{:?}", ack())]).join(" ");
     let mut lists = 0;
     for file in fs::read_dir(checkout("dataplane/src/wire")).unwrap() {
         let source = read(&file.unwrap().path());
         for block in source.split("\nimpl ").skip(1) {
             let constants =
                 block.lines().take_while(|line| *line != "}").filter_map(constant).sorted();
+            // The rail's index takes the low bits of the flags.
+            let constants = constants.filter(|(_, name)| name != "RAIL");
             let (values, names): (Vec<_>, Vec<_>) = constants.unzip();
             let is_dense = (0..).zip(&values).all(|(place, &it)| it == place + 1)
-                || (0..).zip(&values).all(|(place, &it)| it == 1 << place);
+                || (0..).zip(&values).all(|(place, &it)| it == values[0] << place);
             assert!(
                 names.is_empty() || is_dense && quoted.contains(&format!(" {} ", names.join(" "))),
                 "{names:?}"

@@ -4,6 +4,7 @@
 mod support;
 
 mod active;
+mod handles;
 mod runtime;
 mod tagged;
 

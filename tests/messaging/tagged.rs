@@ -241,7 +241,8 @@ fn at_the_cap_on_headers_the_heaviest_sender_is_named_and_others_go_on() {
             }
             matches!(pair.far.next_event(), Some(Event::UnexpectedFull { heaviest, setting: "unexpected_messages", .. }) if heaviest == pair.to_near)
         });
-        assert_eq!(counter(&mut pair.far, "unexpected_messages"), 1024);
+        // A sixteenth is kept for other senders.
+        assert_eq!(counter(&mut pair.far, "unexpected_messages"), 960);
         assert_eq!(counter(&mut pair.far, "unexpected_heaviest_peer"), pair.to_near.index() as u64);
 
         let mut other = worker(settings);
@@ -300,8 +301,8 @@ fn a_large_message_that_is_lost_with_its_sender_is_not_passed_over() {
         pair.send(7, &pattern(0, 100_000));
         pair.send(7, b"second");
         pair.settle();
-        let Pair { near, mut far, .. } = pair;
-        drop(near);
+        let Pair { mut near, mut far, to_far, .. } = pair;
+        near.abort(to_far);
         crate::support::until(|| {
             let event = far.wait_event(PATIENCE).unwrap();
             matches!(event, Event::Down { failure, .. } if failure.cause() == Cause::Dropped)

@@ -73,7 +73,7 @@ fn every_message_and_every_resend_of_a_conversation_is_found() {
     };
     assert_eq!(values(&control, "control.name"), ["far", "near"]);
     assert!(
-        values(&data, "token")
+        values(&data, "connection")
             .iter()
             .all(|it| values(&control, "control.connection_id").contains(it))
     );

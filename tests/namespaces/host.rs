@@ -35,9 +35,14 @@ impl Host {
         hosts
     }
 
+    /// Where other processes find the namespace.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
     /// Joins two hosts by an interface called `name` at each.
     pub fn cable(&self, other: &Self, name: &str, addresses: [&str; 2]) {
-        let there = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        let there = other.path();
         self.run(&format!("ip link add {name} type veth peer name {name} netns {there}"));
         for (host, address) in [self, other].into_iter().zip(addresses) {
             // Without the limit on segments, a filter would see a whole burst as one packet.

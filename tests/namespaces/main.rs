@@ -24,6 +24,7 @@ mod multicast;
 mod outages;
 mod quota;
 mod rails;
+mod soak;
 
 /// A peer timeout that a busy machine does not reach by accident.
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);

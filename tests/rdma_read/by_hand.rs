@@ -1,13 +1,15 @@
-//! A peer on rxe0 with a real transport, whose records the test writes itself.
+//! A peer on rxe0 with a real connection, whose records the test writes itself.
 
 use std::collections::VecDeque;
 
 use spinwire::{Peer, Worker};
 use spinwire_control::{Node, WorkerLink};
+use spinwire_dataplane::base::NEVER;
+use spinwire_dataplane::conduit::Io;
+use spinwire_dataplane::conduit::datagram::{Arrival, Connection, Network};
 use spinwire_dataplane::link::Receiver;
 use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role, Terms};
-use spinwire_dataplane::transport::{Arrival, Connection, Network};
-use spinwire_dataplane::wire::{Kind, Packet, PairTerms, PartKey, PartRequest, Record};
+use spinwire_dataplane::wire::{Header, Kind, PairTerms, PartKey, PartRequest, Record};
 use spinwire_dataplane::worker::{Command, Route};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -19,7 +21,7 @@ pub struct ByHand {
     pub peer: Peer,
     receiver: Receiver,
     connection: Connection,
-    network: Network,
+    io: Io,
     arrived: VecDeque<(u8, Vec<u8>)>,
     _link: WorkerLink,
 }
@@ -38,12 +40,13 @@ impl ByHand {
         };
         let port = parts.ports.remove(0);
         let ports = vec![(port.transmitter, port.capabilities)];
-        let mut network = Network::new(ports, parts.pool, 64, parts.clock, parts.counters);
+        let network = Network::new(ports, parts.pool, 64);
+        let mut io = Io::new(network, parts.limits, parts.clock, parts.counters, parts.control);
         let mut this = Self {
             peer: worker.peer(&link.address()).unwrap(),
             receiver: port.receiver,
-            connection: Connection::open(peer, route, false, &mut network),
-            network,
+            connection: Connection::open(peer, route, &mut io),
+            io,
             arrived: VecDeque::new(),
             _link: link,
         };
@@ -66,32 +69,30 @@ impl ByHand {
     }
 
     fn poll(&mut self) {
-        let Self { receiver, connection, network, arrived, .. } = self;
-        network.read_clock();
+        let Self { receiver, connection, io, arrived, .. } = self;
+        io.read_clock();
         receiver.receive(|datagram| {
-            let packet = Packet::parse(datagram).unwrap();
-            match connection.on_packet(&packet, datagram, network) {
-                Arrival::Nothing => return,
-                Arrival::Next => connection.delivered(),
-                Arrival::Unordered => {}
-            }
-            let mut records = packet.records;
+            let header = Header::parse(datagram).unwrap();
+            let mut records = connection.open_datagram(header, datagram, io).unwrap();
+            let (Arrival::Main | Arrival::Side) = connection.on_packet(header, records, io) else {
+                return;
+            };
             while let Some(Record { header, body }) = Record::parse(records) {
                 arrived.push_back((header.kind(), body.into()));
                 records = &records[header.stride()..];
             }
         });
-        network.reap(0);
-        if network.urgent.pop().is_some() {
-            connection.service(network);
+        io.network.reap(0);
+        if io.network.urgent.pop().is_some() {
+            connection.service_urgent(io);
         }
-        if !network.timed.is_empty() && connection.on_timer(network).is_none() {
-            network.timed.clear();
+        if !io.network.timed.is_empty() && connection.on_timer(io) == NEVER {
+            io.network.timed.clear();
         }
     }
 
     pub fn send(&mut self, kind: u8, body: &(impl IntoBytes + Immutable + ?Sized)) {
-        assert!(self.connection.send_control(kind, body.as_bytes(), &mut self.network));
+        assert!(self.connection.send_control(kind, body.as_bytes(), &mut self.io));
     }
 
     /// Waits for a record of `kind`.
@@ -105,8 +106,8 @@ impl ByHand {
 
     /// Opens connection 1, to read from the worker.
     pub fn open(&mut self, worker: &mut Worker) -> ReliablePair {
-        let (transmitter, to) = self.connection.rail(0, &self.network).unwrap();
-        let path = transmitter.path_to(to, self.connection.mtu()).expect("not by verbs");
+        let (transmitter, to, mtu) = self.connection.rail(0, &self.io).unwrap();
+        let path = transmitter.path_to(to, mtu).expect("not by verbs");
         let pair = ReliablePair::new(path, Role::Reader).unwrap();
         self.send(Kind::READ_OPEN, &introduction(1, pair.terms()));
         let theirs: PairTerms = self.expect(worker, Kind::READ_ACCEPT);

@@ -36,9 +36,9 @@ fn read_unless(
     (ended == Some((0, true)) || bytes != [0; LEN]).then_some(bytes)
 }
 
-fn part(sender: u64) -> PartRequest {
+fn part(message: u64) -> PartRequest {
     let (offset, len) = ((OFFSET as u64).into(), (LEN as u64).into());
-    PartRequest { pair: 1.into(), slot: 0.into(), sender: sender.into(), offset, len }
+    PartRequest { pair: 1.into(), slot: 0.into(), message: message.into(), offset, len }
 }
 
 /// A reader with a key, which is known to work, to a part of a send.
@@ -54,8 +54,8 @@ impl Loan {
     fn new(sender: &mut Worker) -> Self {
         let mut reader = ByHand::new(sender);
         let send = sender.post_send(reader.peer, TAG, pattern(5, LARGE)).unwrap();
-        let offer: RequestToSend = reader.expect(sender, Kind::TAGGED_REQUEST);
-        let (mut pair, request) = (reader.open(sender), part(offer.sender.get()));
+        reader.expect::<RequestToSend>(sender, Kind::TAGGED_REQUEST);
+        let (mut pair, request) = (reader.open(sender), part(1));
         let key = reader.borrow(sender, request);
         assert!(read(&mut pair, key).unwrap() == pattern(5, LARGE)[OFFSET..][..LEN]);
         Self { reader, pair, send, request, key }
@@ -63,7 +63,7 @@ impl Loan {
 
     /// Returns the send's buffer, to be kept so that only its key can be stale.
     fn finish(&mut self, sender: &mut Worker) -> Vec<u8> {
-        self.reader.send(Kind::DONE, &Done { sender: self.request.sender });
+        self.reader.send(Kind::DONE, &Done { message: self.request.message });
         let mut sent = None;
         self.reader.until(sender, |_, sender| {
             sent = sender.completion_of(self.send);
@@ -101,8 +101,10 @@ fn a_key_opens_one_part_to_one_peer() {
     assert!(read(&mut other.pair, one.key).is_none());
     assert!(read(&mut one.pair, RemoteKey { address: one.key.address + 1, ..one.key }).is_none());
 
+    // Only the one has a second message.
+    sender.post_send(one.reader.peer, TAG, pattern(6, LARGE)).unwrap();
     let past_the_end = PartRequest { offset: u64::MAX.into(), ..one.request };
-    for (loan, request) in [(&mut other, one.request), (&mut one, past_the_end)] {
+    for (loan, request) in [(&mut other, part(2)), (&mut one, past_the_end)] {
         loan.reader.send(Kind::READ_REQUEST, &request);
         loan.reader.expect::<PairEnd>(&mut sender, Kind::READ_REFUSE);
     }

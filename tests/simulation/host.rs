@@ -9,7 +9,8 @@ use spinwire_dataplane::base::{
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::shm::Doorbell;
 use spinwire_dataplane::link::sim::{self, Cable};
-use spinwire_dataplane::messaging::{Message, Messenger, Sender};
+use spinwire_dataplane::protocol::Message;
+use spinwire_dataplane::worker::{Core, Sender};
 use spinwire_dataplane::worker::{Driver, Mailbox, Parts, Rescue, Rescued};
 
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +45,8 @@ pub struct Host {
     /// The latest handle for each other host.
     pub peers: Vec<Option<Peer>>,
     pub now: Nanos,
+    /// Set by a program that has done what it was to do.
+    pub has_stopped: bool,
     pub(crate) rescue: Box<dyn Rescue>,
     pub(crate) mailbox: Mailbox,
     pub(crate) requests: mpsc::Receiver<Request>,
@@ -80,6 +83,7 @@ impl Host {
             setup,
             peers: vec![None; hosts],
             now,
+            has_stopped: false,
             rescue,
             mailbox,
             requests,
@@ -109,12 +113,12 @@ impl Host {
         worked
     }
 
-    pub fn messenger<R>(&mut self, work: impl FnOnce(&mut Messenger) -> R) -> R {
-        self.driver.messenger(work).expect("a usable worker")
+    pub fn core<R>(&mut self, work: impl FnOnce(&mut Core) -> R) -> R {
+        self.driver.core(work).expect("a usable worker")
     }
 
     pub fn sender<R>(&mut self, work: impl FnOnce(&mut Sender<'_>) -> R) -> R {
-        self.driver.messenger(|messenger| work(&mut messenger.sender())).expect("a usable worker")
+        self.driver.core(|core| work(&mut core.sender())).expect("a usable worker")
     }
 
     /// Has the host run within `delay`. It also runs for each datagram, command and timer.
@@ -131,8 +135,8 @@ impl Host {
         (self.now, self.wake_at, self.free_at) = (now, NEVER, now + pace);
         if now >= self.paused_until {
             program(self);
-            let (deadline, has_urgent) = self.messenger(|messenger| {
-                (messenger.network.next_deadline, !messenger.network.urgent.is_empty())
+            let (deadline, has_urgent) = self.core(|core| {
+                (core.cx.io.network.next_deadline, !core.cx.io.network.urgent.is_empty())
             });
             let has_news = self.mailbox.doorbell().has_rung()
                 || self.cables.iter().any(|cable| !cable.incoming.is_empty());

@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use spinwire_dataplane::base::{Cause, Limits, MICROSECOND, Nanos, SharedRegion, new_failure};
 use spinwire_dataplane::link::shm::RING_SIZES;
-use spinwire_dataplane::messaging::{Envelope, Selector, TimeSource};
-use spinwire_dataplane::wire::{HEADER, MAX_RECORD};
+use spinwire_dataplane::protocol::{Envelope, Selector, TimeSource};
+use spinwire_dataplane::wire::{Drain, HEADER, MAX_RECORD};
 
 pub use self::groups::groups;
 use crate::host::{Host, Setup};
@@ -66,7 +66,7 @@ fn world() -> World {
     World::new(0, &[setup; 2], Weather::FAIR)
 }
 
-/// Forges datagrams with a valid token, each from a real one.
+/// Forges datagrams with a valid connection id, each from a real one.
 pub fn packets(script: &[u8]) {
     let mut world = world();
     world.connect([0, 1], Terms { mtu: 512, first: [u32::MAX - 3; 2], ..Terms::default() });
@@ -90,8 +90,9 @@ pub fn packets(script: &[u8]) {
             datagram.resize(HEADER + script.number() % 512, 0);
         }
         for _ in 0..how >> 3 & 7 {
-            // Past the token, and on every field's boundary.
-            let place = 16 + 4 * usize::from(script.byte() % 32);
+            // Before the connection id or past it, and on every field's boundary.
+            let place =
+                [0, 16 + 2 * usize::from(script.byte() % 64)][usize::from(script.byte() > 40)];
             if let Some(word) = datagram.get_mut(place..).and_then(<[u8]>::first_chunk_mut) {
                 *word = script.mangle(u64::from_le_bytes(*word)).to_le_bytes();
             }
@@ -141,17 +142,12 @@ fn follow(world: &mut World, mut script: Script, mut tamper: impl FnMut(&mut Wor
     run(world, [false; 2], 100 * MICROSECOND);
     for (index, host) in world.hosts.iter_mut().enumerate() {
         host.driver.disconnect(host.peer(1 - index), new_failure(Cause::Aborted, "aborted"));
-        host.messenger(|messenger| {
-            while let Some(claim) = messenger.claim(Selector::any()) {
-                messenger.receive_claimed(claim, Vec::new().into());
+        host.core(|core| {
+            while let Some(claim) = core.claim(Selector::any()) {
+                core.receive_claimed(claim, Vec::new().into()).expect("its own claim");
             }
-            while messenger.next_completion().is_some() {}
-            // A forged claim can keep one buffer for as long as its forger might be alive.
-            assert!(
-                messenger.is_whole() || messenger.usage().quarantined > 0,
-                "{:?}",
-                messenger.usage()
-            );
+            while core.next_completion().is_some() {}
+            assert!(core.cx.is_whole());
         });
     }
 }
@@ -167,13 +163,13 @@ fn make_call(host: &mut Host, other: usize, call: u8, script: &mut Script) {
         3 => {
             _ = host.sender(|it| it.post_send(peer, Envelope::new(1).synchronous(), data.to_vec()))
         }
-        4 => _ = host.messenger(|it| it.post_receive(from_peer, data.to_vec().into())),
+        4 => _ = host.core(|it| it.post_receive(from_peer, data.to_vec().into())),
         5 => {
             _ = host
                 .driver
                 .batch(|it| (0..20).all(|_| it.send(peer, 1, payload(0, data.len() % 300)).is_ok()))
         }
-        _ => host.messenger(|it| it.inquire(peer)),
+        _ => host.core(|it| it.inquire(peer, Drain::Copies)),
     }
 }
 

@@ -201,8 +201,7 @@ impl Scenario {
         self.run_for(4 * MILLISECOND);
         for (index, host) in self.world.hosts.iter_mut().enumerate() {
             self.workload.cancel_all(index, host);
-            let (is_whole, usage) = host.messenger(|it| (it.is_whole(), it.usage()));
-            assert!(is_whole, "host {index} has not got everything back: {usage:?}");
+            assert!(host.core(|it| it.cx.is_whole()), "host {index} has not got everything back");
         }
         self.workload.audit();
     }

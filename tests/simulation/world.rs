@@ -19,7 +19,7 @@ use crate::network::{Network, Path, Weather};
 pub struct Terms {
     pub mtu: usize,
     pub checksum: bool,
-    /// The high half of each connection id, where counting starts.
+    /// Where the packet numbers of each direction start.
     pub first: [u32; 2],
     /// How long each end takes to hear that it is connected.
     pub handshake: [Nanos; 2],
@@ -83,8 +83,8 @@ impl World {
     /// Joins two hosts over all the rails that both have.
     pub fn connect(&mut self, hosts: [usize; 2], terms: Terms) {
         let ids = [0, 1].map(|own| {
-            let random = self.rng.u64(..) & 0xff00_0000;
-            u64::from(terms.first[own]) << 32 | random | hosts[1 - own] as u64
+            let incarnation = u64::from(self.generation % 255 + 1) << 56;
+            incarnation | u64::from(terms.first[own]) << 24 | hosts[1 - own] as u64
         });
         let rails = self.hosts[hosts[0]].setup.rails.min(self.hosts[hosts[1]].setup.rails);
         let route = |own: usize| {
@@ -120,7 +120,7 @@ impl World {
         for (side, route) in routes.into_iter().enumerate() {
             let (own, other) = (hosts[side], hosts[1 - side]);
             let (peer, vitals) = (new_peer(other as u32, self.generation), Arc::default());
-            self.hosts[own].messenger(|messenger| messenger.know(peer));
+            self.hosts[own].core(|core| core.peers.know(peer));
             self.hosts[own].peers[other] = Some(peer);
             self.ends.insert((own, other), End { peer, vitals: Arc::clone(&vitals), stuck: None });
             let command = Command::Connected { peer, route, vitals };
@@ -201,8 +201,14 @@ impl World {
             } else if let Request::Release { peer, failure, handled } = request {
                 let end = self.ends.remove(&(from, peer.index()));
                 assert_eq!(end.map(|end| end.peer), Some(peer), "each peer is released once");
-                let dropped = new_failure(Cause::Dropped, failure.to_string());
-                self.tell_of_end(peer.index(), from, dropped, Some(handled));
+                let cause =
+                    if failure.cause() == Cause::Closed { Cause::Closed } else { Cause::Dropped };
+                self.tell_of_end(
+                    peer.index(),
+                    from,
+                    new_failure(cause, failure.to_string()),
+                    Some(handled),
+                );
             }
         }
     }

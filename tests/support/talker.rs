@@ -51,6 +51,15 @@ impl Talker {
         self.received.get(&peer).copied().unwrap_or(0)
     }
 
+    /// Drops all that is kept about a peer that has ended.
+    pub fn forget(&mut self, ended: Peer) {
+        self.sent.remove(&ended);
+        self.received.remove(&ended);
+        self.events.retain(
+            |it| !matches!(it, Event::Up { peer, .. } | Event::Down { peer, .. } if *peer == ended),
+        );
+    }
+
     pub fn count(&mut self, name: &str) -> u64 {
         counter(&mut self.worker, name)
     }

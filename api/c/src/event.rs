@@ -20,9 +20,10 @@ pub enum spinwire_event_kind {
     SPINWIRE_EVENT_STALLED = 2,
     /// A stalled peer polls again.
     SPINWIRE_EVENT_RESUMED = 3,
-    /// The connection has ended or could not be made. It comes once, after the peer's last message.
+    /// The connection has ended or could not be made. It comes once, after the peer's last message
+    /// but for those that `untaken` counts.
     SPINWIRE_EVENT_DOWN = 4,
-    /// A message on `channel` waits for a handler, and the peer's later ones wait behind it.
+    /// A message on `channel` waits for a handler, and the peer's later ones on that channel behind it.
     SPINWIRE_EVENT_UNHANDLED = 5,
     /// Unmatched tagged messages have reached a cap. `peer` has the most.
     SPINWIRE_EVENT_UNEXPECTED_FULL = 6,
@@ -36,6 +37,9 @@ pub enum spinwire_event_kind {
     SPINWIRE_EVENT_OVERRUN = 10,
     /// A subscriber has left or is dead, and is no longer waited for.
     SPINWIRE_EVENT_UNSUBSCRIBED = 11,
+    /// The handler of `channel` puts a message of `peer` back, in a cycle of handlers that each
+    /// wait for room to send to the next.
+    SPINWIRE_EVENT_DEADLOCK = 12,
 }
 
 /// Why a connection ended. spinwire_error_message() has the whole story.
@@ -90,15 +94,17 @@ pub struct spinwire_event {
     /// For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
     pub handled: u64,
     pub sent: u64,
-    /// For UNHANDLED.
+    /// For UNHANDLED and DEADLOCK.
     pub channel: u8,
     /// For RAIL_DOWN and RAIL_UP, counted from 0.
     pub rail: u8,
     /// For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
     pub publisher: spinwire_publisher,
     pub subscriber: spinwire_subscriber_info,
+    /// For DOWN: messages of a failed peer that are still offered, until taken or aborted.
+    pub untaken: u64,
     /// For later versions.
-    pub reserved: [u64; 4],
+    pub reserved: [u64; 3],
 }
 
 fn translate(event: Event) -> spinwire_event {
@@ -112,7 +118,8 @@ fn translate(event: Event) -> spinwire_event {
         rail: 0,
         publisher: 0,
         subscriber: describe(None),
-        reserved: [0; 4],
+        untaken: 0,
+        reserved: [0; 3],
     };
     let about_subscriber = |kind, publisher: Publisher, it: SubscriberInfo| spinwire_event {
         publisher: publisher.to_bits(),
@@ -123,14 +130,18 @@ fn translate(event: Event) -> spinwire_event {
         Event::Up { peer, .. } => about(SPINWIRE_EVENT_UP, peer.to_bits()),
         Event::Stalled { peer, .. } => about(SPINWIRE_EVENT_STALLED, peer.to_bits()),
         Event::Resumed { peer, .. } => about(SPINWIRE_EVENT_RESUMED, peer.to_bits()),
-        Event::Down { peer, failure, handled, sent, .. } => spinwire_event {
+        Event::Down { peer, failure, handled, sent, untaken, .. } => spinwire_event {
             cause: report(&failure),
             handled,
             sent,
+            untaken,
             ..about(SPINWIRE_EVENT_DOWN, peer.to_bits())
         },
         Event::Unhandled { peer, channel, .. } => {
             spinwire_event { channel, ..about(SPINWIRE_EVENT_UNHANDLED, peer.to_bits()) }
+        }
+        Event::Deadlock { peer, channel, .. } => {
+            spinwire_event { channel, ..about(SPINWIRE_EVENT_DEADLOCK, peer.to_bits()) }
         }
         Event::UnexpectedFull { heaviest, .. } => {
             about(SPINWIRE_EVENT_UNEXPECTED_FULL, heaviest.to_bits())

@@ -194,7 +194,7 @@ pub unsafe extern "C" fn spinwire_keep_warm(
 }
 
 /// Polls until the peer's program has been handed every message sent so far, or has them waiting
-/// for a match.
+/// for a match. The peer then has the bytes of each that was copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_flush(
     worker: *mut spinwire_worker,

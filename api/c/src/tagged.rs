@@ -1,9 +1,11 @@
 //! Tagged messages, and the completions of operations.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::{Claim, Completion, Envelope, Operation, Outcome, Peer, Selector, Status};
+use spinwire::{
+    Claim, Completion, Envelope, Error, Operation, Outcome, Peer, Selector, Status, Worker,
+};
 
 use crate::event::{report, spinwire_cause};
 use crate::foreign::{buffer, gathered, iovec, offer, required, slice, timeout, unused};
@@ -107,8 +109,10 @@ pub struct spinwire_completion {
     pub cause: spinwire_cause,
     /// For RECEIVED and TRUNCATED.
     pub arrival: spinwire_arrival,
+    /// What spinwire_set_user_data gave the operation, or zero.
+    pub user_data: u64,
     /// For later versions.
-    pub reserved: [u64; 2],
+    pub reserved: [u64; 1],
 }
 
 #[inline(always)]
@@ -138,7 +142,8 @@ fn translate(completion: Completion) -> spinwire_completion {
         outcome,
         cause,
         arrival,
-        reserved: [0; 2],
+        user_data: completion.user_data,
+        reserved: [0],
     }
 }
 
@@ -358,4 +363,42 @@ pub unsafe extern "C" fn spinwire_wait(
             Ok(())
         })
     }
+}
+
+/// Gives an operation a word of the caller's, which comes back in its completion.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_set_user_data(
+    worker: *mut spinwire_worker,
+    operation: spinwire_operation,
+    user_data: u64,
+) -> spinwire_status {
+    let set = |worker: &mut Worker| {
+        let is_set = worker.set_user_data(Operation::from_bits(operation), user_data);
+        Ok(is_set.then_some(()).ok_or(Error::UnknownOperation)?)
+    };
+    // SAFETY: passed on from the caller.
+    unsafe { with_worker(worker, set) }
+}
+
+/// Takes a completion. It must not use the worker.
+pub type spinwire_completion_sink =
+    Option<unsafe extern "C" fn(context: *mut c_void, completion: *const spinwire_completion)>;
+
+/// As spinwire_poll, and `sink` gets every completion that has not been collected, oldest first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_poll_completions(
+    worker: *mut spinwire_worker,
+    sink: spinwire_completion_sink,
+    context: *mut c_void,
+) -> c_int {
+    let mut work = 0;
+    let poll = |worker: &mut Worker| {
+        let sink = required(sink, "sink")?;
+        // SAFETY: the caller's function, with the context that it gave.
+        let sink = |completion| unsafe { sink(context, &translate(completion)) };
+        work = worker.poll_completions(sink)?.min(c_int::MAX as usize) as c_int;
+        Ok(())
+    };
+    // SAFETY: passed on from the caller.
+    (unsafe { with_worker(worker, poll) }) as c_int + work
 }

@@ -99,9 +99,9 @@ pub extern "C" fn spinwire_worker_new(
     })
 }
 
-/// Waits up to a second for accepted messages to leave, closes every connection, and frees.
-/// A sender that is stopped in the middle of a direct copy may write to its receive's buffer even
-/// afterwards: free such a buffer only once its completion has been collected.
+/// Delivers all that was accepted, closes every connection, and frees. A peer that has no room is
+/// waited for as long as it lives, unless spinwire_abort has given up on it. No buffer that was lent
+/// to the worker is used afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_worker_free(worker: *mut spinwire_worker) {
     if !worker.is_null() {
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn spinwire_worker_free(worker: *mut spinwire_worker) {
 pub unsafe extern "C" fn spinwire_poll(worker: *mut spinwire_worker) -> c_int {
     let mut work = 0;
     let poll = |worker: &mut Worker| {
-        work = worker.poll().min(c_int::MAX as usize) as c_int;
+        work = worker.try_poll()?.min(c_int::MAX as usize) as c_int;
         Ok(())
     };
     // SAFETY: passed on from the caller.

@@ -53,11 +53,13 @@ pub use spinwire_control::{
 };
 pub use spinwire_dataplane::base::{Cause, Failure, Peer};
 pub use spinwire_dataplane::link::LinkKind;
-pub use spinwire_dataplane::messaging::{
-    Buffer, Claim, Completion, Envelope, Event, Message, Operation, Outcome, Progress, Rejected,
-    Selector, SendError, Sender, Status, TimeSource, Timing,
-};
+pub use spinwire_dataplane::memory::Buffer;
 pub use spinwire_dataplane::multicast::{
     Delivery, Policy, Publisher, PublisherInfo, Start, Subscriber, SubscriberInfo,
 };
+pub use spinwire_dataplane::protocol::{
+    Claim, Completion, Envelope, Event, Message, Operation, Outcome, Rejected, Selector, SendError,
+    Status, TimeSource, Timing,
+};
+pub use spinwire_dataplane::worker::{Progress, Sender};
 pub use worker::Worker;

@@ -17,10 +17,10 @@ use spinwire_dataplane::base::{Clock, Counters, MemoryOptions, Nanos, Pool};
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Role};
 use spinwire_dataplane::link::shm::Doorbell;
-use spinwire_dataplane::messaging::TimeSource;
 use spinwire_dataplane::multicast::{
     History, Inbox, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
+use spinwire_dataplane::protocol::TimeSource;
 use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
 
 use crate::address::WorkerId;

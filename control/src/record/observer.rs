@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use spinwire_dataplane::base::{
     self, Counter, Counters, Depth, Flow, MILLISECOND, Nanos, generation_of,
 };
-use spinwire_dataplane::messaging::{PeerState, Survey};
-use spinwire_dataplane::worker::Surveys;
+use spinwire_dataplane::worker::{PeerState, Survey, Surveys};
 
 use super::waits::{self, Circumstances};
 use super::{Duty, Link, Peer, Worker};

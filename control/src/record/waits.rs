@@ -1,9 +1,11 @@
 //! Who waits for what, in words. The node writes them, so an older reader can show new kinds.
 
 use spinwire_dataplane::base::{Blockage, Flow};
-use spinwire_dataplane::messaging::matching::Pattern;
-use spinwire_dataplane::messaging::{Matching, PeerState, Survey};
-use spinwire_dataplane::transport::Hindrance;
+use spinwire_dataplane::conduit::Hindrance;
+use spinwire_dataplane::protocol::Refusal;
+use spinwire_dataplane::protocol::tagged::matching::Pattern;
+use spinwire_dataplane::wire::Stream;
+use spinwire_dataplane::worker::{Matching, PeerState, Survey};
 
 use super::{Duty, Wait};
 
@@ -38,6 +40,14 @@ pub fn of_peer(state: &PeerState, circumstances: &Circumstances) -> Vec<Wait> {
             .then(|| wait("handshake", "waiting for it to answer the handshake")),
         state.is_ending.then(|| wait("ending", "it has ended, and its last messages wait here")),
         circumstances.is_stalled.then(|| wait("stalled", "its program has stopped polling")),
+        state.is_awaited_to_leave.then(|| {
+            let text = "this worker is being dropped, and waits for it to take the last messages; \
+                        past its unexpected_bytes, its program has to receive them";
+            wait("leaving", text)
+        }),
+        state.paused.map(|stream| {
+            wait("paused", format!("it has paused {}, as it is not taking them", name(stream)))
+        }),
         state.hindrance.map(|hindrance| hindered(hindrance, state)),
         depth(Flow::MessagesUnhandled).map(|depth| {
             wait("handling", format!("waiting for it to handle {}", count(depth, "message")))
@@ -73,13 +83,22 @@ fn hindered(hindrance: Hindrance, state: &PeerState) -> Wait {
 }
 
 fn not_taken(state: &PeerState, circumstances: &Circumstances) -> Wait {
-    let what = match (circumstances.cap, circumstances.duty, state.unhandled_channel) {
+    let what = match (circumstances.cap, circumstances.duty, state.deferred) {
         (Some(cap), ..) => format!("for receives, as the {cap} cap is reached"),
         (_, Duty::NotPolling | Duty::InACall, _) => "for this program to poll".into(),
-        (.., Some(channel)) => format!("for a handler on channel {channel}"),
-        (.., None) => "for this program to take them".into(),
+        (.., Some((stream, Refusal::Unhandled))) => {
+            format!("for a handler on channel {}", stream.channel().unwrap_or_default())
+        }
+        (.., Some((_, Refusal::Blocked(peer, stream)))) => {
+            format!("for their handler, which finds no room for {} to {peer}", name(stream))
+        }
+        _ => "for this program to take them".into(),
     };
     wait("not_taken", format!("its messages wait here {what}"))
+}
+
+fn name(stream: Stream) -> String {
+    stream.channel().map_or("tagged messages".into(), |it| format!("messages on channel {it}"))
 }
 
 fn receives(matching: &Matching, source: &str) -> Option<Wait> {

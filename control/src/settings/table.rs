@@ -178,7 +178,7 @@ settings! {
     unexpected_messages: usize [usize => same]
         = Limits::default().unexpected_messages, Number(1..=1 << 30);
     /// The bytes held for copies of messages that cannot leave at once, and again for large active
-    /// messages that are arriving.
+    /// messages that are arriving. One peer gets half at most.
     copy_bytes: usize [usize => same] = Limits::default().copy_bytes, Size(64 << 10..=TEBIBYTE);
     /// The packets held because they came out of order, or because the program is not taking them.
     held_packets: usize [usize => same] = Limits::default().held_packets, Number(64..=1 << 20);

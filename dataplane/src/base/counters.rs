@@ -40,9 +40,9 @@ counters! {
     EventsDropped "events_dropped" "Events discarded because the program did not collect them.",
     PeersDormant "peers_dormant" "Idle peers whose state is now packed away.",
 
-    // Transport
+    // Datagrams
     PacketsSent "packets_sent" "Datagrams sent with data, repeats left out.",
-    PacketsReceived "packets_received" "Datagrams received with a valid token.",
+    PacketsReceived "packets_received" "Datagrams received with a valid connection id.",
     PacketsResent "packets_resent" "Datagrams sent again.",
     PacketsRepaired "packets_repaired" "Datagrams whose repeat came first, as the original was lost or late.",
     AcksSent "acks_sent" "Datagrams sent without data: acknowledgements and pings.",

@@ -13,7 +13,7 @@ pub struct Limits {
     /// Tagged messages that may wait for a receive; past it senders get back-pressure.
     pub unexpected_messages: usize,
     /// Bytes held for copies of messages that cannot leave at once, and again for large active
-    /// messages that are arriving. One larger message is let through when nothing else is held.
+    /// messages that are arriving. A peer gets half at most.
     pub copy_bytes: usize,
     /// Packets held because they came out of order or the program is not taking them.
     pub held_packets: usize,
@@ -44,7 +44,7 @@ impl Default for Limits {
             max_message: 1 << 30,
             unexpected_bytes: 64 << 20,
             unexpected_messages: 1 << 21,
-            copy_bytes: 16 << 20,
+            copy_bytes: 32 << 20,
             held_packets: 2048,
             direct_copy: true,
             direct_threshold: 192 << 10,

@@ -2,14 +2,21 @@
 
 pub mod group;
 mod packet;
+mod queue;
 mod read;
 mod record;
 mod sequence;
+mod signals;
 
-pub use packet::{Flags, HEADER, Header, Lane, MAX_RANGES, Packet, RANGE, VERSION, checksum};
+pub use packet::{
+    Ack, CHECKSUM, ConnectionId, Flags, Form, HEADER, Header, MAIN_WINDOW, Packet, SIDE_WINDOW,
+    VERSION, checksum,
+};
+pub use queue::RecordQueue;
 pub use read::{PairEnd, PairTerms, PartKey, PartRequest};
 pub use record::{
     ChunkHeader, ClearToSend, Done, Kind, MAX_RECORD, RECORD_HEADER, Record, RecordHeader,
     RequestToSend, TagHeader, copy_bytes,
 };
-pub use sequence::{Number, Sequence};
+pub use sequence::{PacketNumber, Sequence};
+pub use signals::{Drain, SignalRecord, Signals, Stream};

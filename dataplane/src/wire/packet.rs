@@ -1,135 +1,160 @@
-//! The datagram: a header, records, and the ranges of a selective acknowledgement.
-
-use std::ops::Range;
+//! The datagram: a header, then records or an acknowledgement, then perhaps a checksum.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::Record;
+use super::{PacketNumber, Sequence};
 
-pub const VERSION: u8 = 1;
-pub const HEADER: usize = 48;
-/// Bytes of one selective range.
-pub const RANGE: usize = 4;
-/// As many as fit in the smallest MTU.
-pub const MAX_RANGES: usize = 48;
+pub const VERSION: u8 = 2;
+pub const HEADER: usize = size_of::<Header>();
+pub const CHECKSUM: usize = 4;
+/// How far each lane may run ahead of its first missing packet.
+pub const MAIN_WINDOW: usize = 512;
+pub const SIDE_WINDOW: usize = 1024;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// A datagram's first byte: the version, and what follows the header. Bits 2 and 3 are zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Lane {
-    /// No records: an acknowledgement or a ping.
-    #[default]
-    None = 0,
-    /// Rendezvous answers. They need no credit.
-    Control = 1,
-    /// Eager messages and requests to send.
-    Ordered = 2,
-    /// Pieces of large messages, in any order.
-    Bulk = 3,
+pub enum Form {
+    /// An [`Ack`].
+    Ack = VERSION << 4,
+    /// Records of the main lane, which are delivered in order.
+    Main,
+    /// Records of the side lane, which are delivered as they come.
+    Side,
+    /// A part of one record of the main lane.
+    Fragment,
 }
 
 pub struct Flags;
 
 impl Flags {
-    /// Acknowledge this at once.
-    pub const PING: u8 = 1;
+    /// The index of the rail.
+    pub const RAIL: u8 = 7;
+    /// Answer with an [`Ack`] at once.
+    pub const PING: u8 = 1 << 3;
     /// The packet has been sent before.
-    pub const RESENT: u8 = 1 << 1;
-    /// The ranges did not fit, so what the acknowledgement leaves out may yet have arrived.
-    pub const PARTIAL: u8 = 1 << 2;
+    pub const RESENT: u8 = 1 << 4;
     /// The sender has more to send than its credit allows.
-    pub const HUNGRY: u8 = 1 << 3;
-    /// A datagram was overtaken on this rail since the last acknowledgement.
-    pub const REORDERED: u8 = 1 << 4;
-    /// A packet was dropped for want of room since the last acknowledgement.
-    pub const NO_ROOM: u8 = 1 << 5;
+    pub const CREDIT_BLOCKED: u8 = 1 << 5;
     /// Sent for a worker that is not polling, so its timing says nothing of the network.
     pub const RESCUED: u8 = 1 << 6;
-    /// Unexpected messages have reached their cap: send tagged ones as requests.
-    pub const HEADERS_ONLY: u8 = 1 << 7;
+}
+
+/// What one end calls a connection: its index for the peer in the low 24 bits, and 40 random bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize & 0xff_ffff
+    }
+
+    /// Where the packet numbers and both lanes start, so that any run may meet their wrap.
+    pub fn origin(self) -> (PacketNumber, Sequence) {
+        (PacketNumber((self.0 >> 24) as u32), Sequence((self.0 >> 24) as u16))
+    }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Header {
-    /// Of all that follows it in the datagram, or zero where the connection has none.
-    pub checksum: U32,
-    /// The index by which the receiver knows the sender.
-    pub peer: U32,
-    pub token: U64,
-    pub version: u8,
-    pub lane: u8,
+    pub form: u8,
     pub flags: u8,
-    pub rail: u8,
-    /// Bytes of records after the header. The ranges take up the rest.
-    pub len: U16,
+    pub sequence: U16,
+    pub packet_number: U32,
+    /// The receiver's [`ConnectionId`].
+    pub connection: U64,
+    /// Every packet of the main lane before this has been taken, and of the side lane has arrived.
+    pub main_ack: U16,
+    pub side_ack: U16,
     /// How many packets the receiver of this one may have in flight.
     pub credit: U16,
-    pub sequence: U32,
-    /// The place in the ordered lane.
-    pub order: U32,
-    /// Every packet before this has arrived.
-    pub ack: U32,
-    /// Ordered packets before this may be sent.
-    pub order_limit: U32,
     /// The low bits of the count of messages handed to the program.
-    pub handled: U32,
-    pub number: U16,
-    /// The latest number that has arrived on this rail.
-    pub echo: U16,
+    pub handled: U16,
 }
 
-const _: () = assert!(size_of::<Header>() == HEADER);
+const _: () = assert!(HEADER == 24);
 
-/// A datagram whose lengths have been checked.
-pub struct Packet<'a> {
-    pub header: &'a Header,
-    pub lane: Lane,
-    pub records: &'a [u8],
-    ranges: &'a [[U16; 2]],
-}
-
-impl<'a> Packet<'a> {
+impl Header {
     #[inline]
-    pub fn parse(datagram: &'a [u8]) -> Option<Self> {
-        let (header, rest) = Header::ref_from_prefix(datagram).ok()?;
-        let (records, ranges) = rest.split_at_checked(header.len.get().into())?;
-        let lane = match header.lane {
-            0 => Lane::None,
-            1 => Lane::Control,
-            2 => Lane::Ordered,
-            3 => Lane::Bulk,
-            _ => return None,
-        };
-        let ranges = FromBytes::ref_from_bytes(ranges).ok()?;
-        (header.version == VERSION).then_some(Self { header, lane, records, ranges })
+    pub fn parse(datagram: &[u8]) -> Option<&Self> {
+        let (header, _) = Self::ref_from_prefix(datagram).ok()?;
+        (header.form & !3 == Form::Ack as u8).then_some(header)
     }
 
-    /// The header and the one record of an ordered packet that has no flag and no range.
-    #[inline(always)]
-    pub fn plain(datagram: &'a [u8]) -> Option<(&'a Header, Record<'a>)> {
-        let (header, records) = Header::ref_from_prefix(datagram).ok()?;
-        let record = Record::parse(records)?;
-        let is_plain = (header.version, header.lane, header.flags)
-            == (VERSION, Lane::Ordered as u8, 0)
-            && usize::from(header.len.get()) == records.len()
-            && record.header.stride() == records.len();
-        is_plain.then_some((header, record))
+    #[inline]
+    pub fn is(&self, form: Form) -> bool {
+        self.form == form as u8
+    }
+
+    #[inline]
+    pub fn id(&self) -> ConnectionId {
+        ConnectionId(self.connection.get())
+    }
+}
+
+/// A datagram that has been checked. Its first two bytes are apart from the header, so that code which
+/// is inlined where they are known drops what they rule out.
+#[derive(Clone, Copy)]
+pub struct Packet<'a> {
+    pub form: u8,
+    pub flags: u8,
+    pub header: &'a Header,
+    pub payload: &'a [u8],
+}
+
+impl Packet<'_> {
+    #[inline]
+    pub fn is(&self, form: Form) -> bool {
+        self.form == form as u8
     }
 
     #[inline]
     pub fn has(&self, flag: u8) -> bool {
-        self.header.flags & flag != 0
+        self.flags & flag != 0
     }
 
-    /// The packets beyond `ack` that have arrived, as distances from it.
-    pub fn ranges(&self) -> impl Iterator<Item = Range<u32>> {
-        self.ranges.iter().map(|[start, end]| start.get().into()..end.get().into())
+    #[inline]
+    pub fn rail(&self) -> usize {
+        (self.flags & Flags::RAIL).into()
     }
 }
 
-/// The checksum of a datagram of at least [`HEADER`] bytes.
+/// The fields that only an acknowledgement of its own carries. The bitmaps of its flags follow.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Ack {
+    /// The latest packet number that has arrived on this rail.
+    pub largest_received: U32,
+    pub flags: U32,
+    pub handled: U64,
+}
+
+impl Ack {
+    /// A datagram was overtaken on this rail since the last acknowledgement.
+    pub const REORDERED: u32 = 1;
+    /// A packet was dropped for want of room since the last acknowledgement.
+    pub const NO_ROOM: u32 = 1 << 1;
+    /// For the main and the side lane: a bit for each packet of the window that has arrived, at its
+    /// sequence modulo the window.
+    pub const BITMAPS: [(u32, usize); 2] = [(1 << 2, MAIN_WINDOW / 8), (1 << 3, SIDE_WINDOW / 8)];
+
+    /// The fields and each lane's bitmap, which is empty if it was left out.
+    pub fn parse(payload: &[u8]) -> Option<(&Self, [&[u8]; 2])> {
+        let (ack, mut rest) = Self::ref_from_prefix(payload).ok()?;
+        let [main, side] =
+            Self::BITMAPS.map(|(flag, len)| rest.split_off(..if ack.has(flag) { len } else { 0 }));
+        rest.is_empty().then_some((ack, [main?, side?]))
+    }
+
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags.get() & flag != 0
+    }
+}
+
 #[inline]
-pub fn checksum(datagram: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(&datagram[size_of::<U32>()..])
+pub fn checksum(bytes: &[u8]) -> [u8; CHECKSUM] {
+    crc_fast::crc32_iscsi(bytes).to_le_bytes()
 }

@@ -29,7 +29,7 @@ pub struct PairEnd {
 pub struct PartRequest {
     pub pair: U32,
     pub slot: U32,
-    pub sender: U64,
+    pub message: U64,
     pub offset: U64,
     pub len: U64,
 }

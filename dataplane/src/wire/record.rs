@@ -36,6 +36,8 @@ impl Kind {
     /// A [`PartRequest`](super::PartRequest), and the [`PartKey`](super::PartKey) in answer.
     pub const READ_REQUEST: u8 = 13;
     pub const READ_KEY: u8 = 14;
+    /// A [`SignalRecord`](super::SignalRecord).
+    pub const SIGNALS: u8 = 15;
 }
 
 /// One word, so that a single store publishes a record: kind, padding, length in words, label.
@@ -97,7 +99,8 @@ impl<'a> Record<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let header = RecordHeader::read(bytes)?;
-        let body = bytes.get(..header.stride())?.get(RECORD_HEADER..)?.get(..header.body_len()?)?;
+        let body =
+            bytes.get(..header.stride())?.get(RECORD_HEADER..RECORD_HEADER + header.body_len()?)?;
         Some(Self { header, body })
     }
 
@@ -120,23 +123,23 @@ pub struct TagHeader {
     pub immediate: U64,
 }
 
+/// From here on both ends know the transfer by the number of its message.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct RequestToSend {
-    /// For an active message, its number and its time of sending.
+    /// For an active message, the immediate data is its time of sending.
     pub envelope: TagHeader,
-    pub sender: U64,
     pub len: U64,
     /// Where the bytes lie in the sender's memory, or zero if they cannot be copied directly.
     pub address: U64,
+    /// The least [`Drain`](super::Drain) that applies to the message.
+    pub drained_by: U64,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ClearToSend {
-    pub sender: U64,
-    /// The receiver's handle for the chunks, or with an address the serial number of the claims.
-    pub receiver: U64,
+    pub message: U64,
     /// How many bytes the receiver wants.
     pub len: U64,
     /// Where the sender may help by copying directly, or zero to ask for chunks.
@@ -146,13 +149,13 @@ pub struct ClearToSend {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Done {
-    pub sender: U64,
+    pub message: U64,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ChunkHeader {
-    pub receiver: U64,
+    pub message: U64,
     pub offset: U64,
 }
 

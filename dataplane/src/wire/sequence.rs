@@ -2,25 +2,20 @@
 
 use zerocopy::little_endian::{U16, U32};
 
-/// A place among a peer's packets, or among those of its ordered lane.
+/// A packet's place in its lane. It keeps that place when it is sent again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sequence(pub u32);
+pub struct Sequence(pub u16);
 
 impl Sequence {
+    /// How far this lies after `earlier`. One that lies before seems very far.
     #[inline]
-    pub fn plus(self, count: u32) -> Self {
-        Self(self.0.wrapping_add(count))
-    }
-
-    /// How far this lies after `earlier`. Meaningless if it lies before.
-    #[inline]
-    pub fn since(self, earlier: Self) -> u32 {
-        self.0.wrapping_sub(earlier.0)
+    pub fn since(self, earlier: Self) -> usize {
+        self.0.wrapping_sub(earlier.0).into()
     }
 
     #[inline]
-    pub fn is_before(self, other: Self) -> bool {
-        (self.since(other) as i32) < 0
+    pub fn plus(self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count as u16))
     }
 
     /// Returns this number and moves on to the next.
@@ -30,40 +25,33 @@ impl Sequence {
     }
 }
 
-/// A place among the datagrams sent on one rail. A packet that is sent again gets a new one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Number(pub u16);
-
-impl Number {
+impl From<U16> for Sequence {
     #[inline]
-    pub fn is_before(self, other: Self) -> bool {
-        (self.0.wrapping_sub(other.0) as i16) < 0
-    }
-
-    /// Whether this comes after `start` and no later than `end`, however far apart those are.
-    #[inline]
-    pub fn is_within(self, start: Self, end: Self) -> bool {
-        end.0.wrapping_sub(self.0) < end.0.wrapping_sub(start.0)
-    }
-
-    /// Moves on to the next number and returns it.
-    #[inline]
-    pub fn advance(&mut self) -> Self {
-        self.0 = self.0.wrapping_add(1);
-        *self
-    }
-}
-
-impl From<U32> for Sequence {
-    #[inline]
-    fn from(field: U32) -> Self {
+    fn from(field: U16) -> Self {
         Self(field.get())
     }
 }
 
-impl From<U16> for Number {
+/// The low half of a packet number. No two datagrams of a connection's direction share the whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PacketNumber(pub u32);
+
+impl PacketNumber {
     #[inline]
-    fn from(field: U16) -> Self {
+    pub fn is_before(self, other: Self) -> bool {
+        (self.0.wrapping_sub(other.0) as i32) < 0
+    }
+
+    /// How far this lies before `later`.
+    #[inline]
+    pub fn age(self, later: Self) -> u32 {
+        later.0.wrapping_sub(self.0)
+    }
+}
+
+impl From<U32> for PacketNumber {
+    #[inline]
+    fn from(field: U32) -> Self {
         Self(field.get())
     }
 }

@@ -1,22 +1,22 @@
 //! The owner's end of a worker: its handlers, and its way into the engine.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::engine::Engine;
 use super::gaps::Gaps;
 use super::gate::{Owner, gate};
 use super::rescue::{Attendance, Rescuer};
-use super::{Parts, Rescue};
+use super::{Core, Parts, Rescue, Sender, datagrams, lifecycle, upkeep};
 use crate::base::{Counters, Failure, MemoryError, Peer, prefetch};
 use crate::link::shm::Doorbell;
-use crate::messaging::{
-    Buffer, Completion, Message, Messenger, Operation, Rejected, SendError, Sender,
-};
+use crate::memory::Buffer;
+use crate::protocol::{Completion, Message, Operation, Rejected, SendError};
 
 pub type BoxedHandler = Box<dyn FnMut(&mut Sender<'_>, Message<'_>) + Send>;
 
-/// Every method gives nothing in a forked child, or after a handler has panicked.
+/// Every method gives nothing in a forked child, or after a handler or a rescue has panicked.
 pub struct Driver {
     engine: Owner<Engine>,
     /// Outside the engine, so that a rescue cannot reach them.
@@ -68,13 +68,32 @@ impl Driver {
     #[inline(always)]
     pub fn poll_with(
         &mut self,
+        fallback: impl FnMut(&mut Sender<'_>, Message<'_>),
+    ) -> Option<usize> {
+        self.poll_and(fallback, |_| 0)
+    }
+
+    /// Polls once, and gives `sink` every completion that has not been collected.
+    #[inline(always)]
+    pub fn poll_completions(&mut self, mut sink: impl FnMut(Completion)) -> Option<usize> {
+        self.poll_and(
+            |sender, message| sender.leave_unhandled(message),
+            #[inline(always)]
+            |core| std::iter::from_fn(|| core.next_completion()).map(&mut sink).count(),
+        )
+    }
+
+    #[inline(always)]
+    fn poll_and(
+        &mut self,
         mut fallback: impl FnMut(&mut Sender<'_>, Message<'_>),
+        afterwards: impl FnOnce(&mut Core) -> usize,
     ) -> Option<usize> {
         let handlers = &mut *self.handlers;
         self.engine.run(
             #[inline(always)]
             move |engine| {
-                engine.poll(
+                let work = engine.poll(
                     #[inline(always)]
                     |sender: &mut Sender<'_>, message: Message<'_>| match &mut handlers
                         [usize::from(message.channel())]
@@ -82,21 +101,34 @@ impl Driver {
                         Some(handler) => handler(sender, message),
                         None => fallback(sender, message),
                     },
-                )
+                );
+                work + afterwards(&mut engine.core)
             },
         )
     }
 
-    /// Polls once, and runs no handler.
-    pub fn poll_transport(&mut self) -> Option<usize> {
-        self.engine.run(|engine| engine.poll(|_, message| message.put_back()))
+    /// Whether a rescue has panicked since the last call.
+    pub fn take_rescue_panic(&mut self) -> bool {
+        self.attendance.has_panicked.swap(false, Relaxed)
+    }
+
+    /// One turn of going away in good order: it drops what arrives, and delivers what was accepted.
+    /// Returns the work done, or nothing once no peer or subscriber needs the worker.
+    pub fn wind_up(&mut self) -> Option<usize> {
+        self.engine.run(|engine| {
+            lifecycle::wind_up(&mut engine.core);
+            engine.inlets.review_all();
+            let work = engine.finish_endings();
+            let is_over = engine.core.groups.wind_up() && engine.core.peers.awake().is_empty();
+            (!is_over).then(|| work + engine.poll(|_, message| message.put_back()))
+        })?
     }
 
     #[inline(always)]
-    pub fn messenger<R>(&mut self, work: impl FnOnce(&mut Messenger) -> R) -> Option<R> {
+    pub fn core<R>(&mut self, work: impl FnOnce(&mut Core) -> R) -> Option<R> {
         self.engine.run(
             #[inline(always)]
-            move |engine| work(&mut engine.messenger),
+            move |engine| work(&mut engine.core),
         )
     }
 
@@ -110,7 +142,7 @@ impl Driver {
         let refusal = &mut self.refusal;
         let sent = self.engine.run(
             #[inline(always)]
-            move |engine| match send(&mut engine.messenger.sender()) {
+            move |engine| match send(&mut engine.core.sender()) {
                 Ok(number) => number,
                 Err(error) => {
                     *refusal = error;
@@ -124,15 +156,25 @@ impl Driver {
         }
     }
 
+    /// Sends `buffer`, or gives it back.
+    #[inline(always)]
+    pub fn lend(
+        &mut self,
+        buffer: Buffer,
+        send: impl FnOnce(&mut Sender<'_>, Buffer) -> Result<Operation, Rejected>,
+    ) -> Result<Operation, Rejected> {
+        self.post(buffer, |core, buffer| send(&mut core.sender(), buffer))
+    }
+
     /// Starts an operation on `buffer`, or gives the buffer back.
     #[inline(always)]
     pub fn post(
         &mut self,
         buffer: Buffer,
-        start: impl FnOnce(&mut Messenger, Buffer) -> Result<Operation, Rejected>,
+        start: impl FnOnce(&mut Core, Buffer) -> Result<Operation, Rejected>,
     ) -> Result<Operation, Rejected> {
         match self.engine.enter() {
-            Some(mut engine) => start(&mut engine.messenger, buffer),
+            Some(mut engine) => start(&mut engine.core, buffer),
             None => Err(SendError::Unusable.rejecting(buffer)),
         }
     }
@@ -142,21 +184,21 @@ impl Driver {
     pub fn completion(&mut self, operation: Option<Operation>) -> Option<Completion> {
         let mut engine = self.engine.enter()?;
         match operation {
-            Some(operation) => engine.messenger.completion_of(operation),
-            None => engine.messenger.next_completion(),
+            Some(operation) => engine.core.completion_of(operation),
+            None => engine.core.next_completion(),
         }
     }
 
     /// Packs what `work` sends into as few packets and system calls as it fits.
     #[inline]
     pub fn batch<R>(&mut self, work: impl FnOnce(&mut Sender<'_>) -> R) -> Option<R> {
-        self.messenger(|messenger| {
-            messenger.network.corked = true;
-            let result = work(&mut messenger.sender());
-            messenger.network.corked = false;
-            messenger.service_urgent();
-            if messenger.groups.is_used() {
-                messenger.groups.uncork();
+        self.core(|core| {
+            core.cx.io.network.corked = true;
+            let result = work(&mut core.sender());
+            core.cx.io.network.corked = false;
+            datagrams::service_urgent(core);
+            if core.groups.is_used() {
+                core.groups.uncork();
             }
             result
         })
@@ -165,20 +207,19 @@ impl Driver {
     /// Ends the connection at once, dropping what has arrived and not been handed over.
     pub fn disconnect(&mut self, peer: Peer, failure: Failure) {
         self.engine.run(|engine| {
-            if engine.messenger.standing(peer).failure.is_none()
-                || engine.messenger.ending.contains(&peer)
-            {
-                engine.messenger.end(peer, failure, None, true);
-                engine.finish_endings();
-            }
+            lifecycle::end(&mut engine.core, peer, failure, None, true);
+            engine.finish_endings();
         });
     }
 
     /// The worker's counters, brought up to date.
     pub fn counters(&mut self) -> Option<Counters> {
-        self.engine.run(|engine| {
-            engine.examine_all();
-            engine.messenger.network.counters.clone()
+        self.engine.run(|Engine { core, inlets, .. }| {
+            core.update_gauges();
+            for at in 0..core.peers.awake().len() {
+                upkeep::examine(core, inlets, core.peers.awake()[at]);
+            }
+            core.cx.io.counters.clone()
         })
     }
 
@@ -192,7 +233,15 @@ impl Driver {
         let handlers = self.handlers.as_ptr_range();
         prefetch(handlers.start.addr()..handlers.end.addr());
         self.engine.run(|engine| {
-            engine.inlets.always_hot().for_each(|peer| engine.messenger.touch_rings(peer));
+            for peer in engine.inlets.always_hot() {
+                let Some(session) = engine.core.peers.session(peer) else { continue };
+                session.endpoint.conduit.rings().into_iter().for_each(|rings| rings.main.touch());
+                session.report_handled();
+                std::hint::black_box((
+                    session.endpoint.sent,
+                    session.endpoint.conduit.peer_signals().drain,
+                ));
+            }
         });
     }
 
@@ -201,9 +250,9 @@ impl Driver {
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         let prepared = self.engine.run(|engine| {
             engine.was_called = false;
-            engine.ports.watch_hot(&mut engine.messenger);
-            let now = engine.messenger.network.read_clock();
-            engine.inlets.cool_all(now) & engine.messenger.groups.prepare_to_sleep(now)
+            engine.ports.watch_hot(&mut engine.core);
+            let now = engine.core.cx.io.read_clock();
+            engine.inlets.cool_all(now) & engine.core.groups.prepare_to_sleep(now)
         });
         prepared.unwrap_or(false)
     }
@@ -213,9 +262,9 @@ impl Driver {
     /// Not if the last poll answered a call, though it found no work: a ring or a port that has
     /// called will not call again, and an item pushed for the program has yet to be seen.
     pub(super) fn sleep(&mut self, limit: Duration) {
-        let next_timer = self.engine.run(|Engine { messenger, was_called, .. }| {
-            let deadline = messenger.network.next_deadline.min(messenger.groups.deadline());
-            (!*was_called).then(|| deadline.saturating_sub(messenger.network.read_clock()))
+        let next_timer = self.engine.run(|Engine { core, was_called, .. }| {
+            let deadline = core.cx.io.network.next_deadline.min(core.groups.deadline());
+            (!*was_called).then(|| deadline.saturating_sub(core.cx.io.read_clock()))
         });
         let Some(next_timer) = next_timer.flatten() else { return };
         self.attendance.set_parked(true);
@@ -228,21 +277,25 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let orderly = self.engine.enter().is_some() && !std::thread::panicking();
-        let Some(Engine { messenger, .. }) = &mut self.engine.take() else { return };
-        messenger.end_all(orderly);
-        messenger.groups.close_all();
-        // A sender that is running finishes its part of a copy in moments.
-        let start = Instant::now();
-        while !messenger.review_quarantine() && start.elapsed() < Duration::from_secs(1) {
+        let is_orderly = self.engine.enter().is_some() && !std::thread::panicking();
+        let Some(Engine { core, .. }) = &mut self.engine.take() else { return };
+        lifecycle::end_all(core, is_orderly);
+        core.groups.close_all();
+        // A sender that has begun a copy into the program's memory finishes it in moments.
+        loop {
+            core.cx.quarantine.review(&mut core.cx.operations);
+            if !core.cx.quarantine.has_loans() {
+                break;
+            }
             std::thread::sleep(Duration::from_micros(100));
         }
-        messenger.abandon_quarantine();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use super::*;
     use crate::base::{Clock, Control, Limits, MemoryOptions, Pool, Request};
     use crate::worker::Mailbox;

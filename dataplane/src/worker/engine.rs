@@ -2,56 +2,55 @@
 
 use std::sync::Arc;
 
+use super::dispatch::{self, Handler};
 use super::inlets::Inlets;
 use super::ports::Ports;
 use super::rescue::Attendance;
-use super::{Command, Mailbox, Parts, Route};
-use crate::base::{MILLISECOND, Nanos, Peer, Request};
-use crate::messaging::{Event, Handler, Message, Messenger, Sender, Survey};
-use crate::transport::Network;
+use super::upkeep::{self, Upkeep};
+use super::{Command, Core, Mailbox, Parts, Route, Sender, Survey, datagrams, lifecycle};
+use crate::base::{MICROSECOND, NEVER, Nanos, Peer, Request};
+use crate::conduit::Io;
+use crate::conduit::datagram::Network;
+use crate::protocol::{Event, Message};
 
-/// The most frequent upkeep. A worker that reads only rings has no clock to go by, and does it
-/// when the control thread rings.
-const UPKEEP_EVERY: Nanos = MILLISECOND;
-const TRIM_EVERY: Nanos = 1000 * MILLISECOND;
-/// Peers examined in one upkeep, and commands obeyed in one poll.
-const SWEEP: usize = 256;
+/// Commands obeyed in one poll.
 const COMMANDS: usize = 16;
+/// A poll that has done work lets the timers wait this long: its caller is about to reply.
+const TIMER_SLACK: Nanos = 2 * MICROSECOND;
 
 pub struct Engine {
     pub inlets: Inlets,
-    // Declared before the messenger, whose pool the devices have registered.
+    // Declared before the core, whose pool the devices have registered.
     pub ports: Ports,
-    pub messenger: Messenger,
+    pub core: Core,
     pub mailbox: Mailbox,
     pub attendance: Arc<Attendance>,
     /// Set by each answer to the doorbell, which undoes the preparations for a sleep.
-    pub(super) was_called: bool,
-    sweep_at: usize,
-    next_upkeep: Nanos,
-    next_trim: Nanos,
+    pub was_called: bool,
+    /// Whether the groups have yet to hear of that.
+    is_rung: bool,
+    upkeep: Upkeep,
     /// One that is partly filled in.
-    pub(super) survey: Option<Box<Survey>>,
+    survey: Option<Box<Survey>>,
 }
 
 impl Engine {
     pub fn new(parts: Parts) -> Self {
         let Parts { limits, clock, counters, ports, pool, mailbox, control } = parts;
-        let halves = ports.into_iter().map(|port| {
-            ((port.transmitter, port.capabilities), (port.receiver, port.capabilities))
-        });
+        let halves = ports
+            .into_iter()
+            .map(|it| ((it.transmitter, it.capabilities), (it.receiver, it.capabilities)));
         let (transmitters, receivers) = halves.unzip();
-        let network = Network::new(transmitters, pool, limits.held_packets, clock, counters);
+        let network = Network::new(transmitters, pool, limits.held_packets);
         Self {
             inlets: Inlets::default(),
             ports: Ports::new(receivers),
-            messenger: Messenger::new(limits, network, control),
+            core: Core::new(Io::new(network, limits, clock, counters, control)),
             mailbox,
             attendance: Arc::default(),
             was_called: false,
-            sweep_at: 0,
-            next_upkeep: 0,
-            next_trim: 0,
+            is_rung: false,
+            upkeep: Upkeep::default(),
             survey: None,
         }
     }
@@ -61,43 +60,104 @@ impl Engine {
     pub fn poll(&mut self, mut handler: impl FnMut(&mut Sender<'_>, Message<'_>)) -> usize {
         let mut work = 0;
         for inlet in self.inlets.hot() {
-            work += inlet.read(&mut self.messenger, &mut handler);
+            work += inlet.read(&mut self.core, &mut handler);
         }
-        if self.ports.any_hot() | self.messenger.has_chores() | self.mailbox.doorbell().has_rung() {
-            work += self.poll_the_rest(&mut handler);
+        let is_rung = self.mailbox.doorbell().has_rung();
+        if self.core.cx.io.wake_at != NEVER || is_rung || self.core.groups.is_hot() {
+            work += self.poll_beyond_rings(is_rung, &mut handler, &|| false);
+        }
+        work
+    }
+
+    /// Between its steps it stops early if `is_wanted`, which only a rescue needs.
+    #[inline(always)]
+    pub fn poll_beyond_rings(
+        &mut self,
+        is_rung: bool,
+        handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+        is_wanted: &dyn Fn() -> bool,
+    ) -> usize {
+        self.core.cx.io.read_clock();
+        let mut work = if is_rung { self.answer_doorbell() } else { 0 };
+        work += self.ports.poll(&mut self.core, handler);
+        if self.core.cx.io.now >= self.core.cx.io.wake_at || self.core.groups.is_hot() {
+            work += self.do_chores(work > 0, handler, is_wanted);
         }
         work
     }
 
     #[inline(never)]
-    fn poll_the_rest(&mut self, handler: &mut Handler) -> usize {
-        let now = self.messenger.network.read_clock();
+    fn do_chores(
+        &mut self,
+        has_worked: bool,
+        handler: &mut Handler,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> usize {
         let mut work = 0;
-        let is_rung = self.mailbox.doorbell().has_rung();
-        if is_rung {
-            work += self.answer_doorbell();
+        if self.core.busy.len() + self.core.ending.len() != 0 {
+            work += self.advance_busy(handler, is_wanted) + self.finish_endings();
         }
-        work += self.ports.poll(&mut self.messenger, handler);
-        work += self.messenger.advance(handler);
-        self.messenger.service_urgent();
-        self.messenger.run_timers(work > 0);
-        if self.messenger.groups.is_used() {
-            work += self.messenger.serve_groups(is_rung);
+        if self.core.cx.io.now >= self.upkeep.due && !is_wanted() {
+            self.do_upkeep(handler);
         }
-        if !self.messenger.ending.is_empty() {
-            work += self.finish_endings();
+        let core = &mut self.core;
+        datagrams::service_urgent(core);
+        let slack = if has_worked { TIMER_SLACK } else { 0 };
+        if core.cx.io.now.saturating_sub(slack) >= core.cx.io.network.next_deadline {
+            datagrams::run_timers(core);
         }
-        if now >= self.next_upkeep {
-            self.upkeep(handler);
+        if core.groups.is_used() {
+            work += core.serve_groups(std::mem::take(&mut self.is_rung));
+        }
+        let network = &core.cx.io.network;
+        core.cx.io.wake_at = if core.busy.len() + core.ending.len() + network.urgent.len() != 0 {
+            0
+        } else if network.hot_ports != 0 || !network.timed.is_empty() {
+            network.next_deadline.min(self.upkeep.due)
+        } else {
+            NEVER
+        };
+        work
+    }
+
+    #[cold]
+    fn do_upkeep(&mut self, handler: &mut Handler) {
+        self.upkeep.run(&mut self.core, &mut self.inlets);
+        self.ports.cool_silent(&mut self.core, !self.inlets.is_empty(), handler);
+        self.mailbox.surveys.answer(&mut self.survey, &mut self.core, &self.inlets);
+    }
+
+    /// Gives each busy peer one bounded step.
+    #[inline(never)]
+    fn advance_busy(&mut self, handler: &mut Handler, is_wanted: &dyn Fn() -> bool) -> usize {
+        let (core, mut work, mut index) = (&mut self.core, 0, 0);
+        while let Some(&peer) = core.busy.get(index).filter(|_| !is_wanted()) {
+            work += datagrams::take_held(core, peer, handler);
+            match core.peers.session(peer).map(|it| it.advance(&mut core.tagged, &mut core.cx)) {
+                Some(Err(violation)) => lifecycle::cut_off(core, peer, violation),
+                done => work += done.and_then(Result::ok).unwrap_or(0),
+            }
+            work += dispatch::replay(core, peer, handler);
+            match core.peers.session(peer) {
+                Some(session) if session.has_work(&core.cx) => index += 1,
+                session => {
+                    session.into_iter().for_each(|session| session.is_busy = false);
+                    core.busy.swap_remove(index);
+                }
+            }
+        }
+        while let Some(peer) = core.cx.reads.evicted.pop() {
+            core.schedule(peer);
         }
         work
     }
 
     #[cold]
+    #[inline(never)]
     fn answer_doorbell(&mut self) -> usize {
-        let calls = self.mailbox.doorbell().answer();
-        self.was_called = true;
-        let now = self.messenger.network.now;
+        let (calls, now) = (self.mailbox.doorbell().answer(), self.core.cx.io.now);
+        (self.was_called, self.is_rung) = (true, true);
+        self.core.cx.io.wake_at = 0;
         let mut work = 0;
         if calls.mail() {
             self.attendance.answered(now);
@@ -112,105 +172,67 @@ impl Engine {
             }
         }
         for port in (0..self.ports.len()).filter(|&port| calls.port(port)) {
-            self.ports.on_readable(port, now);
+            self.ports.on_readable(port, &mut self.core);
         }
-        work + self.inlets.answer(calls, now)
+        work + self.inlets.answer(calls, now, |peer| upkeep::heed_signals(&mut self.core, peer))
     }
 
     fn obey(&mut self, command: Command) {
-        let now = self.messenger.network.now;
+        let core = &mut self.core;
         match command {
-            Command::Connected { peer, route, vitals } => {
-                let ports = match route {
-                    Route::Network(route) => self.messenger.connect_network(peer, route),
-                    Route::Shm(attachment) => {
-                        self.messenger.connect_shm(peer, attachment).map(|ring| {
-                            self.inlets.add(peer, ring, now);
-                            0
-                        })
-                    }
-                };
-                if let Some(ports) = ports {
-                    self.ports.count_peer(ports, 1);
-                    self.messenger.report_to(peer, vitals);
-                    self.examine(peer);
+            Command::Connected { peer, route: Route::Network(route), vitals } => {
+                self.ports.count_peer(lifecycle::connect_network(core, peer, route, vitals), 1);
+            }
+            Command::Connected { peer, route: Route::Shm(attachment), vitals } => {
+                if let Some(ring) = lifecycle::connect_shm(core, peer, attachment, vitals) {
+                    self.inlets.add(peer, ring, core.cx.io.now);
+                    upkeep::heed_signals(core, peer);
                 }
             }
             Command::Ended { peer, failure, handled } => {
                 // Its last packets may be in a port's queue, and would be refused after this.
-                self.ports.warm_all_with_peers();
-                self.ports.poll(&mut self.messenger, &mut |_, message| message.put_back());
-                self.messenger.end(peer, failure, handled, false);
+                self.ports.warm_all_with_peers(core);
+                let mut put_back: &mut Handler = &mut |_, message| message.put_back();
+                self.ports.poll(core, &mut put_back);
+                core.peers.know(peer);
+                lifecycle::end(core, peer, failure, handled, false);
             }
-            Command::Stalled { peer } => self.messenger.tell(peer, Event::Stalled { peer }),
-            Command::Resumed { peer } => self.messenger.tell(peer, Event::Resumed { peer }),
+            Command::Stalled { peer } => tell(core, peer, Event::Stalled { peer }),
+            Command::Resumed { peer } => tell(core, peer, Event::Resumed { peer }),
         }
     }
 
     /// Lets go of the peers that have ended and have nothing left to deliver.
-    #[cold]
     pub fn finish_endings(&mut self) -> usize {
-        let mut ending = std::mem::take(&mut self.messenger.ending);
+        if self.core.ending.is_empty() {
+            return 0;
+        }
+        let mut ending = std::mem::take(&mut self.core.ending);
         let before = ending.len();
         ending.retain(|&peer| !self.finish(peer));
         let finished = before - ending.len();
-        self.messenger.ending = ending;
+        self.core.ending = ending;
         finished
     }
 
     fn finish(&mut self, peer: Peer) -> bool {
-        let ports = self.messenger.ports_of(peer);
-        if !self.messenger.finish(peer, self.inlets.is_spent(peer.index())) {
-            self.inlets.warm(peer.index(), self.messenger.network.now);
+        let is_spent = self.inlets.is_spent(peer.index());
+        let Some(ports) = lifecycle::finish(&mut self.core, peer, is_spent) else {
+            if !is_spent {
+                self.inlets.warm(peer.index(), self.core.cx.io.now);
+            }
             return false;
-        }
+        };
         if let Some(ring) = self.inlets.remove(peer) {
-            self.messenger.control.request(Request::Discard(Box::new(ring)));
+            self.core.cx.io.control.request(Request::Discard(Box::new(ring)));
         }
         self.ports.count_peer(ports, -1);
         true
     }
+}
 
-    #[cold]
-    fn upkeep(&mut self, handler: &mut Handler) {
-        let now = self.messenger.network.now;
-        self.next_upkeep = now + UPKEEP_EVERY;
-        self.inlets.cool_silent(now);
-        self.ports.cool_silent(&mut self.messenger, !self.inlets.is_empty(), handler);
-        self.messenger.review_quarantine();
-        self.messenger.discard_dropped_claims();
-        self.sweep();
-        self.answer_survey();
-        if now >= self.next_trim {
-            self.next_trim = now + TRIM_EVERY;
-            self.messenger.trim();
-            self.messenger.review_names();
-        }
-    }
-
-    /// Brings the counters and the vitals of every peer up to date.
-    pub fn examine_all(&mut self) {
-        self.messenger.update_gauges();
-        (0..self.messenger.awake().len()).for_each(|at| self.examine(self.messenger.awake()[at]));
-    }
-
-    /// Examines the next few peers. It goes backwards, as those that doze off leave the list.
-    fn sweep(&mut self) {
-        self.messenger.update_gauges();
-        for _ in 0..SWEEP.min(self.messenger.awake().len()) {
-            let awake = self.messenger.awake();
-            self.sweep_at = self.sweep_at.wrapping_sub(1).min(awake.len() - 1);
-            let peer = awake[self.sweep_at];
-            self.examine(peer);
-            self.messenger.doze_if_idle(peer);
-        }
-    }
-
-    fn examine(&mut self, peer: Peer) {
-        self.messenger.examine(peer);
-        // A peer can clear our doorbell, so no message may depend on that alone.
-        if self.inlets.has_records(peer.index()) {
-            self.inlets.warm(peer.index(), self.messenger.network.now);
-        }
+fn tell(core: &mut Core, peer: Peer, event: Event) {
+    if core.peers.failure(peer).is_none() {
+        core.cx.announce(event);
     }
 }

@@ -25,6 +25,7 @@ const LIFE: usize = 2;
 
 const ALIVE: u32 = 1;
 const BROKEN: u32 = 2;
+const TAKEN: u32 = 3;
 
 struct Shared<T> {
     page: SharedRegion,
@@ -32,8 +33,8 @@ struct Shared<T> {
     visit: Mutex<()>,
     /// Without it the gate never opens, and the owner takes the mutex every time.
     has_barrier: bool,
-    /// Gone once the owner has left for good.
-    value: UnsafeCell<Option<T>>,
+    /// Gone once `LIFE` says that it is taken.
+    value: UnsafeCell<ManuallyDrop<T>>,
 }
 
 // SAFETY: the protocol above lets one thread at a time at `value`.
@@ -42,6 +43,19 @@ unsafe impl<T: Send> Sync for Shared<T> {}
 impl<T> Shared<T> {
     fn word(&self, which: usize) -> &AtomicU32 {
         self.page.half_word(4 * which)
+    }
+}
+
+/// Shuts the gate for good if it is dropped, so that what a panic left half done is never used.
+struct Breaker<T>(*const Shared<T>);
+
+impl<T> Drop for Breaker<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the owner or visitor that made it, which keeps this alive, is still borrowed.
+        let shared = unsafe { &*self.0 };
+        shared.word(LIFE).store(BROKEN, Relaxed);
+        shared.word(OPEN).store(0, Relaxed);
     }
 }
 
@@ -62,11 +76,11 @@ pub fn gate<T>(value: T) -> Result<(Owner<T>, Visitor<T>), MemoryError> {
         page: SharedRegion::wiped_on_fork(rustix::param::page_size())?,
         visit: Mutex::new(()),
         has_barrier: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
-        value: UnsafeCell::new(Some(value)),
+        value: UnsafeCell::new(ManuallyDrop::new(value)),
     });
     shared.word(LIFE).store(ALIVE, Relaxed);
-    // SAFETY: nobody else has the value yet, and it is there.
-    let value = std::ptr::from_mut(unsafe { (*shared.value.get()).as_mut().unwrap_unchecked() });
+    // Straight from the cell, so that no reference made later invalidates it.
+    let value = shared.value.get().cast();
     let words = shared.page.as_ptr().cast_const().cast();
     Ok((Owner { words, value, shared: ManuallyDrop::new(shared.clone()) }, Visitor(shared)))
 }
@@ -95,23 +109,15 @@ impl<T> Owner<T> {
             return false;
         }
         let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
-        shared.word(OPEN).store(shared.has_barrier.into(), Relaxed);
-        true
+        // The visitor may have panicked.
+        let is_alive = shared.word(LIFE).load(Relaxed) == ALIVE;
+        shared.word(OPEN).store((is_alive && shared.has_barrier).into(), Relaxed);
+        is_alive
     }
 
     /// Runs `work` inside. If it panics, what it left half done is never used again.
     #[inline(always)]
     pub fn run<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        struct Breaker<T>(*const Shared<T>);
-        impl<T> Drop for Breaker<T> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                // SAFETY: the owner, which keeps it alive, is borrowed for all of `run`.
-                let shared = unsafe { &*self.0 };
-                shared.word(LIFE).store(BROKEN, Relaxed);
-                shared.word(OPEN).store(0, Relaxed);
-            }
-        }
         let shared = Arc::as_ptr(&self.shared);
         let mut inside = self.enter()?;
         let breaker = Breaker(shared);
@@ -123,14 +129,14 @@ impl<T> Owner<T> {
     /// Takes the value out for good, except in a forked child.
     pub fn take(&mut self) -> Option<T> {
         let shared = &**self.shared;
-        if shared.word(LIFE).load(Relaxed) == 0 {
+        if matches!(shared.word(LIFE).load(Relaxed), 0 | TAKEN) {
             return None;
         }
         let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
-        shared.word(LIFE).store(BROKEN, Relaxed);
+        shared.word(LIFE).store(TAKEN, Relaxed);
         shared.word(OPEN).store(0, Relaxed);
-        // SAFETY: we hold the mutex and are not inside, and nobody enters a broken gate.
-        unsafe { (*shared.value.get()).take() }
+        // SAFETY: we hold the mutex and are not inside, and nobody enters or takes from now on.
+        Some(unsafe { self.value.read() })
     }
 
     pub fn is_forked(&self) -> bool {
@@ -196,7 +202,15 @@ impl<T> Visitor<T> {
         if is_busy() || shared.word(LIFE).load(Relaxed) != ALIVE {
             return None;
         }
+        let breaker = Breaker(shared);
         // SAFETY: the owner is outside, and will find the gate shut and wait for the mutex.
-        unsafe { (*shared.value.get()).as_mut() }.map(work)
+        let result = work(unsafe { &mut *shared.value.get() });
+        std::mem::forget(breaker);
+        Some(result)
+    }
+
+    /// Whether the owner waits to come in.
+    pub fn is_wanted(&self) -> bool {
+        self.0.word(BUSY).load(Relaxed) != 0
     }
 }

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use super::dispatch::{self, Handler};
+use super::lifecycle::cut_off;
+use super::{Core, Sender};
 use crate::base::{MICROSECOND, MILLISECOND, Nanos, Pace, Peer};
 use crate::link::shm::{Calls, Consumer};
-use crate::messaging::{Message, Messenger, Sender};
+use crate::protocol::Message;
+use crate::wire::Kind;
 
 /// Bytes read from one ring in one poll: few enough that the writer soon gets the room back.
-const BUDGET: u64 = 8 << 10;
+const BUDGET: usize = 8 << 10;
 /// A writer this far ahead stays out of reach of the next read, and of what that prefetches.
-const LEAD: u64 = 2 * BUDGET;
+const LEAD: u64 = 2 * BUDGET as u64;
 /// So few rings stay hot however long they are silent.
 const ALWAYS_HOT: usize = 4;
 const SILENCE_TO_COOL: Nanos = 5 * MILLISECOND;
@@ -21,6 +25,8 @@ pub struct Inlet {
     ring: Consumer,
     peer: Peer,
     pace: Pace,
+    /// Whether the last read took all that it saw the short way, or left the inbox plain.
+    is_plain: bool,
     /// The ring's position when it was last seen to have moved, and when that was.
     position: u64,
     moved_at: Nanos,
@@ -35,23 +41,61 @@ impl Inlet {
     #[inline(always)]
     pub fn read(
         &mut self,
-        messenger: &mut Messenger,
+        core: &mut Core,
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
-        self.ring.give_back();
-        if self.ring.is_empty() || self.pace.is_resting(|| messenger.network.read_clock()) {
+        let (Some(arrived), peer) = (self.ring.peek(), self.peer) else { return 0 };
+        if self.pace.is_resting(|| core.cx.io.read_clock()) {
             return 0;
+        } else if !self.is_plain {
+            return self.read_slowly(core, handler);
         }
-        let count = messenger.read_ring(self.peer, &mut self.ring, BUDGET, handler);
+        // A tagged message without a receive is left for the next poll unless it comes first, since a
+        // program that streams will have posted one by then.
+        let is_active = arrived.first_kind() == Kind::ACTIVE;
+        let count = if is_active {
+            arrived.read(
+                BUDGET,
+                #[inline(always)]
+                |it| {
+                    it.header.kind() == Kind::ACTIVE
+                        && dispatch::take_plainly(core, peer, it, false, handler)
+                },
+            )
+        } else {
+            arrived.read(
+                BUDGET,
+                #[inline(always)]
+                |record| dispatch::match_tagged(core, peer, record),
+            )
+        };
+        if count == 0 {
+            // One that was put back is offered again by the next poll, which has it wait if need be.
+            self.is_plain = false;
+            return if is_active { 1 } else { self.read_slowly(core, handler) };
+        }
+        let Some((_, session)) = core.peers.at(peer.index()) else { return count };
+        session.inbox.received += count as u64;
+        self.ring.report_handled(session.inbox.received);
         if self.pace.cares_about(count) {
-            self.pace.on_read(
-                count,
-                || self.ring.seems_written(LEAD),
-                messenger.sent_to(self.peer),
-                messenger.network.read_clock(),
-            );
+            let (sent, now) = (session.endpoint.sent, core.cx.io.read_clock());
+            self.pace.on_read(count, || self.ring.seems_written(LEAD), sent, now);
         }
         count
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_slowly(&mut self, core: &mut Core, handler: &mut Handler) -> usize {
+        let peer = self.peer;
+        let read =
+            self.ring.read(BUDGET, |record| dispatch::take(core, peer, record, false, handler));
+        if read.is_err() {
+            cut_off(core, peer, "a ring that holds no record".into());
+        }
+        dispatch::after_taking(core, peer);
+        self.is_plain = core.peers.session(peer).is_some_and(|session| session.inbox.is_plain());
+        read.unwrap_or(0)
     }
 
     fn set_cooling(&mut self, since: Option<Nanos>) {
@@ -82,6 +126,11 @@ impl Inlets {
         self.all[..self.hot.min(ALWAYS_HOT)].iter().map(|inlet| inlet.peer)
     }
 
+    /// Has every ring be read the long way, as after a change to its inbox that was not its own.
+    pub fn review_all(&mut self) {
+        self.all.iter_mut().for_each(|inlet| inlet.is_plain = false);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
@@ -92,6 +141,7 @@ impl Inlets {
             ring,
             peer,
             pace: Pace::default(),
+            is_plain: true,
             position: 0,
             moved_at: now,
             cooling_since: None,
@@ -141,14 +191,15 @@ impl Inlets {
         }
     }
 
-    /// Warms the rings whose writers may have rung. Returns how many of them hold something.
-    pub fn answer(&mut self, calls: Calls, now: Nanos) -> usize {
+    /// Warms the rings whose writers may have rung, and names each. Returns how many of them hold something.
+    pub fn answer(&mut self, calls: Calls, now: Nanos, mut each: impl FnMut(Peer)) -> usize {
         let mut waiting = 0;
         // Warming swaps a ring with one that has been passed.
         for place in 0..if calls.any_peer() { self.all.len() } else { 0 } {
             let index = self.all[place].peer.index();
             if calls.peer(index) {
                 waiting += usize::from(!self.all[place].ring.is_empty());
+                each(self.all[place].peer);
                 self.warm(index, now);
             }
         }

@@ -10,9 +10,9 @@ use crossbeam_queue::SegQueue;
 
 use super::Surveys;
 use crate::base::{Clock, Control, Counters, Failure, Limits, Nanos, Peer, Pool, Vitals};
+use crate::conduit::datagram::NetworkRoute;
 use crate::link::Port;
 use crate::link::shm::{Attachment, Doorbell};
-use crate::transport::NetworkRoute;
 
 /// What a worker is made from.
 pub struct Parts {
@@ -77,7 +77,7 @@ pub trait Rescue: Send {
     /// Whether the owner has polled since the last call, or sleeps until there is work.
     fn is_attended(&mut self) -> bool;
 
-    /// Runs the worker's transport, never its handlers.
+    /// Polls the worker, but runs none of its handlers.
     fn rescue(&mut self) -> Rescued;
 
     /// The longest that the owner has been seen to go without polling, since the last call.

@@ -1,5 +1,8 @@
-//! The poll loop, and what joins a worker to other threads.
+//! The table of peers, the poll loop, and what joins a worker to other threads.
 
+mod core;
+mod datagrams;
+mod dispatch;
 mod driver;
 mod engine;
 mod gaps;
@@ -7,14 +10,24 @@ mod gate;
 pub mod handoff;
 mod idle;
 mod inlets;
+mod lifecycle;
 mod mail;
+mod peers;
 mod ports;
 mod rescue;
+mod sender;
+mod session;
+mod survey;
 mod surveys;
+mod upkeep;
 
+pub use self::core::{Core, PeerStatus};
 pub use crate::base::{Blockage, Control, Limits, Request, Vitals};
-pub use crate::transport::{NetworkRoute, RailRoute};
+pub use crate::conduit::datagram::{NetworkRoute, RailRoute};
 pub use driver::{BoxedHandler, Driver};
 pub use idle::{IdlePolicy, Idler};
 pub use mail::{Command, Mailbox, Parts, Rescue, Rescued, Route};
+pub use sender::{Sender, publisher_closed};
+pub use session::Progress;
+pub use survey::{Matching, PeerState, Survey};
 pub use surveys::Surveys;

@@ -4,16 +4,21 @@
 //! while it has peers, and a socket that shares a worker with rings only while it has traffic.
 //! Otherwise the control thread watches it.
 
+use super::datagrams::on_datagram;
+use super::dispatch::Handler;
+use super::{Core, Sender};
 use crate::base::{MILLISECOND, Nanos, Request};
 use crate::link::{Capabilities, Receiver};
-use crate::messaging::{Handler, Messenger};
+use crate::protocol::Message;
 
 const SILENCE_TO_COOL: Nanos = 20 * MILLISECOND;
 
 struct Inbound {
     receiver: Receiver,
-    link: Capabilities,
+    polls_by_system_call: bool,
     peers: usize,
+    /// Whether it has received, or had a backlog, since the last upkeep.
+    is_used: bool,
     used_at: Nanos,
     /// Whether the control thread will ring for it.
     is_watched: bool,
@@ -21,30 +26,30 @@ struct Inbound {
 
 impl Inbound {
     fn is_a_burden(&self, has_rings: bool) -> bool {
-        self.peers == 0 || has_rings && self.link.polls_by_system_call
+        self.peers == 0 || has_rings && self.polls_by_system_call
     }
 }
 
+/// The worker's network says which of them are hot.
 pub struct Ports {
     all: Box<[Inbound]>,
-    /// A bit for each port that every poll reads.
-    hot: u16,
 }
 
 impl Ports {
     pub fn new(receivers: Vec<(Receiver, Capabilities)>) -> Self {
-        let inbound =
-            |(receiver, link)| Inbound { receiver, link, peers: 0, used_at: 0, is_watched: false };
-        Self { all: receivers.into_iter().map(inbound).collect(), hot: 0 }
+        let inbound = |(receiver, Capabilities { polls_by_system_call, .. })| Inbound {
+            receiver,
+            polls_by_system_call,
+            peers: 0,
+            is_used: false,
+            used_at: 0,
+            is_watched: false,
+        };
+        Self { all: receivers.into_iter().map(inbound).collect() }
     }
 
     pub fn len(&self) -> usize {
         self.all.len()
-    }
-
-    #[inline(always)]
-    pub fn any_hot(&self) -> bool {
-        self.hot != 0
     }
 
     /// Counts a peer more, or one fewer, on each port whose bit is set.
@@ -54,25 +59,28 @@ impl Ports {
         }
     }
 
-    pub fn on_readable(&mut self, index: usize, now: Nanos) {
-        (self.all[index].is_watched, self.all[index].used_at) = (false, now);
-        self.hot |= 1 << index;
+    pub fn on_readable(&mut self, index: usize, core: &mut Core) {
+        self.all[index].is_watched = false;
+        core.cx.io.network.use_port(index);
     }
 
     /// For a rescue, which has no other way to know what has arrived.
-    pub fn warm_all_with_peers(&mut self) {
+    pub fn warm_all_with_peers(&mut self, core: &mut Core) {
         for (index, port) in self.all.iter().enumerate() {
-            self.hot |= u16::from(port.peers > 0) << index;
+            core.cx.io.network.hot_ports |= u16::from(port.peers > 0) << index;
         }
     }
 
-    /// Receives a batch from each hot port, and takes its send completions.
+    /// Receives a batch from each hot port.
     #[inline(always)]
-    pub fn poll(&mut self, messenger: &mut Messenger, handler: &mut Handler) -> usize {
-        self.hot |= messenger.network.used_ports;
+    pub fn poll(
+        &mut self,
+        core: &mut Core,
+        handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+    ) -> usize {
         let mut received = 0;
-        for index in bits(self.hot) {
-            received += self.poll_one(index, messenger, handler);
+        for index in bits(core.cx.io.network.hot_ports) {
+            received += self.poll_one(index, core, handler);
         }
         received
     }
@@ -81,38 +89,37 @@ impl Ports {
     fn poll_one(
         &mut self,
         index: usize,
-        messenger: &mut Messenger,
-        handler: &mut Handler,
+        core: &mut Core,
+        handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
-        let received =
-            self.all[index].receiver.receive(|datagram| messenger.on_datagram(datagram, handler));
-        if messenger.network.reap(index) || received > 0 {
-            messenger.network.used_ports |= 1 << index;
+        let port = &mut self.all[index];
+        let received = port.receiver.receive(
+            #[inline(always)]
+            |datagram| on_datagram(core, datagram, handler),
+        );
+        // Send completions wait for a poll that has nothing else to do, or for a send that needs them.
+        if received > 0 || core.cx.io.network.reap(index) {
+            port.is_used = true;
         }
         received
     }
 
     /// Leaves the ports that are not worth polling to the control thread.
-    pub fn cool_silent(
-        &mut self,
-        messenger: &mut Messenger,
-        has_rings: bool,
-        handler: &mut Handler,
-    ) {
-        let now = messenger.network.now;
-        self.hot |= messenger.network.used_ports;
-        bits(std::mem::take(&mut messenger.network.used_ports))
-            .for_each(|index| self.all[index].used_at = now);
-        for (index, port) in self.all.iter().enumerate() {
-            self.hot |= u16::from(!port.is_a_burden(has_rings)) << index;
-        }
-        for index in bits(self.hot) {
-            let port = &self.all[index];
-            if port.is_a_burden(has_rings) && now >= port.used_at + SILENCE_TO_COOL {
-                self.watch(index, messenger);
+    pub fn cool_silent(&mut self, core: &mut Core, has_rings: bool, mut handler: &mut Handler) {
+        let (now, used) = (core.cx.io.now, std::mem::take(&mut core.cx.io.network.used_ports));
+        for index in 0..self.all.len() {
+            let (port, network) = (&mut self.all[index], &mut core.cx.io.network);
+            if std::mem::take(&mut port.is_used) || used >> index & 1 != 0 {
+                port.used_at = now;
+                network.reap(index);
+            }
+            if !port.is_a_burden(has_rings) {
+                network.hot_ports |= 1 << index;
+            } else if network.hot_ports >> index & 1 != 0 && now >= port.used_at + SILENCE_TO_COOL {
+                self.watch(index, core);
                 // What came just before it was armed will not make its descriptor readable.
-                if self.poll_one(index, messenger, handler) == 0 {
-                    self.hot &= !(1 << index);
+                if self.poll_one(index, core, &mut handler) == 0 {
+                    core.cx.io.network.hot_ports &= !(1 << index);
                 }
             }
         }
@@ -120,20 +127,20 @@ impl Ports {
 
     /// Has the control thread ring for every hot port, for a worker that is about to sleep. The
     /// caller polls once more afterwards.
-    pub fn watch_hot(&mut self, messenger: &mut Messenger) {
-        bits(self.hot).for_each(|index| self.watch(index, messenger));
+    pub fn watch_hot(&mut self, core: &mut Core) {
+        bits(core.cx.io.network.hot_ports).for_each(|index| self.watch(index, core));
     }
 
     /// Makes the descriptors readable when something arrives, for a rescuer that watches them itself.
-    pub fn arm_hot(&mut self) {
-        bits(self.hot).for_each(|index| self.all[index].receiver.arm());
+    pub fn arm_hot(&mut self, core: &Core) {
+        bits(core.cx.io.network.hot_ports).for_each(|index| self.all[index].receiver.arm());
     }
 
-    fn watch(&mut self, index: usize, messenger: &mut Messenger) {
+    fn watch(&mut self, index: usize, core: &mut Core) {
         let port = &mut self.all[index];
         port.receiver.arm();
         if !std::mem::replace(&mut port.is_watched, true) {
-            messenger.control.request(Request::Watch { port: index });
+            core.cx.io.control.request(Request::Watch { port: index });
         }
     }
 }

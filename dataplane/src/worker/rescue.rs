@@ -1,16 +1,17 @@
 //! Driving a worker for an owner that has stopped polling it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::dispatch::Handler;
 use super::engine::Engine;
 use super::gaps::Gaps;
 use super::gate::Visitor;
 use super::{Rescue, Rescued};
 use crate::base::{Counter, NEVER, Nanos};
 use crate::link::shm::Doorbell;
-use crate::wire::Flags;
 
 /// Polls in one visit, so that heartbeats are not held up.
 const POLLS: usize = 8;
@@ -22,6 +23,8 @@ pub struct Attendance {
     /// When the last ring was first answered.
     answered_at: AtomicU64,
     parked: AtomicBool,
+    /// Whether a rescue has panicked, and the owner is yet to be told.
+    pub has_panicked: AtomicBool,
 }
 
 impl Attendance {
@@ -64,30 +67,41 @@ impl Rescue for Rescuer {
     }
 
     fn rescue(&mut self) -> Rescued {
-        self.engine.visit(visit).unwrap_or(Rescued::Occupied)
+        let Self { engine: gate, attendance, .. } = self;
+        // The gate stays shut after a panic, and the control thread has other workers to serve.
+        let visit = AssertUnwindSafe(|| gate.visit(|engine| visit(engine, &|| gate.is_wanted())));
+        let rescued =
+            catch_unwind(visit).inspect_err(|_| attendance.has_panicked.store(true, Relaxed));
+        rescued.ok().flatten().unwrap_or(Rescued::Occupied)
     }
 }
 
-fn visit(engine: &mut Engine) -> Rescued {
+/// An owner that returns waits for one step at most: one ring, the ports, or one peer's transfers.
+fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
     let owner_answered = engine.attendance.answered.load(Relaxed);
-    engine.messenger.network.counters.bump(Counter::Rescues);
-    engine.messenger.network.flags |= Flags::RESCUED;
-    engine.ports.warm_all_with_peers();
-    engine.ports.arm_hot();
-    let exhausted = (0..POLLS).any(|_| engine.poll(|_, message| message.put_back()) == 0);
-    engine.messenger.network.flags &= !Flags::RESCUED;
+    engine.core.cx.io.counters.bump(Counter::Rescues);
+    engine.core.cx.io.set_rescue(true);
+    engine.ports.warm_all_with_peers(&mut engine.core);
+    engine.ports.arm_hot(&engine.core);
+    let mut put_back: &mut Handler = &mut |_, message| message.put_back();
+    let exhausted = (0..POLLS).take_while(|_| !is_wanted()).any(|_| {
+        let inlets = engine.inlets.hot().iter_mut().take_while(|_| !is_wanted());
+        let work: usize = inlets.map(|inlet| inlet.read(&mut engine.core, &mut put_back)).sum();
+        engine.core.cx.io.wake_at = 0;
+        !is_wanted() && work + engine.poll_beyond_rings(true, &mut put_back, is_wanted) == 0
+    });
+    let io = &mut engine.core.cx.io;
+    io.set_rescue(false);
     // Our answer is no sign of the owner, whose next poll must find the doorbell rung.
     engine.attendance.answered.store(owner_answered, Relaxed);
     engine.mailbox.doorbell().ring_for_mail();
-
-    let network = &engine.messenger.network;
-    let deadline = if network.timed.is_empty() { NEVER } else { network.next_deadline };
-    let deadline = deadline.min(engine.messenger.groups.next_rescue(network.now));
+    let deadline = if io.network.timed.is_empty() { NEVER } else { io.network.next_deadline };
+    let deadline = deadline.min(engine.core.groups.next_rescue(io.now));
     if !exhausted {
         Rescued::Busy(Duration::ZERO)
     } else if deadline == NEVER {
         Rescued::Idle
     } else {
-        Rescued::Busy(Duration::from_nanos(deadline.saturating_sub(network.now)))
+        Rescued::Busy(Duration::from_nanos(deadline.saturating_sub(io.now)))
     }
 }

@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use super::engine::Engine;
-use crate::messaging::Survey;
+use super::inlets::Inlets;
+use super::{Core, Survey};
 
 /// One survey is out at a time: ask again only when the last has been collected.
 #[derive(Clone)]
-pub struct Surveys(Arc<Trays>);
+pub struct Surveys(Arc<Queues>);
 
-struct Trays {
+struct Queues {
     blank: ArrayQueue<Box<Survey>>,
     complete: ArrayQueue<Box<Survey>>,
 }
 
 impl Default for Surveys {
     fn default() -> Self {
-        Self(Arc::new(Trays { blank: ArrayQueue::new(1), complete: ArrayQueue::new(1) }))
+        Self(Arc::new(Queues { blank: ArrayQueue::new(1), complete: ArrayQueue::new(1) }))
     }
 }
 
@@ -31,20 +31,23 @@ impl Surveys {
     pub fn collect(&self) -> Option<Box<Survey>> {
         self.0.complete.pop()
     }
+
+    /// Takes a step of the survey that is `under_way`, or of one that has been asked for.
+    pub(super) fn answer(
+        &self,
+        under_way: &mut Option<Box<Survey>>,
+        core: &mut Core,
+        inlets: &Inlets,
+    ) {
+        let Some(mut survey) = under_way.take().or_else(|| self.0.blank.pop()) else { return };
+        if survey.step(core, |index| inlets.has_records(index)) {
+            survey.thread = THREAD.with(|thread| *thread);
+            self.0.complete.force_push(survey);
+        } else {
+            *under_way = Some(survey);
+        }
+    }
 }
 
 // Kept, since asking is a system call.
 thread_local!(static THREAD: u32 = rustix::thread::gettid().as_raw_pid().cast_unsigned());
-
-impl Engine {
-    pub(super) fn answer_survey(&mut self) {
-        let Trays { blank, complete } = &*self.mailbox.surveys.0;
-        let Some(mut survey) = self.survey.take().or_else(|| blank.pop()) else { return };
-        if self.messenger.survey(&mut survey, |index| self.inlets.has_records(index)) {
-            survey.thread = THREAD.with(|thread| *thread);
-            complete.force_push(survey);
-        } else {
-            self.survey = Some(survey);
-        }
-    }
-}

@@ -45,7 +45,7 @@ fn a_ring_gives_each_record_once_and_whole_as_it_wraps() {
         });
         let mut next = 0;
         let mut read = || {
-            let read = consumer.read(u64::MAX / 2, |record| {
+            let read = consumer.read(usize::MAX, |record| {
                 lines[(record.body.as_ptr().addr() - start) / 16].with(|_| ());
                 assert_eq!((record.header.label(), record.body.len()), (next as u32, LENS[next]));
                 next += 1;

@@ -1,7 +1,7 @@
 //! Resources that the seeds, with their small pools and short runs, do not use up.
 
 use spinwire_dataplane::base::{Counter, MICROSECOND, MILLISECOND};
-use spinwire_dataplane::messaging::Selector;
+use spinwire_dataplane::protocol::Selector;
 
 use super::traffic::{FULL, SECOND, Traffic, modest};
 use crate::network::Weather;
@@ -25,17 +25,17 @@ fn a_flood_that_nobody_receives_stays_under_the_cap_and_is_not_lost() {
         traffic.run_for(20 * MICROSECOND);
     }
     let receiver = &mut traffic.world.hosts[1];
-    receiver.messenger(|it| it.update_gauges());
+    receiver.core(|it| it.update_gauges());
     let waiting = receiver.count(Counter::UnexpectedBytes) as usize;
     assert!((CAP / 2..=CAP).contains(&waiting), "{waiting}");
     assert!(sent > waiting / 1024, "the rest wait as requests");
 
-    let post = |_| receiver.messenger(|it| it.post_receive(Selector::any(), vec![0; 1024].into()));
+    let post = |_| receiver.core(|it| it.post_receive(Selector::any(), vec![0; 1024].into()));
     let receives: Vec<_> = (0..sent).map(post).collect();
     receiver.wake_in(0);
     traffic.run_for(10 * MILLISECOND);
     for (index, receive) in receives.into_iter().enumerate() {
-        let done = traffic.world.hosts[1].messenger(|it| it.completion_of(receive.expect("room")));
+        let done = traffic.world.hosts[1].core(|it| it.completion_of(receive.expect("room")));
         assert!(done.expect("a completion").data() == payload(index, 1024));
     }
 }

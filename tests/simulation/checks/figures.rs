@@ -26,7 +26,8 @@ fn incast(senders: usize, queue: u64, loss: f64, len: usize) -> Incast {
     let count = (4 << 20) / len;
     let mut setups = vec![Setup { buffers: 128, ..Setup::default() }; 1 + senders];
     for setup in &mut setups {
-        (setup.limits.held_packets, setup.limits.copy_bytes) = (16, 4 * len);
+        // A peer gets half: four messages.
+        (setup.limits.held_packets, setup.limits.copy_bytes) = (16, 8 * len);
     }
     setups[0] = Setup::default();
     let weather = Weather { queue, loss, ..Weather::FAIR };

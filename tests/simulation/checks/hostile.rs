@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use fastrand::Rng;
 use spinwire_dataplane::base::{Cause, MILLISECOND, SharedRegion};
 use spinwire_dataplane::link::shm::RING_SIZES;
-use spinwire_dataplane::wire::{HEADER, Kind, Lane, Packet, RECORD_HEADER, RecordHeader};
+use spinwire_dataplane::wire::{Form, HEADER, Header, Kind, RECORD_HEADER, RecordHeader};
 
 use super::seeds::{check_seeds, check_some_seeds};
 use super::traffic::{SECOND, Traffic, modest};
@@ -59,7 +59,8 @@ fn chunks_that_overlap_show_nothing_of_an_earlier_message() {
     // Every chunk of the next says that it is the first.
     let (divert, diverted) = mpsc::channel();
     traffic.world.network.filter = Some(Box::new(move |path, datagram| {
-        Packet::parse(datagram).is_none_or(|packet| packet.lane != Lane::Bulk)
+        !Header::parse(datagram)
+            .is_some_and(|it| it.is(Form::Side) && datagram[HEADER] == Kind::CHUNK)
             || divert.send((path, datagram.to_vec())).is_err()
     }));
     let forged = traffic.start(0, 1, 1, 100_000);

@@ -1,7 +1,7 @@
 //! What must never wait behind data.
 
 use spinwire_dataplane::base::{Counter, MICROSECOND, MILLISECOND};
-use spinwire_dataplane::messaging::{Outcome, Selector};
+use spinwire_dataplane::protocol::{Outcome, Selector};
 
 use super::traffic::{FULL, ROUND_TRIP, SECOND, Traffic, modest};
 use crate::host::Setup;
@@ -22,7 +22,7 @@ fn control_records_pass_a_lane_that_is_full() {
     traffic.start(0, 1, 2, 100_000);
     traffic.finish(10 * ROUND_TRIP);
     traffic.run_for(2 * ROUND_TRIP);
-    assert_eq!(traffic.world.hosts[0].messenger(|it| it.usage().copy_bytes), 0);
+    assert_eq!(traffic.world.hosts[0].core(|it| it.cx.copies.used()), 0);
 }
 
 #[test]
@@ -60,17 +60,15 @@ fn a_matched_transfer_passes_messages_that_the_receiver_has_no_room_for() {
     let (sender, data) = (&mut traffic.world.hosts[0], payload(0, 1 << 20));
     let peer = sender.peer(1);
     sender.sender(|it| it.send_tagged(peer, 7, data)).expect("room");
-    traffic.deaf.push(1);
+    traffic.world.pause(1, SECOND, true);
     traffic.start(0, 1, 100, FULL);
     traffic.run_for(MILLISECOND);
     assert!(traffic.total(Counter::DroppedNoRoom) > 0);
 
     let (now, receiver) = (traffic.world.now, &mut traffic.world.hosts[1]);
-    receiver
-        .messenger(|it| it.post_receive(Selector::new(7), vec![0; 1 << 20].into()))
-        .expect("room");
+    receiver.core(|it| it.post_receive(Selector::new(7), vec![0; 1 << 20].into())).expect("room");
     receiver.wake_by(now);
     traffic.run_for(100 * MILLISECOND);
-    let done = traffic.world.hosts[1].messenger(|it| it.next_completion()).expect("a completion");
+    let done = traffic.world.hosts[1].core(|it| it.next_completion()).expect("a completion");
     assert!(matches!(done.outcome, Outcome::Received(_)) && done.data() == data);
 }

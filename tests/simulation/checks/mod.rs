@@ -1,4 +1,6 @@
 mod bounds;
+mod channels;
+mod endings;
 mod faults;
 mod figures;
 mod hostile;

@@ -1,7 +1,7 @@
 //! Whole clusters, at sizes that suit a test. `scale/` runs them at full size.
 
 use spinwire_dataplane::base::{Cause, Counter, MILLISECOND, new_failure};
-use spinwire_dataplane::messaging::{Event, Outcome, Selector};
+use spinwire_dataplane::protocol::{Event, Outcome, Selector};
 
 use crate::cluster::{Cluster, PEER_TIMEOUT};
 use crate::payload;
@@ -20,7 +20,7 @@ fn dormant_trio() -> Cluster {
 fn doze(cluster: &mut Cluster) {
     cluster.idle(PEER_TIMEOUT / 2);
     for rank in cluster.ranks.values_mut() {
-        assert!(rank.host.messenger(|it| it.awake().is_empty()) && rank.control.is_quiet());
+        assert!(rank.host.core(|it| it.peers.awake().is_empty()) && rank.control.is_quiet());
     }
 }
 
@@ -60,7 +60,7 @@ fn a_dormant_peer_goes_on_from_either_end_without_a_handshake() {
         assert_eq!(cluster.datagrams, datagrams + 2, "a message and its acknowledgement");
     }
     let peer = cluster.rank(0).peer(1);
-    let standing = cluster.rank(0).host.messenger(|it| it.standing(peer));
+    let standing = cluster.rank(0).host.core(|it| it.status(peer));
     assert!(standing.link.is_some() && standing.progress.handled == 2);
 }
 
@@ -74,11 +74,9 @@ fn a_large_message_is_sent_to_a_dormant_peer_and_received_long_after() {
     cluster.idle(3 * PEER_TIMEOUT);
     let receiver = &mut cluster.rank(1).host;
     assert_eq!(receiver.count(Counter::PeersDormant), 1);
-    receiver
-        .messenger(|it| it.post_receive(Selector::new(7), vec![0; 1 << 17].into()))
-        .expect("room");
+    receiver.core(|it| it.post_receive(Selector::new(7), vec![0; 1 << 17].into())).expect("room");
     cluster.idle(MILLISECOND * 10);
-    let done = cluster.rank(1).host.messenger(|it| it.next_completion()).expect("a completion");
+    let done = cluster.rank(1).host.core(|it| it.next_completion()).expect("a completion");
     assert!(matches!(done.outcome, Outcome::Received(_)) && done.data() == data);
     assert!(cluster.rank(0).control_counters.get(Counter::HeartbeatsSent) > 10);
 }

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use spinwire_dataplane::base::{Counter, Failure, MILLISECOND, Nanos};
-use spinwire_dataplane::messaging::Event;
-use spinwire_dataplane::wire::{Lane, Packet};
+use spinwire_dataplane::protocol::Event;
+use spinwire_dataplane::wire::{Form, Header};
 
 use crate::host::{Host, Setup};
 use crate::network::{Path, Weather};
@@ -14,7 +14,7 @@ use crate::world::{Terms, World};
 
 pub const ROUND_TRIP: Nanos = 2 * Weather::FAIR.delay;
 /// A message that fills a packet of the largest MTU.
-pub const FULL: usize = 4040;
+pub const FULL: usize = 4064;
 pub const SECOND: Nanos = 1000 * MILLISECOND;
 
 type Capture = Rc<RefCell<Vec<(Path, Vec<u8>)>>>;
@@ -131,7 +131,7 @@ impl Traffic {
     pub fn lose(&mut self, places: &'static [usize]) {
         let mut place = 0..;
         self.world.network.filter = Some(Box::new(move |_, datagram| {
-            Packet::parse(datagram).is_some_and(|packet| packet.lane == Lane::None)
+            Header::parse(datagram).is_some_and(|header| header.is(Form::Ack))
                 || !places.contains(&place.next().expect("no end"))
         }));
     }
@@ -182,7 +182,7 @@ fn take_events(
     downs: &mut Vec<Down>,
     rails: &mut Vec<(usize, bool)>,
 ) {
-    while let Some(event) = host.messenger(|messenger| messenger.next_event()) {
+    while let Some(event) = host.core(|core| core.next_event()) {
         match event {
             Event::Down { failure, handled, .. } => {
                 downs.push(Down { host: index, at: host.now, failure, handled });

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use spinwire_control::simulated::{Directory, Enclosure, Engine, Profile, Secret, VERSIONS};
 use spinwire_dataplane::base::{Clock, Counters, MICROSECOND, NEVER, Nanos, Peer, Request};
-use spinwire_dataplane::messaging::{Event, SendError};
+use spinwire_dataplane::protocol::{Event, SendError};
 
 use super::wiring::{self, Wiring};
 use super::{PEER_TIMEOUT, TICK};
@@ -80,7 +80,7 @@ impl Rank {
     pub fn peer(&mut self, rank: usize) -> Peer {
         let peer = self.directory.lock().expect("no panic").know(&wiring::address(rank));
         let peer = peer.expect("room for it");
-        self.host.messenger(|messenger| messenger.know(peer));
+        self.host.core(|core| core.peers.know(peer));
         peer
     }
 
@@ -94,7 +94,7 @@ impl Rank {
     pub fn is_done(&mut self) -> bool {
         self.next.is_none()
             && self.unconfirmed.is_empty()
-            && self.host.messenger(|messenger| !messenger.has_chores())
+            && self.host.core(|core| !core.has_chores())
     }
 
     /// As much as the control thread gets through in one tick.
@@ -152,11 +152,11 @@ impl Rank {
                 break;
             }
         }
-        while let Some(event) = self.host.messenger(|messenger| messenger.next_event()) {
+        while let Some(event) = self.host.core(|core| core.next_event()) {
             self.failures.extend(Some(event).filter(|event| !matches!(event, Event::Up { .. })));
         }
         while let Some(&(peer, number)) = self.unconfirmed.front()
-            && self.host.messenger(|messenger| messenger.standing(peer).progress.handled) >= number
+            && self.host.core(|core| core.status(peer).progress.handled) >= number
         {
             self.unconfirmed.pop_front();
         }

@@ -1,7 +1,9 @@
 //! The calls that the random program makes.
 
 use spinwire_dataplane::base::{Limits, MILLISECOND, Peer};
-use spinwire_dataplane::messaging::{Operation, SendError, Sender, TimeSource};
+use spinwire_dataplane::protocol::{Operation, SendError, TimeSource};
+use spinwire_dataplane::wire::Drain;
+use spinwire_dataplane::worker::Sender;
 
 use super::ledger::Stream;
 use super::matches::{CONTEXTS, Letter, Wish};
@@ -28,18 +30,21 @@ impl Workload {
             17 => self.receive_claimed(index, host),
             18 => match self.rng.choice(&self.programs[index].posted) {
                 Some(&operation) => self.cancel(index, host, operation),
-                None => host.messenger(|messenger| messenger.inquire(peer)),
+                None => host.core(|core| core.inquire(peer, Drain::Copies)),
             },
             _ if self.rng.u8(..4) == 0 => {
                 self.programs[index].deaf_until = host.now + spread(&mut self.rng, 0, MILLISECOND);
             }
-            _ => host.messenger(|messenger| messenger.inquire(peer)),
+            _ => {
+                let drain = pick(&mut self.rng, &[Drain::Copies, Drain::Copies, Drain::Closing]);
+                host.core(|core| core.inquire(peer, drain));
+            }
         }
     }
 
     /// Sizes of every magnitude, and those next to where the path changes.
     fn size(&mut self, limits: &Limits) -> usize {
-        let edge = pick(&mut self.rng, &[0, 24, 200, 968, 4040, limits.eager_limit]);
+        let edge = pick(&mut self.rng, &[0, 24, 200, 992, 4064, limits.eager_limit]);
         match self.rng.u8(..4) {
             0 => (edge + self.rng.usize(..=18)).saturating_sub(17).min(self.style.largest),
             _ => spread(&mut self.rng, 0, self.style.largest as u64) as usize,
@@ -102,7 +107,7 @@ impl Workload {
     fn post_receive(&mut self, index: usize, host: &mut Host, peer: Peer, len: usize) {
         let wish = Wish::random(&mut self.rng, peer);
         let room = vec![0; if self.rng.bool() { len } else { self.style.largest }];
-        let posted = host.messenger(|it| it.post_receive(wish.selector(), room.into()));
+        let posted = host.core(|it| it.post_receive(wish.selector(), room.into()));
         let operation = posted.expect("room for an operation");
         self.programs[index].posted.push(operation);
         let receive = self.matches.post(index, wish);
@@ -111,7 +116,7 @@ impl Workload {
 
     fn claim(&mut self, index: usize, host: &mut Host, wish: Wish) -> bool {
         let (probed, claim) =
-            host.messenger(|it| (it.probe(wish.selector()), it.claim(wish.selector())));
+            host.core(|it| (it.probe(wish.selector()), it.claim(wish.selector())));
         assert_eq!(probed, claim.as_ref().map(|claim| claim.status()), "a probe sees the claim");
         let Some(claim) = claim else { return false };
         let receive = self.matches.post(index, wish);
@@ -125,7 +130,8 @@ impl Workload {
             let status = claim.status();
             let len =
                 if self.rng.u8(..4) == 0 { self.rng.usize(..=status.len) } else { status.len };
-            let operation = host.messenger(|it| it.receive_claimed(claim, vec![0; len].into()));
+            let operation = host.core(|it| it.receive_claimed(claim, vec![0; len].into()));
+            let operation = operation.expect("its own claim");
             self.started(index, operation, status.source, Purpose::Receive(receive));
         }
     }
@@ -144,7 +150,7 @@ impl Workload {
         let (_, Purpose::Receive(receive)) = self.programs[index].operations[&operation] else {
             unreachable!("only receives are posted")
         };
-        if host.messenger(|messenger| messenger.cancel(operation)) {
+        if host.core(|core| core.cancel(operation)) {
             self.matches.cancel(receive);
         }
     }
@@ -157,5 +163,5 @@ impl Workload {
 
 /// The number of the message that was just accepted.
 fn last(host: &mut Host, peer: Peer) -> u64 {
-    host.messenger(|messenger| messenger.standing(peer).progress.sent)
+    host.core(|core| core.status(peer).progress.sent)
 }

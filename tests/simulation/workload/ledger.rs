@@ -35,6 +35,8 @@ struct Account {
     waiting: [VecDeque<(u64, &'static [u8])>; CHANNELS as usize],
     /// What the sender was told had been handled when the connection ended.
     last_word: Option<u64>,
+    /// The messages that may still come the other way after that.
+    untaken: u64,
     receiver_restarted: bool,
 }
 
@@ -59,7 +61,8 @@ impl Ledger {
     }
 
     pub fn check_next(&mut self, stream: Stream, channel: u8, data: &[u8]) {
-        assert_eq!(self.account(stream.reversed()).last_word, None, "no message follows Down");
+        let Account { last_word, untaken, .. } = *self.account(stream.reversed());
+        assert!(last_word.is_none() || untaken > 0, "no message follows Down unannounced");
         let next = self.account(stream).waiting[usize::from(channel)].front();
         assert!(
             next.is_some_and(|&(_, expected)| expected == data),
@@ -71,6 +74,8 @@ impl Ledger {
 
     pub fn hand_over(&mut self, stream: Stream, channel: u8) {
         self.account(stream).waiting[usize::from(channel)].pop_front();
+        let untaken = &mut self.account(stream.reversed()).untaken;
+        *untaken = untaken.saturating_sub(1);
     }
 
     pub fn check_handled(&mut self, stream: Stream, handled: u64) {
@@ -79,9 +84,10 @@ impl Ledger {
         }
     }
 
-    pub fn down(&mut self, stream: Stream, handled: u64, sent: u64) {
+    pub fn down(&mut self, stream: Stream, handled: u64, sent: u64, untaken: u64) {
         self.check_handled(stream, handled);
         let account = self.account(stream);
+        account.untaken = untaken;
         assert_eq!(sent, account.sent, "Down counts all that was accepted");
         assert_eq!(account.last_word.replace(handled), None, "Down comes once");
     }

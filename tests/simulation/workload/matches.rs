@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use spinwire_dataplane::base::Peer;
-use spinwire_dataplane::messaging::{Completion, Envelope, Outcome, Selector, Status};
+use spinwire_dataplane::protocol::{Completion, Envelope, Outcome, Selector, Status};
 
 use super::ledger::{Ledger, Stream};
 use crate::{payload, pick};

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 use spinwire_dataplane::base::{Cause, Counter, MICROSECOND, Nanos, Peer};
-use spinwire_dataplane::messaging::{Claim, Event, Message, Operation, Outcome, Sender};
+use spinwire_dataplane::protocol::{Claim, Event, Message, Operation, Outcome};
 use spinwire_dataplane::wire::MAX_RECORD;
+use spinwire_dataplane::worker::{Core, Sender};
 
 use crate::host::Host;
 use ledger::{Ledger, Stream};
@@ -102,7 +103,7 @@ impl Workload {
         self.collect(index, host);
         self.check_bounds(host);
         for peer in host.peers.clone().into_iter().flatten() {
-            let handled = host.messenger(|messenger| messenger.standing(peer).progress.handled);
+            let handled = host.core(|core| core.status(peer).progress.handled);
             self.ledger.check_handled(Stream::to(index, peer), handled);
         }
         let program = &mut self.programs[index];
@@ -141,13 +142,13 @@ impl Workload {
     }
 
     fn collect(&mut self, index: usize, host: &mut Host) {
-        while let Some(event) = host.messenger(|messenger| messenger.next_event()) {
-            if let Event::Down { peer, failure, handled, sent, .. } = event {
+        while let Some(event) = host.core(|core| core.next_event()) {
+            if let Event::Down { peer, failure, handled, sent, untaken, .. } = event {
                 assert_ne!(failure.cause(), Cause::Protocol, "{failure}");
-                self.ledger.down(Stream::to(index, peer), handled, sent);
+                self.ledger.down(Stream::to(index, peer), handled, sent, untaken);
             }
         }
-        while let Some(completion) = host.messenger(|messenger| messenger.next_completion()) {
+        while let Some(completion) = host.core(|core| core.next_completion()) {
             let program = &mut self.programs[index];
             program.posted.retain(|&posted| posted != completion.operation);
             let (peer, purpose) =
@@ -159,7 +160,7 @@ impl Workload {
                     if *outcome == Outcome::Sent {
                         tagged.into_iter().for_each(|message| self.matches.sent(message));
                     } else {
-                        let failure = host.messenger(|messenger| messenger.standing(peer).failure);
+                        let failure = host.core(|core| core.status(peer).failure);
                         assert!(failure.is_some(), "a send to a live peer ended in {outcome:?}");
                     }
                 }
@@ -169,16 +170,14 @@ impl Workload {
 
     fn check_bounds(&self, host: &mut Host) {
         let (limits, peers) = (host.setup.limits, host.peers.len() - 1);
-        let usage = host.messenger(|messenger| {
-            messenger.update_gauges();
-            messenger.usage()
-        });
-        let fragments = peers * MAX_RECORD.next_power_of_two();
+        host.core(|core| core.update_gauges());
         assert!(host.count(Counter::UnexpectedMessages) <= limits.unexpected_messages as u64);
-        assert!(usage.held_packets <= limits.held_packets + peers, "{usage:?}");
-        assert!(usage.copy_bytes <= limits.copy_bytes, "{usage:?}");
-        assert!(usage.landing_bytes <= limits.copy_bytes + fragments, "{usage:?}");
-        assert!(usage.backlog_bytes <= limits.copy_bytes + MAX_RECORD, "{usage:?}");
+        host.core(|Core { cx, .. }| {
+            assert!(cx.io.network.held_packets() <= limits.held_packets + peers);
+            assert!(cx.copies.used() <= limits.copy_bytes);
+            assert!(cx.landings.used() <= limits.copy_bytes + limits.unexpected_bytes);
+            assert!(cx.backlog_bytes <= limits.copy_bytes + MAX_RECORD);
+        });
     }
 
     /// Cancels the receives that nothing has matched.
@@ -196,7 +195,7 @@ impl Workload {
                 return Some(format!("host {index} has actions left"));
             }
             for peer in host.peers.clone().into_iter().flatten() {
-                let standing = host.messenger(|messenger| messenger.standing(peer));
+                let standing = host.core(|core| core.status(peer));
                 let progress = standing.progress;
                 if standing.link.is_none() {
                     return Some(format!("host {index} has no link to {peer}"));

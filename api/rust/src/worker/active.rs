@@ -8,7 +8,7 @@ impl Worker {
     /// through the [`Sender`], and must not block.
     ///
     /// A message whose channel has no handler is not lost: it waits for one, and the sender's later
-    /// messages wait behind it.
+    /// messages on that channel wait behind it.
     pub fn on_message(
         &mut self,
         channel: u8,
@@ -72,8 +72,7 @@ impl Worker {
         channel: u8,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.driver
-            .post(buffer.into(), |messenger, buffer| messenger.post_active(peer, channel, buffer))
+        self.driver.lend(buffer.into(), |sender, buffer| sender.post_active(peer, channel, buffer))
     }
 
     /// Packs the messages that `sends` makes into as few packets and system calls as they fit.

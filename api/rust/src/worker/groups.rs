@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use spinwire_control::Opener;
-use spinwire_dataplane::messaging::publisher_closed;
 use spinwire_dataplane::multicast::{Publication, Taken};
+use spinwire_dataplane::worker::publisher_closed;
 
 use super::Worker;
 use crate::{
@@ -39,7 +39,7 @@ impl Worker {
     /// ```
     pub fn publisher(&mut self, options: impl Into<PublisherOptions>) -> Result<Publisher, Error> {
         let publication = self.opener()?.publication(&options.into())?;
-        let added = self.driver.messenger(|it| it.groups.add_publication(publication));
+        let added = self.driver.core(|it| it.groups.add_publication(publication));
         Ok(added.ok_or(SendError::Unusable)?)
     }
 
@@ -72,8 +72,7 @@ impl Worker {
 
     /// The publisher's name and epoch, what it holds, and how far each subscriber lags.
     pub fn publisher_info(&mut self, publisher: Publisher) -> Result<PublisherInfo, Error> {
-        let info =
-            self.driver.messenger(|it| it.groups.publication(publisher).map(Publication::info));
+        let info = self.driver.core(|it| it.groups.publication(publisher).map(Publication::info));
         Ok(info.ok_or(SendError::Unusable)?.ok_or_else(publisher_closed)?)
     }
 
@@ -123,7 +122,7 @@ impl Worker {
         publisher: Publisher,
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.driver.messenger(|it| it.groups.publication(publisher).map(Publication::end));
+        self.driver.core(|it| it.groups.publication(publisher).map(Publication::end));
         let flushed = self.flush_publisher(publisher, timeout);
         self.abort_publisher(publisher);
         flushed
@@ -133,10 +132,10 @@ impl Worker {
     /// gap for the rest, and [`Delivery::Failed`].
     pub fn abort_publisher(&mut self, publisher: Publisher) {
         // Out here, since unmapping and leaving the group may block.
-        drop(self.driver.messenger(|messenger| {
+        drop(self.driver.core(|core| {
             // For the events of its last moments.
-            messenger.serve_groups(false);
-            messenger.groups.close(publisher)
+            core.serve_groups(false);
+            core.groups.close(publisher)
         }));
     }
 
@@ -147,11 +146,10 @@ impl Worker {
         timeout: Duration,
         is_done: impl Fn(&mut Publication) -> bool,
     ) -> Result<bool, Error> {
-        let outcome =
-            self.wait_for(timeout, |messenger| match messenger.groups.publication(publisher) {
-                Some(publication) => is_done(publication).then_some(Ok(())),
-                None => Some(Err(publisher_closed())),
-            })?;
+        let outcome = self.wait_for(timeout, |core| match core.groups.publication(publisher) {
+            Some(publication) => is_done(publication).then_some(Ok(())),
+            None => Some(Err(publisher_closed())),
+        })?;
         Ok(outcome.transpose()?.is_some())
     }
 
@@ -162,7 +160,7 @@ impl Worker {
         options: impl Into<SubscriberOptions>,
     ) -> Result<Subscriber, Error> {
         let subscription = self.opener()?.subscription(&options.into())?;
-        let added = self.driver.messenger(|it| it.groups.add_subscription(subscription));
+        let added = self.driver.core(|it| it.groups.add_subscription(subscription));
         Ok(added.ok_or(SendError::Unusable)?)
     }
 
@@ -172,9 +170,9 @@ impl Worker {
     /// The delivery borrows only the subscriber, so the worker is free to send while it is held.
     #[inline(always)]
     pub fn next_delivery<'a>(&mut self, subscriber: &'a mut Subscriber) -> Option<Delivery<'a>> {
-        let taken = self.driver.messenger(
+        let taken = self.driver.core(
             #[inline(always)]
-            |messenger| messenger.groups.take(subscriber),
+            |core| core.groups.take(subscriber),
         );
         taken.unwrap_or_else(|| Taken::disowning(subscriber)).delivery(subscriber)
     }
@@ -185,8 +183,8 @@ impl Worker {
         subscriber: &'a mut Subscriber,
         timeout: Duration,
     ) -> Result<Delivery<'a>, Error> {
-        let taken = self.wait_for(timeout, |messenger| {
-            Some(messenger.groups.take(subscriber)).filter(|&taken| taken != Taken::Nothing)
+        let taken = self.wait_for(timeout, |core| {
+            Some(core.groups.take(subscriber)).filter(|&taken| taken != Taken::Nothing)
         })?;
         taken.unwrap_or(Taken::Nothing).delivery(subscriber).ok_or_else(|| {
             Error::TimedOut(format!(

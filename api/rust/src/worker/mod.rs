@@ -10,18 +10,15 @@ use std::time::{Duration, Instant};
 use spinwire_control::WorkerLink;
 use spinwire_control::settings::Values;
 use spinwire_dataplane::link::shm::Doorbell;
-use spinwire_dataplane::messaging::Messenger;
-use spinwire_dataplane::worker::{Driver, IdlePolicy, Idler};
+use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler};
 
 use crate::cores::Placement;
 use crate::topology::Topology;
 use crate::{
-    Address, Counters, Error, Event, Idle, Message, RingReader, RingWriter, SendError, Sender,
-    SetupError,
+    Address, Completion, Counters, Error, Event, Idle, Message, RingReader, RingWriter, SendError,
+    Sender, SetupError,
 };
 
-/// The longest that a drop waits for accepted messages to leave.
-const LINGER: Duration = Duration::from_secs(1);
 /// Polls between two looks at the clock in a blocking call.
 const POLLS_PER_LOOK: u32 = 64;
 
@@ -30,9 +27,10 @@ const POLLS_PER_LOOK: u32 = 64;
 /// Messages arrive, and handlers run, only inside [`poll`](Self::poll) and the calls that wait. If
 /// the owner stops polling, the node's control thread still repairs and acknowledges for it.
 ///
-/// Dropping a worker waits up to a second for accepted messages to leave, then closes every
-/// connection, or aborts it if some have not. Use [`close`](Self::close) to learn whether they were
-/// handled.
+/// Dropping a worker delivers all that it has accepted, and closes every connection. Peers take the
+/// bytes whether or not their programs have asked for them, so that is normally prompt; one that has
+/// no room is waited for as long as it lives. [`abort`](Self::abort) gives up on a peer, and a panic on
+/// all. Use [`close`](Self::close) to learn whether the messages were handled.
 pub struct Worker {
     // Dropped before the link, which passes on its last words.
     driver: Driver,
@@ -65,9 +63,36 @@ impl Worker {
     }
 
     /// Does a bounded amount of work, handlers included, and returns how much. It never blocks.
+    ///
+    /// # Panics
+    ///
+    /// Once, if the control thread panicked while it drove the worker, which is then unusable.
     #[inline]
     pub fn poll(&mut self) -> usize {
-        self.driver.poll().unwrap_or(0)
+        self.driver.poll().unwrap_or_else(|| self.poll_unusable())
+    }
+
+    /// As [`poll`](Self::poll), but a worker that is [unusable](SendError::Unusable) gives an error.
+    #[inline]
+    pub fn try_poll(&mut self) -> Result<usize, SendError> {
+        self.driver.poll().ok_or(SendError::Unusable)
+    }
+
+    #[cold]
+    fn poll_unusable(&mut self) -> usize {
+        assert!(
+            !self.driver.take_rescue_panic(),
+            "a rescue of this worker panicked; make a new node"
+        );
+        0
+    }
+
+    /// As [`try_poll`](Self::try_poll), and `sink` gets every completion that has not been collected, oldest
+    /// first. With a [word](crate::Buffer::user_data) on each buffer, the caller needs no table of its
+    /// operations.
+    #[inline(always)]
+    pub fn poll_completions(&mut self, sink: impl FnMut(Completion)) -> Result<usize, SendError> {
+        self.driver.poll_completions(sink).ok_or(SendError::Unusable)
     }
 
     /// As [`poll`](Self::poll), and `handler` takes the messages of channels that have no handler.
@@ -75,7 +100,7 @@ impl Worker {
     /// It may borrow from the caller, and is compiled into the loop, so this is the fastest way.
     #[inline(always)]
     pub fn poll_with(&mut self, handler: impl FnMut(&mut Sender<'_>, Message<'_>)) -> usize {
-        self.driver.poll_with(handler).unwrap_or(0)
+        self.driver.poll_with(handler).unwrap_or_else(|| self.poll_unusable())
     }
 
     /// Applies the `idle` setting. Call it in a polling loop, with the work that the turn did.
@@ -87,12 +112,12 @@ impl Worker {
     /// The oldest event that polls have left. It does not poll.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.driver.messenger(Messenger::next_event).flatten()
+        self.driver.core(Core::next_event).flatten()
     }
 
     /// Polls until there is an event.
     pub fn wait_event(&mut self, timeout: Duration) -> Result<Event, Error> {
-        let event = self.wait_for(timeout, Messenger::next_event)?;
+        let event = self.wait_for(timeout, Core::next_event)?;
         event.ok_or_else(|| Error::TimedOut(format!("there was no event within {timeout:?}")))
     }
 
@@ -157,13 +182,13 @@ impl Worker {
     fn wait_for<T>(
         &mut self,
         timeout: Duration,
-        mut check: impl FnMut(&mut Messenger) -> Option<T>,
+        mut check: impl FnMut(&mut Core) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         // The clock is first read when the wait has lasted a while, so a short one never pays for it.
         let mut deadline = None;
         self.idler.reset();
         for polls in (0..POLLS_PER_LOOK).cycle() {
-            if let Some(found) = self.driver.messenger(&mut check).ok_or(SendError::Unusable)? {
+            if let Some(found) = self.driver.core(&mut check).ok_or(SendError::Unusable)? {
                 return Ok(Some(found));
             }
             if polls == POLLS_PER_LOOK - 1 || deadline.is_some() && self.idler.is_giving_way() {
@@ -182,36 +207,42 @@ impl Worker {
     }
 
     /// Calls `turn` until it gives something, whatever the idle policy giving way to the threads
-    /// that a setup or a teardown depends on.
+    /// that a setup depends on.
     fn wait_politely<T>(
         &mut self,
-        mut turn: impl FnMut(&mut Driver, Duration) -> Option<Option<T>>,
+        mut turn: impl FnMut(&mut Driver) -> Option<Option<T>>,
     ) -> Result<T, Error> {
         let start = Instant::now();
         loop {
-            let waited = start.elapsed();
-            match turn(&mut self.driver, waited).ok_or(SendError::Unusable)? {
+            match turn(&mut self.driver).ok_or(SendError::Unusable)? {
                 Some(outcome) => return Ok(outcome),
-                None if waited < Duration::from_millis(2) => std::thread::yield_now(),
-                None => std::thread::sleep(Duration::from_micros(50)),
+                None => give_way(start.elapsed()),
             }
         }
     }
 }
 
+fn give_way(waited: Duration) {
+    if waited < Duration::from_millis(2) {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(
+            (waited / 100).clamp(Duration::from_micros(50), Duration::from_millis(1)),
+        );
+    }
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
-        let _ = self.wait_politely(|driver, waited| {
-            let is_delivered = |it: &mut Messenger| {
-                // A publisher whose program panics has not ended in good order.
-                (std::thread::panicking() || it.groups.wind_up()) && it.is_all_delivered()
-            };
-            let is_over = driver.messenger(is_delivered)? || waited >= LINGER;
-            if !is_over {
-                driver.poll_transport();
+        let mut idle_since = Instant::now();
+        while !std::thread::panicking()
+            && let Some(work) = self.driver.wind_up()
+        {
+            match work {
+                0 => give_way(idle_since.elapsed()),
+                _ => idle_since = Instant::now(),
             }
-            Some(is_over.then_some(()))
-        });
+        }
         if self.driver.is_forked() {
             // The table of cores may be locked by a thread that is not in this process.
             std::mem::forget(self.placement.take());

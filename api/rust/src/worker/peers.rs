@@ -1,13 +1,17 @@
 //! Making, watching and ending connections.
 
 use std::net::ToSocketAddrs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spinwire_dataplane::base::new_failure;
-use spinwire_dataplane::messaging::Standing;
+use spinwire_dataplane::wire::Drain;
+use spinwire_dataplane::worker::PeerStatus;
 
 use super::Worker;
 use crate::{Address, Cause, Error, Failure, LinkKind, Peer, Progress, Rail, SendError};
+
+/// Two ends that both close and take nothing more give up after this long.
+const STANDOFF: Duration = Duration::from_secs(1);
 
 impl Worker {
     /// The handle for the worker at `address`. Contact is made when it is first needed, and
@@ -37,47 +41,47 @@ impl Worker {
     }
 
     fn know(&mut self, peer: Peer) -> Result<Peer, Error> {
-        self.driver.messenger(|messenger| messenger.know(peer)).ok_or(SendError::Unusable)?;
+        self.driver.core(|core| core.peers.know(peer)).ok_or(SendError::Unusable)?;
         Ok(peer)
     }
 
     /// The control thread ends the attempt when its time is up.
     fn wait_until_up(&mut self, peer: Peer) -> Result<Peer, Error> {
-        let outcome = self.wait_politely(|driver, _| {
+        let outcome = self.wait_politely(|driver| {
             driver.poll()?;
-            driver.messenger(|messenger| match messenger.standing(peer) {
-                Standing { link: Some(_), .. } => Some(Ok(peer)),
+            driver.core(|core| match core.status(peer) {
+                PeerStatus { link: Some(_), .. } => Some(Ok(peer)),
                 // It came, said what it had to say and left, all between two polls.
-                Standing { was_up: true, failure: Some(failure), .. }
+                PeerStatus { was_up: true, failure: Some(failure), .. }
                     if failure.cause() == Cause::Closed =>
                 {
                     Some(Ok(peer))
                 }
-                Standing { failure, .. } => failure.map(Err),
+                PeerStatus { failure, .. } => failure.map(Err),
             })
         });
         Ok(outcome??)
     }
 
-    fn standing(&mut self, peer: Peer) -> Standing {
-        self.driver.messenger(|messenger| messenger.standing(peer)).unwrap_or_default()
+    fn status(&mut self, peer: Peer) -> PeerStatus {
+        self.driver.core(|core| core.status(peer)).unwrap_or_default()
     }
 
     /// The link that carries the peer's messages, while it is connected.
     pub fn link(&mut self, peer: Peer) -> Option<LinkKind> {
-        self.standing(peer).link
+        self.status(peer).link
     }
 
     /// The peer's rails, in the order by which events number them. Shared memory has none.
     pub fn rails(&mut self, peer: Peer) -> Vec<Rail> {
-        let rails = self.driver.messenger(|messenger| messenger.rails(peer)).unwrap_or_default();
+        let rails = self.driver.core(|core| core.rails(peer)).unwrap_or_default();
         let rail = |(port, is_up)| Rail { device: self.link.device(port).map(Into::into), is_up };
         rails.into_iter().map(rail).collect()
     }
 
     /// How many messages were accepted for the peer, and how many it is known to have handled.
     pub fn progress(&mut self, peer: Peer) -> Progress {
-        self.standing(peer).progress
+        self.status(peer).progress
     }
 
     /// The peer's name and whereabouts, for a log.
@@ -88,7 +92,7 @@ impl Worker {
     /// Gives one peer its own timeout, from 10 ms up, and watches it even while it is idle.
     pub fn set_peer_timeout(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
         // A peer that is watched is kept ready.
-        self.driver.messenger(|messenger| messenger.wake(peer));
+        self.driver.core(|core| core.wake(peer));
         Ok(self.link.set_timeout(peer, timeout)?)
     }
 
@@ -98,33 +102,34 @@ impl Worker {
     /// On a network each call sends an empty packet. It does nothing unless the peer is connected.
     #[inline]
     pub fn keep_warm(&mut self, peer: Peer) {
-        self.driver.messenger(|messenger| messenger.keep_warm(peer));
+        self.driver.core(|core| core.keep_warm(peer));
     }
 
     /// Polls until the peer's program has been handed every message sent so far, or has them
-    /// waiting for a match.
+    /// waiting for a match. The peer then has the bytes of each that was copied, so this process may
+    /// exit. A posted buffer is needed until its completion.
     pub fn flush(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
         let sent = self.progress(peer).sent;
-        self.wait_on(peer, timeout, |standing| standing.progress.handled >= sent)
+        self.wait_on(peer, timeout, Drain::Copies, |status| status.flushed >= sent)
     }
 
     /// Whether the peer's program has been handed the messages up to `number`, or has them waiting
     /// for a match: a [`flush`](Self::flush) for a caller that polls by itself. If they are not
     /// known to be there the peer is asked, and an error means that they are in doubt for good.
     pub fn is_handled(&mut self, peer: Peer, number: u64) -> Result<bool, Failure> {
-        let Standing { progress, failure, .. } = self.standing(peer);
-        if progress.handled >= number {
+        let PeerStatus { flushed, failure, .. } = self.status(peer);
+        if flushed >= number {
             return Ok(true);
         }
-        self.driver.messenger(|messenger| messenger.inquire(peer));
+        self.driver.core(|core| core.inquire(peer, Drain::Copies));
         failure.map_or(Ok(false), Err)
     }
 
-    /// Flushes, waits for the peer to take the large messages on offer to it, and closes the
+    /// Flushes, has the peer take the bytes of every large message, and closes the
     /// connection. It is closed even if that fails, and the error says what is in doubt.
     pub fn close(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
-        let settled = self.wait_on(peer, timeout, |standing| {
-            standing.is_delivered && standing.progress.handled == standing.progress.sent
+        let settled = self.wait_on(peer, timeout, Drain::Closing, |status| {
+            status.is_delivered && status.progress.handled == status.progress.sent
         });
         match settled {
             Ok(()) => self.disconnect(peer, Cause::Closed, "closed"),
@@ -149,28 +154,38 @@ impl Worker {
         &mut self,
         peer: Peer,
         timeout: Duration,
-        is_done: impl Fn(&Standing) -> bool,
+        drain: Drain,
+        is_done: impl Fn(&PeerStatus) -> bool,
     ) -> Result<(), Error> {
-        let outcome = self.wait_for(timeout, |messenger| {
-            messenger.inquire(peer);
-            let standing = messenger.standing(peer);
-            match standing.failure {
-                Some(failure) if !standing.is_known => Some(Err(failure)),
-                _ if is_done(&standing) => Some(Ok(())),
-                failure => failure.map(Err),
+        let mut standoff: Option<(u64, Instant)> = None;
+        let outcome = self.wait_for(timeout, |core| {
+            let status = core.status(peer);
+            match status.failure {
+                Some(failure) if !status.is_known => return Some(Some(Err(failure))),
+                _ if is_done(&status) => return Some(Some(Ok(()))),
+                Some(failure) => return Some(Some(Err(failure))),
+                None => core.inquire(peer, drain),
             }
+            let is_mutual = drain == Drain::Closing && status.is_closing && !status.is_moving;
+            standoff.take_if(|(handled, _)| !is_mutual || *handled != status.progress.handled);
+            let since = is_mutual
+                .then(|| standoff.get_or_insert((status.progress.handled, Instant::now())).1);
+            since.is_some_and(|since| since.elapsed() >= STANDOFF).then_some(None)
         })?;
-        let Some(outcome) = outcome else {
+        let Some(Some(outcome)) = outcome else {
             let Progress { sent, handled, .. } = self.progress(peer);
             let state = if handled < sent {
                 format!("is known to have handled {handled} of {sent} messages")
             } else {
                 "has yet to receive a large or synchronous message".into()
             };
-            return Err(Error::TimedOut(format!(
-                "after {timeout:?}, {} {state}; check that it polls and receives, or wait longer",
-                self.describe(peer),
-            )));
+            let name = self.describe(peer);
+            return Err(Error::TimedOut(match outcome {
+                Some(_) => format!("{name} is closing too, and {state}; receive before you close"),
+                None => format!(
+                    "after {timeout:?}, {name} {state}; check that it polls and receives, or wait longer"
+                ),
+            }));
         };
         Ok(outcome?)
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spinwire_dataplane::messaging::Messenger;
+use spinwire_dataplane::worker::Core;
 
 use super::Worker;
 use crate::{
@@ -36,9 +36,7 @@ impl Worker {
         envelope: impl Into<Envelope>,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.driver.post(buffer.into(), |messenger, buffer| {
-            messenger.post_send(peer, envelope.into(), buffer)
-        })
+        self.driver.lend(buffer.into(), |sender, buffer| sender.post_send(peer, envelope, buffer))
     }
 
     /// Receives the oldest message that `selector` takes into `buffer`, whose length is the room.
@@ -52,39 +50,42 @@ impl Worker {
         self.driver.post(
             buffer.into(),
             #[inline(always)]
-            move |messenger, buffer| messenger.post_receive(selector.into(), buffer),
+            move |core, buffer| core.post_receive(selector.into(), buffer),
         )
     }
 
     /// The oldest waiting message that `selector` takes, which stays where it is. It does not poll.
     pub fn probe(&mut self, selector: impl Into<Selector>) -> Option<Status> {
-        self.driver.messenger(|messenger| messenger.probe(selector.into())).flatten()
+        self.driver.core(|core| core.probe(selector.into())).flatten()
     }
 
     /// As [`probe`](Self::probe), and no receive but [`post_claimed`](Self::post_claimed) can take
     /// the message afterwards.
     pub fn claim(&mut self, selector: impl Into<Selector>) -> Option<Claim> {
-        self.driver.messenger(|messenger| messenger.claim(selector.into())).flatten()
+        self.driver.core(|core| core.claim(selector.into())).flatten()
     }
 
     /// Receives a claimed message into `buffer`. An empty buffer discards it.
-    ///
-    /// # Panics
-    ///
-    /// If the claim was made on another worker.
+    /// Another worker's claim is rejected.
     pub fn post_claimed(
         &mut self,
         claim: Claim,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.driver
-            .post(buffer.into(), |messenger, buffer| Ok(messenger.receive_claimed(claim, buffer)))
+        self.driver.post(buffer.into(), |core, buffer| core.receive_claimed(claim, buffer))
     }
 
     /// Completes a receive as cancelled if nothing has matched it yet, and says whether it did.
     /// Either way the operation has exactly one completion.
     pub fn cancel(&mut self, operation: Operation) -> bool {
-        self.driver.messenger(|messenger| messenger.cancel(operation)).unwrap_or(false)
+        self.driver.core(|core| core.cancel(operation)).unwrap_or(false)
+    }
+
+    /// Replaces the [word](Buffer::user_data) that the completion of `operation` will have. False if the
+    /// operation has been collected, or is another worker's.
+    #[inline]
+    pub fn set_user_data(&mut self, operation: Operation, user_data: u64) -> bool {
+        self.driver.core(|core| core.sender().set_user_data(operation, user_data)).unwrap_or(false)
     }
 
     /// The oldest completion that has not been collected. It does not poll.
@@ -102,11 +103,10 @@ impl Worker {
     /// Polls until `operation` ends. After a timeout it is still under way.
     #[inline]
     pub fn wait(&mut self, operation: Operation, timeout: Duration) -> Result<Completion, Error> {
-        let ended =
-            self.wait_for(timeout, |messenger| match messenger.completion_of(operation) {
-                None if messenger.knows(operation) => None,
-                completion => Some(completion.ok_or(Error::UnknownOperation)),
-            })?;
+        let ended = self.wait_for(timeout, |core| match core.completion_of(operation) {
+            None if core.cx.operations.knows(operation) => None,
+            completion => Some(completion.ok_or(Error::UnknownOperation)),
+        })?;
         ended.unwrap_or_else(|| {
             Err(self.timed_out(
                 format!("the operation has not ended after {timeout:?}"),
@@ -118,7 +118,7 @@ impl Worker {
     /// A cap on unexpected messages is the likelier cause, once one is reached.
     #[cold]
     fn timed_out(&mut self, what: String, remedy: &str) -> Error {
-        Error::TimedOut(match self.driver.messenger(|it| it.cap_reached()).flatten() {
+        Error::TimedOut(match self.driver.core(|it| it.tagged.unexpected.reported_full).flatten() {
             Some(cap) => format!(
                 "{what}, and messages that no receive matches have reached the {cap} cap, which \
                  holds up those behind them; post receives for them, or raise {cap}"
@@ -141,9 +141,9 @@ impl Worker {
         let mut posted = self.post_send(peer, envelope, buffer);
         if is_busy(&posted) {
             let start = Instant::now();
-            self.wait_for(timeout, |messenger| {
+            self.wait_for(timeout, |core| {
                 let buffer = std::mem::take(&mut posted.as_mut().err()?.buffer);
-                posted = messenger.post_send(peer, envelope, buffer.into());
+                posted = core.sender().post_send(peer, envelope, buffer);
                 (!is_busy(&posted)).then_some(())
             })?;
             left = timeout.saturating_sub(start.elapsed());
@@ -152,7 +152,7 @@ impl Worker {
             SendError::Busy => Error::NotSent(rejected),
             _ => rejected.into(),
         })?;
-        match self.wait_for(left, |messenger| messenger.completion_of(operation))? {
+        match self.wait_for(left, |core| core.completion_of(operation))? {
             None => Err(Error::Unfinished(operation)),
             Some(Completion { outcome: Outcome::Failed(failure), .. }) => Err(failure.into()),
             Some(Completion { buffer, .. }) => Ok(buffer),
@@ -171,11 +171,8 @@ impl Worker {
     ) -> Result<Completion, Error> {
         let operation = self.post_receive(selector, buffer)?;
         // A failure returns no buffer, so it need not wait for one that a stopped sender may write.
-        let end = |messenger: &mut Messenger| {
-            messenger
-                .completion_of(operation)
-                .map(Ok)
-                .or_else(|| messenger.forfeit(operation).map(Err))
+        let end = |core: &mut Core| {
+            core.completion_of(operation).map(Ok).or_else(|| core.forfeit(operation).map(Err))
         };
         let mut patience = timeout;
         let completion = loop {

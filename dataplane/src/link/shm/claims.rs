@@ -14,6 +14,7 @@ use crate::base::SharedRegion;
 const COUNT: u64 = u32::MAX as u64;
 const FAILED: u64 = 1 << 63;
 
+#[derive(Clone)]
 pub struct Claims {
     region: Arc<SharedRegion>,
     offset: usize,

@@ -1,10 +1,14 @@
 //! One end of a segment, put to use.
 
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
-use super::ring::Feedback;
-use super::{Claims, Consumer, Doorbell, Producer, RemoteMemory, Segment, Side, Signals};
+use super::ring::COLD;
+use super::segment::{CLOSED, Direction, FINISHED};
+use super::{Consumer, Doorbell, Producer, RemoteMemory, Segment, Side};
+use crate::base::SharedRegion;
+use crate::wire::Signals;
 
 /// All that the control thread prepares for a shared-memory peer.
 pub struct Attachment {
@@ -24,95 +28,92 @@ pub struct Connection {
     pub side: Producer,
     /// Absent only while it is being read.
     pub side_in: Option<Consumer>,
-    /// For the messages that we send.
-    pub claims_out: Claims,
-    pub claims_in: Claims,
-    pub remote: RemoteMemory,
-    back: Feedback,
+    region: Arc<SharedRegion>,
+    outgoing: Direction,
+    incoming: Direction,
     doorbell: Doorbell,
     remote_index: u32,
 }
 
 impl Connection {
-    pub fn new(attachment: Attachment) -> (Self, Consumer) {
+    pub fn new(attachment: Attachment) -> (Self, Consumer, RemoteMemory) {
         let Attachment { segment, side, doorbell, remote_index, pid } = attachment;
         let (outgoing, incoming) = segment.directions(side);
-        let region = &segment.region;
+        let region = segment.region;
         region.word(outgoing.mapped_at).store(region.as_ptr().addr() as u64, Release);
+        let remote = RemoteMemory::new(pid, &region, outgoing, incoming);
+        let main_in = Consumer::new(&region, incoming.main);
         let connection = Self {
-            main: Producer::new(region, outgoing.main),
-            side: Producer::new(region, outgoing.side),
-            side_in: Some(Consumer::new(region, incoming.side)),
-            claims_out: Claims::new(region, outgoing.claims),
-            claims_in: Claims::new(region, incoming.claims),
-            remote: RemoteMemory::new(pid, region, incoming.mapped_at),
-            back: Feedback::new(region, incoming.main),
+            main: Producer::new(&region, outgoing.main),
+            side: Producer::new(&region, outgoing.side),
+            side_in: Some(Consumer::new(&region, incoming.side)),
+            region,
+            outgoing,
+            incoming,
             doorbell,
             remote_index,
         };
-        (connection, Consumer::new(region, incoming.main))
+        (connection, main_in, remote)
     }
 
-    /// Writes a record in the main ring, unless it is full.
-    #[inline(always)]
-    pub fn send(&mut self, kind: u8, label: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        if !self.main.write(kind, label, len, fill) {
-            return false;
-        }
-        self.wake_reader();
-        true
-    }
-
-    /// All of a send but the record. A reader that had stopped polling the ring starts again.
-    #[inline]
-    pub fn keep_warm(&mut self) {
-        self.main.touch();
-        self.wake_reader();
-    }
-
-    /// Writes a record in the side ring, unless it is full.
-    pub fn send_aside(&mut self, kind: u8, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let written = self.side.write(kind, 0, len, fill);
-        self.wake_reader();
-        written
-    }
-
-    /// Calls the peer to what was just written, if it is not polling for it.
+    /// Calls the peer to what was just written, if it is not polling for it. A signal of the peer's
+    /// has the next send take the long way, where it is heeded.
     ///
     /// A fence here would cost more than the send. Instead a reader goes on polling for a while
     /// after it signals, which is far longer than a store takes to become visible.
     #[inline(always)]
-    fn wake_reader(&self) {
+    pub fn after_write(&mut self) {
         compiler_fence(SeqCst);
-        if self.main.signals() & Signals::COLD != 0 {
-            self.ring_doorbell();
+        if self.main.signals() != 0 {
+            self.on_signals();
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn ring_doorbell(&self) {
+    fn on_signals(&mut self) {
+        let signals = self.main.signals();
+        if signals & COLD != 0 {
+            self.doorbell.ring_for_peer(self.remote_index);
+        }
+        if signals & !COLD != 0 {
+            self.main.forget_room();
+        }
+    }
+
+    pub fn signal(&self, signals: Signals) {
+        let ([summary, channels @ ..], at) = (signals.to_words(), self.incoming.main.signals);
+        (1..)
+            .zip(channels)
+            .for_each(|(it, word)| self.region.word(at + 8 * it).store(word, Relaxed));
+        // The low byte is the link's own. Nobody but us changes the rest.
+        let word = self.region.word(at);
+        word.fetch_xor(word.load(Relaxed) & !0xff ^ summary, SeqCst);
         self.doorbell.ring_for_peer(self.remote_index);
     }
 
-    /// Whether the peer has taken its buffers back, so that what we just read may be anything.
-    pub fn is_closed(&self) -> bool {
-        fence(SeqCst);
-        self.main.signals() & Signals::CLOSED != 0
+    pub fn peer_signals(&self) -> Signals {
+        if self.main.signals() >> 8 == 0 {
+            return Signals::default();
+        }
+        let word = |it| self.region.word(self.outgoing.main.signals + 8 * it).load(Acquire);
+        Signals::from_words(std::array::from_fn(word))
     }
 
-    /// Raises or lowers one of the [`Signals`] that the peer reads.
-    pub fn signal(&self, signal: u64, raised: bool) {
-        self.back.signal(signal, raised);
+    /// Tells the peer that we have ended, and take back the buffers that it may be reading.
+    pub fn close(&self, is_orderly: bool) {
+        let bits = if is_orderly { CLOSED | FINISHED } else { CLOSED };
+        self.region.word(self.incoming.main.signals).fetch_or(bits, SeqCst);
+        // A peer that sees a later write to such a buffer must see the signal too.
+        fence(Release);
     }
 
-    #[inline]
+    /// Whether the peer has said that it ended in good order.
+    pub fn is_finished(&self) -> bool {
+        self.main.signals() & FINISHED != 0
+    }
+
     pub fn report_handled(&self, count: u64) {
-        self.back.report_handled(count);
-    }
-
-    /// The peer's count of our messages that its program has been handed.
-    pub fn handled(&self) -> u64 {
-        self.main.handled()
+        self.region.word(self.incoming.main.progress + 8).store(count, Release);
     }
 }

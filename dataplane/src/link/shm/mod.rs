@@ -15,5 +15,5 @@ pub use connection::{Attachment, Connection};
 pub use control_block::{ControlBlock, SlotField};
 pub use doorbell::{Calls, Doorbell};
 pub use remote::RemoteMemory;
-pub use ring::{Consumer, Corrupt, Producer, Signals};
+pub use ring::{Consumer, Corrupt, Producer};
 pub use segment::{RING_SIZES, Segment, Side};

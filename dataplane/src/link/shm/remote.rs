@@ -3,25 +3,38 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::fence;
 
-use super::segment::IDENTITY;
+use super::Claims;
+use super::segment::{CLOSED, Direction, IDENTITY};
 use crate::base::{MILLISECOND, Nanos, SharedRegion};
 
 /// No process ends and has its id given to another within this time.
 const TRUSTED_FOR: Nanos = MILLISECOND;
 
+#[derive(Clone)]
 pub struct RemoteMemory {
+    /// For the messages that we send, and for those that we receive.
+    pub claims_out: Claims,
+    pub claims_in: Claims,
     pid: Option<i32>,
     region: Arc<SharedRegion>,
-    /// The word in which the peer says where it has mapped the segment.
-    mapped_at: usize,
+    outgoing: Direction,
+    incoming: Direction,
     trusted_until: Nanos,
 }
 
 impl RemoteMemory {
-    pub(super) fn new(pid: Option<i32>, region: &Arc<SharedRegion>, mapped_at: usize) -> Self {
-        Self { pid, region: region.clone(), mapped_at, trusted_until: 0 }
+    pub(super) fn new(
+        pid: Option<i32>,
+        region: &Arc<SharedRegion>,
+        outgoing: Direction,
+        incoming: Direction,
+    ) -> Self {
+        let [claims_out, claims_in] = [outgoing, incoming].map(|it| Claims::new(region, it.claims));
+        let region = region.clone();
+        Self { claims_out, claims_in, pid, region, outgoing, incoming, trusted_until: 0 }
     }
 
     pub fn read(&mut self, address: u64, to: &mut [u8], now: Nanos) -> io::Result<()> {
@@ -29,19 +42,52 @@ impl RemoteMemory {
         self.read_unconfirmed(address, to)
     }
 
+    /// The kernel reads the target from shared memory as the call begins. So the peer can
+    /// [revoke](Self::revoke) a write that has not begun, wherever this thread is stopped.
     pub fn write(&mut self, address: u64, from: &[u8], now: Nanos) -> io::Result<()> {
         self.confirm_identity(now)?;
-        let (local, remote) = vectors(from.as_ptr().cast_mut(), address, from.len());
-        // SAFETY: the kernel only reads the local bytes, and checks the remote ones itself.
-        let copied = unsafe { libc::process_vm_writev(self.pid()?, &local, 1, &remote, 1, 0) };
+        let [base, len, revoked] = [0, 8, 16].map(|at| self.region.word(self.outgoing.target + at));
+        base.store(address, SeqCst);
+        len.store(from.len() as u64, SeqCst);
+        if revoked.load(SeqCst) != 0 {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let (local, _) = vectors(from.as_ptr().cast_mut(), address, from.len());
+        let remote = base.as_ptr().cast();
+        // SAFETY: the kernel only reads the local bytes and the target, and checks the latter itself.
+        let copied = unsafe { libc::process_vm_writev(self.pid()?, &local, 1, remote, 1, 0) };
         whole(copied, from.len())
     }
 
+    /// From now on the peer begins no write to our memory.
+    pub fn revoke(&self) {
+        self.region.word(self.incoming.target + 16).store(1, SeqCst);
+        self.region.word(self.incoming.target + 8).store(0, SeqCst);
+    }
+
+    /// Whether the peer has taken its buffers back, so that what we just read may be anything.
+    pub fn is_closed(&self) -> bool {
+        fence(SeqCst);
+        self.region.word(self.outgoing.main.signals).load(Acquire) & CLOSED != 0
+    }
+
     /// Whether the peer's process has ended or let go of the segment, so that it copies no more.
-    pub fn is_gone(&mut self) -> bool {
+    pub fn is_gone(&self) -> bool {
         let gone =
             |error: io::Error| matches!(error.raw_os_error(), Some(libc::ESRCH | libc::EFAULT));
         self.find_identity().is_err_and(gone)
+    }
+
+    /// Whether every thread of the peer is stopped. A thread never stops in the middle of a copy.
+    pub fn is_stopped(&self) -> bool {
+        let is_stopped = |task: io::Result<std::fs::DirEntry>| {
+            let stat = task.and_then(|task| std::fs::read(task.path().join("stat")));
+            let stat = stat.unwrap_or_default();
+            let after_name = stat.rsplit(|&byte| byte == b')').next();
+            matches!(after_name, Some([b' ', b'T' | b't' | b'Z', ..]))
+        };
+        let tasks = self.pid().and_then(|pid| std::fs::read_dir(format!("/proc/{pid}/task")));
+        tasks.is_ok_and(|mut tasks| tasks.all(is_stopped))
     }
 
     /// A process id alone might by now name a stranger.
@@ -54,7 +100,8 @@ impl RemoteMemory {
     }
 
     fn find_identity(&self) -> io::Result<()> {
-        let address = self.region.word(self.mapped_at).load(Acquire).wrapping_add(IDENTITY as u64);
+        let mapped_at = self.region.word(self.incoming.mapped_at).load(Acquire);
+        let address = mapped_at.wrapping_add(IDENTITY as u64);
         let mut found = [0; 8];
         self.read_unconfirmed(address, &mut found)?;
         if u64::from_ne_bytes(found) != self.region.word(IDENTITY).load(Acquire) {

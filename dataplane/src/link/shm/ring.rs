@@ -20,6 +20,7 @@ use crate::base::SharedRegion;
 use crate::wire::{MAX_RECORD, RECORD_HEADER, Record, RecordHeader};
 
 const LINE: u64 = 64;
+const LONGEST_BODY: usize = MAX_RECORD - RECORD_HEADER - LINE as usize;
 /// The reader gives space back once it has read this much, or a quarter of a smaller ring.
 const SWEEP: u64 = 1024;
 
@@ -35,21 +36,12 @@ pub(super) struct Place {
     pub capacity: usize,
     /// Two words that the reader writes: how far it has zeroed, and the count of messages handled.
     pub progress: usize,
-    /// A word of [`Signals`].
+    /// What the reader tells the writer. It rarely changes, so the writer reads it on every send.
     pub signals: usize,
 }
 
-/// What the reader tells the writer. It rarely changes, so the writer can read it on every send.
-pub struct Signals;
-
-impl Signals {
-    /// The reader is not polling this ring: ring its doorbell.
-    pub const COLD: u64 = 1;
-    /// Unexpected messages have reached their cap: send tagged ones as requests.
-    pub const HEADERS_ONLY: u64 = 1 << 1;
-    /// The reader has ended the connection, and taken back the buffers that it had lent.
-    pub const CLOSED: u64 = 1 << 2;
-}
+/// The signal that the reader is not polling this ring: ring its doorbell.
+pub(super) const COLD: u64 = 1;
 
 /// The ring holds something that no correct writer puts there.
 #[derive(Debug)]
@@ -106,14 +98,6 @@ impl Memory {
         // SAFETY: as above.
         unsafe { &*self.signals }
     }
-
-    fn signal(&self, signal: u64, raised: bool) {
-        if raised {
-            self.signals().fetch_or(signal, SeqCst);
-        } else {
-            self.signals().fetch_and(!signal, SeqCst);
-        }
-    }
 }
 
 pub struct Producer {
@@ -136,7 +120,7 @@ impl Producer {
     }
 
     /// Has `fill` write a body of `len` bytes and publishes it, unless the ring is full.
-    #[inline(always)]
+    #[inline]
     pub fn write(
         &mut self,
         kind: u8,
@@ -144,11 +128,44 @@ impl Producer {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        assert!(len <= MAX_RECORD - RECORD_HEADER - LINE as usize);
-        let size = RecordHeader::size_for(len);
-        if !self.has_room(size) {
-            return false;
+        assert!(len <= LONGEST_BODY);
+        let has_room = self.has_room(RecordHeader::size_for(len));
+        if has_room {
+            // SAFETY: just checked.
+            unsafe { self.publish(kind, label, len, fill) };
         }
+        has_room
+    }
+
+    /// The same if there is known to be room, without a look at the reader.
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let has_room =
+            len <= LONGEST_BODY && self.next.wrapping_add(RecordHeader::size_for(len)) < self.limit;
+        if has_room {
+            // SAFETY: just checked.
+            unsafe { self.publish(kind, label, len, fill) };
+        }
+        has_room
+    }
+
+    /// Makes [`Self::try_write`] fail until the next [`Self::has_room`].
+    pub fn forget_room(&mut self) {
+        self.limit = self.memory.records;
+    }
+
+    /// # Safety
+    ///
+    /// `len` is at most [`LONGEST_BODY`], and the ring has room for the record.
+    #[inline(always)]
+    unsafe fn publish(&mut self, kind: u8, label: u32, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let size = RecordHeader::size_for(len);
         let record = self.next;
         // SAFETY: the body ends within `MAX_RECORD` bytes, in space that the reader has given back.
         fill(unsafe { std::slice::from_raw_parts_mut(record.add(RECORD_HEADER), len) });
@@ -163,13 +180,11 @@ impl Producer {
         }
         // SAFETY: as in `Memory::header`.
         unsafe { AtomicU64::from_ptr(record.cast()) }.store(header.0.to_le(), Release);
-        true
     }
 
     /// Reads the place of the next record. Writing it would take its line from the reader.
     #[inline]
     pub fn touch(&mut self) {
-        self.has_room(LINE as usize);
         let position = (self.next.addr() - self.memory.records.addr()) as u64;
         std::hint::black_box(self.memory.header(position).load(Relaxed));
     }
@@ -209,137 +224,152 @@ impl Producer {
 
 pub struct Consumer {
     memory: Memory,
-    head: u64,
-    /// All before this is zero again, and the writer has been told so.
+    /// Where the next record will appear, unless that is past the end of the lap.
+    next: *mut u8,
+    /// The value of `next` at which a sweep is due, and at which the lap ends.
+    sweep_at: *mut u8,
+    lap_end: *mut u8,
+    /// All before this position is zero again, and the writer has been told so.
     swept: u64,
-    /// The `head` at which the next sweep is due.
-    sweep_at: u64,
 }
+
+// SAFETY: the pointers lead into `memory`.
+unsafe impl Send for Consumer {}
 
 impl Consumer {
     pub(super) fn new(region: &Arc<SharedRegion>, place: Place) -> Self {
-        let mut consumer =
-            Self { memory: Memory::new(region, place), head: 0, swept: 0, sweep_at: 0 };
+        let memory = Memory::new(region, place);
+        let (next, lap_end) = (memory.records, memory.records.wrapping_add(place.capacity));
+        let mut consumer = Self { memory, next, sweep_at: next, lap_end, swept: 0 };
         consumer.plan_sweep();
         consumer
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.memory.header(self.head).load(Relaxed) == 0
+        self.memory.header(self.position()).load(Relaxed) == 0
     }
 
-    /// The kind of the next record, or zero. Only a hint, since it can change before it is read.
+    /// What has arrived, if anything has. It first lets the writer have the space that has been read, so
+    /// that no reply has waited for the zeroing.
     #[inline(always)]
-    pub fn next_kind(&self) -> u8 {
-        RecordHeader(u64::from_le(self.memory.header(self.head).load(Relaxed))).kind()
+    pub fn peek(&mut self) -> Option<Arrived<'_>> {
+        if self.next >= self.sweep_at {
+            self.sweep();
+        }
+        // SAFETY: a sweep is due by the end of the lap, and starts the next.
+        let first = unsafe { header_at(self.next) }?;
+        Some(Arrived { consumer: self, first })
     }
 
-    /// Shows `take` one record after another until it declines one or `budget` bytes have passed.
-    /// Returns how many it took. Their space is given back by a later call, so that no reply waits
-    /// for the zeroing.
-    #[inline(always)]
+    /// As [`Arrived::read`], and an impossible record is an error.
     pub fn read(
         &mut self,
-        budget: u64,
-        mut take: impl FnMut(Record<'_>) -> bool,
+        budget: usize,
+        take: impl FnMut(Record<'_>) -> bool,
     ) -> Result<usize, Corrupt> {
-        self.give_back();
-        let start = self.memory.at(self.head);
-        // A read ends with the lap, so that what a sweep zeroes lies in one piece.
-        let stop = start.wrapping_add(budget.min(self.lap_end() - self.head) as usize);
-        let (mut record, mut taken) = (start, 0);
-        while record < stop {
-            // SAFETY: as in `Memory::header`.
-            let word = unsafe { AtomicU64::from_ptr(record.cast()) }.load(Acquire);
-            let header = RecordHeader(u64::from_le(word));
-            // An empty slot has no possible length either, so one test serves for both.
-            let Some(len) = header.body_len() else {
-                if word != 0 && taken == 0 {
-                    return Err(Corrupt);
-                }
-                break;
-            };
-            // SAFETY: `body_len` keeps the body within `MAX_RECORD` bytes. A writer that breaks
-            // the protocol can change these bytes under the borrow, but not where they are.
-            let body = unsafe { std::slice::from_raw_parts(record.add(RECORD_HEADER), len) };
-            if !take(Record { header, body }) {
-                break;
-            }
-            record = record.wrapping_add(header.stride());
-            taken += 1;
+        match self.peek() {
+            Some(arrived) if arrived.first.body_len().is_none() => Err(Corrupt),
+            arrived => Ok(arrived.map_or(0, |arrived| arrived.read(budget, take))),
         }
-        self.head += (record.addr() - start.addr()) as u64;
-        Ok(taken)
     }
 
     /// Whether the writer has come `distance` past the reader. Bytes that are zero hide that.
     pub fn seems_written(&self, distance: u64) -> bool {
-        let line = (self.head + distance) & !(LINE - 1);
+        let line = (self.position() + distance) & !(LINE - 1);
         (line..line + LINE).step_by(8).any(|word| self.memory.header(word).load(Relaxed) != 0)
-    }
-
-    /// Lets the writer have the space that has been read, if there is enough to be worth it.
-    #[inline(always)]
-    pub fn give_back(&mut self) {
-        if self.head >= self.sweep_at {
-            self.sweep();
-        }
     }
 
     #[inline(never)]
     fn sweep(&mut self) {
+        let (head, lap_end) = (self.position(), (self.swept | self.memory.mask) + 1);
         // The writer may be filling the line that `head` is in, unless that is on the next lap.
-        let until = if self.head < self.lap_end() { self.head & !(LINE - 1) } else { self.head };
-        let in_footprint = self.lap_end() + MAX_RECORD as u64;
-        let len = until.min(in_footprint) - self.swept;
+        let until = if head < lap_end { head & !(LINE - 1) } else { head };
+        let len = until.min(lap_end + MAX_RECORD as u64) - self.swept;
         // SAFETY: inside the ring and its spill area, in space that the writer has yet to get back.
         unsafe { self.memory.at(self.swept).write_bytes(0, len as usize) };
-        self.swept = until;
+        (self.swept, self.next) = (until, self.memory.at(head));
         self.memory.progress()[0].store(until, Release);
         self.plan_sweep();
     }
 
     fn plan_sweep(&mut self) {
-        let batch = SWEEP.min((self.memory.mask + 1) / 4);
-        self.sweep_at = (self.swept + batch).min(self.lap_end());
-    }
-
-    #[inline(always)]
-    fn lap_end(&self) -> u64 {
-        (self.swept | self.memory.mask) + 1
+        let batch = SWEEP.min((self.memory.mask + 1) / 4) as usize;
+        self.sweep_at = self.memory.at(self.swept).wrapping_add(batch).min(self.lap_end);
     }
 
     /// Nothing that has been written so far starts at this position or beyond.
     pub fn horizon(&self) -> u64 {
-        self.head + self.memory.mask + 1
+        self.position() + self.memory.mask + 1
     }
 
     /// Bytes read so far.
     pub fn position(&self) -> u64 {
-        self.head
+        (self.swept & !self.memory.mask) + (self.next.addr() - self.memory.records.addr()) as u64
     }
 
     /// Says whether the writer must ring the doorbell.
     pub fn set_cold(&self, cold: bool) {
-        self.memory.signal(Signals::COLD, cold);
+        if cold {
+            self.memory.signals().fetch_or(COLD, SeqCst);
+        } else {
+            self.memory.signals().fetch_and(!COLD, SeqCst);
+        }
+    }
+
+    /// Lets the writer see the count of its messages that our program has been handed.
+    #[inline(always)]
+    pub fn report_handled(&self, count: u64) {
+        self.memory.progress()[1].store(count, Release);
     }
 }
 
-/// The reader's words to the writer, apart from its position.
-pub(super) struct Feedback(Memory);
+/// # Safety
+///
+/// `record` is a multiple of 8 bytes into a ring, and before its spill area.
+#[inline(always)]
+unsafe fn header_at(record: *mut u8) -> Option<RecordHeader> {
+    // SAFETY: aligned, inside the ring, and any bits are a valid atomic.
+    let word = unsafe { AtomicU64::from_ptr(record.cast()) }.load(Acquire);
+    (word != 0).then_some(RecordHeader(u64::from_le(word)))
+}
 
-impl Feedback {
-    pub fn new(region: &Arc<SharedRegion>, place: Place) -> Self {
-        Self(Memory::new(region, place))
+/// One record or more that wait in a ring.
+pub struct Arrived<'a> {
+    consumer: &'a mut Consumer,
+    first: RecordHeader,
+}
+
+impl Arrived<'_> {
+    #[inline(always)]
+    pub fn first_kind(&self) -> u8 {
+        self.first.kind()
     }
 
-    #[inline]
-    pub fn report_handled(&self, count: u64) {
-        self.0.progress()[1].store(count, Release);
-    }
-
-    pub fn signal(&self, signal: u64, raised: bool) {
-        self.0.signal(signal, raised);
+    /// Shows `take` one record after another until it declines one, one is impossible, or `budget` bytes
+    /// have passed. Returns how many it took.
+    #[inline(always)]
+    pub fn read(self, budget: usize, mut take: impl FnMut(Record<'_>) -> bool) -> usize {
+        let Self { consumer, first: mut header } = self;
+        let (mut record, mut taken) = (consumer.next, 0);
+        while let Some(len) = header.body_len() {
+            // SAFETY: the record starts within the lap, and `body_len` keeps the body within `MAX_RECORD`
+            // bytes. A writer that breaks the protocol can change these bytes, but not where they are.
+            let body = unsafe { std::slice::from_raw_parts(record.add(RECORD_HEADER), len) };
+            if !take(Record { header, body }) {
+                break;
+            }
+            (record, taken) = (record.wrapping_add(header.stride()), taken + 1);
+            // A read ends with the lap, so that what a sweep zeroes lies in one piece.
+            if record >= consumer.lap_end {
+                break;
+            }
+            // SAFETY: just checked, and every stride is a multiple of 8.
+            match unsafe { header_at(record) } {
+                Some(next) if record.addr() - consumer.next.addr() < budget => header = next,
+                _ => break,
+            }
+        }
+        consumer.next = record;
+        taken
     }
 }

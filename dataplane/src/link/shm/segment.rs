@@ -20,6 +20,10 @@ const APART: usize = 128;
 
 /// A random word by which a process can tell that it is reading the right peer's memory.
 pub(super) const IDENTITY: usize = 0;
+/// Signals: the reader has ended the connection and taken back the buffers that it had lent, and it
+/// did so in good order.
+pub(super) const CLOSED: u64 = 1 << 1;
+pub(super) const FINISHED: u64 = 1 << 2;
 
 /// Which end of a segment a worker is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +35,7 @@ pub enum Side {
 }
 
 /// The offsets of all that belongs to the messages that one end sends.
+#[derive(Clone, Copy)]
 pub(super) struct Direction {
     pub main: Place,
     pub side: Place,
@@ -38,6 +43,9 @@ pub(super) struct Direction {
     pub mapped_at: usize,
     /// The two words of [`super::Claims`].
     pub claims: usize,
+    /// Where the sending end is about to write in the other, as an `iovec`, and then a word that
+    /// is set once it may write no more.
+    pub target: usize,
 }
 
 pub struct Segment {
@@ -93,6 +101,7 @@ impl Segment {
                 signals,
             },
             claims: words(3),
+            target: words(3) + 16,
             mapped_at: words(4),
         }
     }

@@ -1,0 +1,546 @@
+//! One peer's datagram traffic: datagrams and the time go in, records and datagrams come out.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::NetworkRoute;
+use super::flight::{MAIN, SIDE};
+use super::inbound::{Arrival, Inbound, ack_soon};
+use super::outbound::Outbound;
+use super::path::Path;
+use super::probing::{self, Inquiry, Prober};
+use super::rail::{Rail, Rails};
+use super::reorder::Held;
+use super::round_trip::ACK_DELAY;
+use crate::base::{Blockage, Counter, Flow, Flows, MILLISECOND, NEVER, Nanos, Peer};
+use crate::conduit::{Hindrance, Io};
+use crate::link::{Capabilities, Destination, Transmitter};
+use crate::wire::{
+    Ack, ConnectionId, Flags, Form, Header, Kind, Packet, PacketNumber, Record, RecordHeader,
+    Sequence, SignalRecord, Signals,
+};
+
+/// A datagram overtaken by this many is dropped, since its sequence may have come round again.
+const OLDEST: u32 = 1 << 14;
+
+pub struct Connection {
+    pub(super) id: ConnectionId,
+    pub(super) largest_received: PacketNumber,
+    pub(super) path: Path,
+    pub(super) outbound: Outbound,
+    pub(super) inbound: Inbound,
+    /// Messages accepted, how many of them the peer had handled when we last worked that out, and the
+    /// low bits of its latest word on it.
+    pub(super) sent: u64,
+    pub(super) confirmed: u64,
+    pub(super) peer_handled: u16,
+    /// Whether the program is waiting for `confirmed` to catch up.
+    is_flushing: bool,
+    /// Signals that are yet to be queued, and the peer's.
+    unsent_signals: Option<Signals>,
+    peer_signals: Signals,
+    /// The serial number of the last signals sent, and of the last received since the connection woke.
+    pub(super) serial: u32,
+    peer_serial: Option<u32>,
+    /// When the control thread last had the rails checked.
+    checked_at: Nanos,
+    /// The packets sent and received that the link's totals include.
+    counted: [u64; 2],
+}
+
+impl Connection {
+    /// Pings every rail, since only an answer shows that data can flow.
+    pub fn open(peer: Peer, route: NetworkRoute, io: &mut Io) -> Self {
+        let (id, remote) = (ConnectionId(route.local_id), ConnectionId(route.remote_id));
+        let ((ours, first_out), (theirs, first_in)) = (remote.origin(), id.origin());
+        let rails = route.rails.into_iter().map(|rail| Rail::new(rail, ours.0.into(), theirs));
+        let terms = (route.mtu, route.checksum);
+        let path = Path::new(peer, remote, ours.0.into(), terms, Rails::new(rails));
+        let mut connection = Self::new(id, theirs, path, [[first_out; 2], [first_in; 2]], io);
+        connection.prober(io).ping_idle_rails();
+        connection
+    }
+
+    pub(super) fn new(
+        id: ConnectionId,
+        largest_received: PacketNumber,
+        mut path: Path,
+        [outgoing, incoming]: [[Sequence; 2]; 2],
+        io: &mut Io,
+    ) -> Self {
+        Self {
+            id,
+            largest_received,
+            outbound: Outbound::new(outgoing, &path, io),
+            inbound: Inbound::new(incoming, &mut path),
+            path,
+            sent: 0,
+            confirmed: 0,
+            peer_handled: 0,
+            is_flushing: false,
+            unsent_signals: None,
+            peer_signals: Signals::default(),
+            serial: 0,
+            peer_serial: None,
+            checked_at: 0,
+            counted: [0; 2],
+        }
+    }
+
+    /// Sends a message whose body `fill` writes. False, without calling it, is back-pressure.
+    #[inline(never)]
+    pub fn send(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        io: &mut Io,
+    ) -> bool {
+        let size = RecordHeader::size_for(len);
+        if !self.outbound.is_clear(size, io) {
+            return self.send_in_turn(kind, label, len, fill, io);
+        }
+        self.sent += 1;
+        self.outbound.send_alone(
+            size,
+            #[inline(always)]
+            |record| fill(Record::lay_out(record, kind, label, len)),
+            &mut self.path,
+            io,
+        );
+        true
+    }
+
+    #[inline(never)]
+    fn send_in_turn(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        io: &mut Io,
+    ) -> bool {
+        let fill = |record: &mut [u8]| fill(Record::lay_out(record, kind, label, len));
+        let is_accepted = self.outbound.send(RecordHeader::size_for(len), fill, &mut self.path, io);
+        self.sent += u64::from(is_accepted);
+        is_accepted
+    }
+
+    /// Queues a record on the side lane, to leave when this poll ends.
+    pub fn send_control(&mut self, kind: u8, body: &[u8], io: &mut Io) -> bool {
+        let size = RecordHeader::size_for(body.len());
+        let Some(record) = self.outbound.place::<SIDE>(size, &self.path, io) else { return false };
+        Record::lay_out(record, kind, 0, body.len()).copy_from_slice(body);
+        self.outbound.flight.pump_soon(&mut self.path, io);
+        true
+    }
+
+    /// As [`Conduit::send_chunks`](crate::conduit::Conduit::send_chunks).
+    pub fn send_chunks(
+        &mut self,
+        lens: (usize, usize),
+        fill: impl FnMut(&mut [u8]),
+        io: &mut Io,
+    ) -> usize {
+        self.outbound.send_chunks(lens, fill, &mut self.path, io)
+    }
+
+    /// What follows the header of a datagram that names this connection's slot, unless it is not ours
+    /// or is damaged.
+    #[inline(always)]
+    pub fn open_datagram<'a>(
+        &mut self,
+        header: &Header,
+        datagram: &'a [u8],
+        io: &mut Io,
+    ) -> Option<&'a [u8]> {
+        let payload = (header.id() == self.id).then(|| self.path.open(datagram)).flatten();
+        if payload.is_none() {
+            self.reject(header, datagram.len(), io);
+        }
+        payload
+    }
+
+    #[cold]
+    fn reject(&mut self, header: &Header, len: usize, io: &mut Io) {
+        let reason = match len % 8 == self.path.trailer() {
+            _ if header.id() != self.id => Counter::DroppedToken,
+            true => Counter::DroppedChecksum,
+            false => Counter::DroppedMalformed,
+        };
+        self.path.count_trouble(reason, io);
+    }
+
+    /// Takes in a datagram that has been [opened](Self::open_datagram).
+    #[inline(always)]
+    pub fn on_packet(&mut self, header: &Header, payload: &[u8], io: &mut Io) -> Arrival {
+        // The same code either way, but for the commonest packet it is compiled without the rest.
+        let (form, flags) = (Form::Main as u8, 0);
+        if (header.form, header.flags) == (form, flags) {
+            self.take_in(Packet { form, flags, header, payload }, io)
+        } else {
+            self.take_in_any(header, payload, io)
+        }
+    }
+
+    #[inline(never)]
+    fn take_in_any(&mut self, header: &Header, payload: &[u8], io: &mut Io) -> Arrival {
+        self.take_in(Packet { form: header.form, flags: header.flags, header, payload }, io)
+    }
+
+    #[inline(always)]
+    fn take_in(&mut self, packet: Packet, io: &mut Io) -> Arrival {
+        let (number, index) = (packet.header.packet_number.into(), packet.rail());
+        if index != 0 && index >= self.path.rails.len() {
+            return self.drop_as(Counter::DroppedMalformed, io);
+        } else if self.largest_received.is_before(number) {
+            (self.largest_received, self.peer_handled) = (number, packet.header.handled.get());
+            self.outbound.flight.on_credit(packet.header.credit.get());
+        } else if !self.on_overtaken(number, index) {
+            return self.drop_as(Counter::DroppedDuplicate, io);
+        }
+        self.path.heard += 1;
+        io.counters.bump(Counter::PacketsReceived);
+        let arrival = if packet.is(Form::Ack) {
+            self.on_ack(packet, io)
+        } else {
+            self.outbound.flight.on_header(packet, None, &mut self.path, io);
+            self.inbound.on_packet(packet, &mut self.path, io)
+        };
+        // One that found no room is not reported, so that its sender backs off.
+        let rail = &mut self.path.rails[index];
+        if arrival != Arrival::Dropped
+            && (number == self.largest_received || rail.largest_received.is_before(number))
+        {
+            rail.largest_received = number;
+        }
+        if packet.has(Flags::PING) {
+            ack_soon(index, &mut self.path, io);
+        }
+        arrival
+    }
+
+    /// False if the datagram is too old to use.
+    #[cold]
+    fn on_overtaken(&mut self, number: PacketNumber, rail: usize) -> bool {
+        if number.is_before(self.path.rails[rail].largest_received) {
+            self.path.rails[rail].ack_flags |= Ack::REORDERED;
+        }
+        number.age(self.largest_received) < OLDEST
+    }
+
+    #[cold]
+    fn drop_as(&mut self, reason: Counter, io: &mut Io) -> Arrival {
+        self.path.count_trouble(reason, io);
+        Arrival::Dropped
+    }
+
+    fn on_handled(&mut self, count: u64) {
+        if self.confirmed() < count && count <= self.sent {
+            (self.confirmed, self.peer_handled) = (count, count as u16);
+        }
+    }
+
+    #[inline]
+    fn review(&mut self, now: Nanos) {
+        self.confirmed = self.confirmed();
+        self.outbound.flight.review(self.confirmed, now);
+    }
+
+    #[inline(never)]
+    fn on_ack(&mut self, packet: Packet, io: &mut Io) -> Arrival {
+        let Some((ack, bitmaps)) = Ack::parse(packet.payload) else {
+            return self.drop_as(Counter::DroppedMalformed, io);
+        };
+        self.on_handled(ack.handled.get());
+        let (flight, path, index) = (&mut self.outbound.flight, &mut self.path, packet.rail());
+        let named = PacketNumber::from(ack.largest_received);
+        let age = named.age(path.last_number());
+        let largest_acked = path.packet_number.saturating_sub(age.into());
+        let is_answer = largest_acked > path.rails[index].largest_acked && age < 1 << 31;
+        // No packet has the next number, so a repeated answer gives no round trip.
+        let timed =
+            if is_answer { named } else { PacketNumber(path.last_number().0.wrapping_add(1)) };
+        flight.on_header(packet, Some(timed), path, io);
+        flight.on_bitmaps(packet, bitmaps, timed, path, io);
+        let rail = &mut path.rails[index];
+        if ack.has(Ack::REORDERED) {
+            rail.round_trip.saw_reordering(std::mem::take(&mut rail.took_loss));
+        }
+        if ack.has(Ack::NO_ROOM) {
+            // The path works: it is the receiver that is full. Nor is an answer overdue.
+            (flight.progress, flight.probes) = (flight.progress + 1, flight.probes.min(1));
+        }
+        if is_answer {
+            if let Some((number, at)) = rail.timed.take_if(|(number, _)| !named.is_before(*number))
+                && number == named
+                && !packet.has(Flags::RESCUED)
+            {
+                rail.round_trip.sample(io.now.saturating_sub(at));
+            }
+            let was_probed = rail.unanswered != 0;
+            rail.largest_acked = largest_acked;
+            rail.on_answer(io.now);
+            // With packets in flight only their acknowledgement counts: pings pass an MTU black hole.
+            flight.progress += u64::from(flight.unacked(path) == 0);
+            flight.detect_losses(index, path, io);
+            if was_probed {
+                path.report_rail(index, true, io);
+                path.choose_best_rail();
+                flight.send_limit = 0;
+                // The timers may have been set for a long silence, which has now ended.
+                path.wake_by(io.now + ACK_DELAY, io);
+            }
+        }
+        self.review(io.now);
+        Arrival::Nothing
+    }
+
+    /// Keeps the records of an [`Arrival::Main`] that were not taken.
+    pub fn hold(&mut self, records: &[u8], was_resent: bool, io: &mut Io) {
+        self.inbound.reorder.block(records, was_resent, &mut io.network.reorder);
+        self.inbound.has_held = true;
+    }
+
+    /// Whether held records wait to be delivered.
+    #[inline]
+    pub fn has_ready(&self) -> bool {
+        self.inbound.has_held && self.inbound.reorder.has_next()
+    }
+
+    /// Lends out the next held records, which must come back through [`Self::return_held`].
+    pub fn take_held(&mut self, io: &mut Io) -> Option<Held> {
+        self.inbound.take_held(&mut self.path, io)
+    }
+
+    pub fn return_held(&mut self, held: Held, io: &mut Io) {
+        self.inbound.reorder.put_back(held, &mut io.network.reorder);
+        self.inbound.has_held = !self.inbound.reorder.is_empty();
+    }
+
+    #[inline]
+    pub fn report_handled(&mut self, count: u64) {
+        (self.inbound.handled, self.path.header.handled) = (count, (count as u16).into());
+    }
+
+    /// Tells the peer of a change that no packet of its own brought about.
+    pub fn announce(&mut self, io: &mut Io) {
+        ack_soon(self.path.best, &mut self.path, io);
+    }
+
+    /// How many of our messages the peer is known to have handled. Low bits can only understate that.
+    #[inline]
+    pub fn confirmed(&self) -> u64 {
+        let count =
+            self.confirmed + u64::from(self.peer_handled.wrapping_sub(self.confirmed as u16));
+        if count <= self.sent { count } else { self.confirmed }
+    }
+
+    /// Asks how many messages the peer has handled, and keeps asking until it is all of them.
+    pub fn inquire(&mut self, io: &mut Io) {
+        if self.confirmed() < self.sent && !std::mem::replace(&mut self.is_flushing, true) {
+            self.path.wake_by(io.now, io);
+        }
+    }
+
+    pub fn signal(&mut self, signals: Signals, io: &mut Io) {
+        self.unsent_signals = Some(signals);
+        self.path.hurry(io);
+    }
+
+    pub fn peer_signals(&self) -> Signals {
+        self.peer_signals
+    }
+
+    /// False if `body` is no [`SignalRecord`].
+    pub fn on_signals(&mut self, body: &[u8]) -> bool {
+        let Ok(record) = SignalRecord::read_from_bytes(body) else { return false };
+        if self.peer_serial.is_none_or(|last| record.serial.get().wrapping_sub(last) as i32 > 0) {
+            self.peer_serial = Some(record.serial.get());
+            self.peer_signals = Signals::from_words(record.words.map(|word| word.get()));
+            self.on_handled(record.handled.get());
+        }
+        true
+    }
+
+    /// Sends what is due when a poll or a batch ends: data first, so that it can carry the acks.
+    pub fn service(&mut self, io: &mut Io) {
+        if let Some(signals) = self.unsent_signals {
+            let serial = self.serial.wrapping_add(1);
+            let (words, handled) =
+                (signals.to_words().map(Into::into), self.inbound.handled.into());
+            let record = SignalRecord { words, handled, serial: serial.into() };
+            if self.send_control(Kind::SIGNALS, record.as_bytes(), io) {
+                (self.unsent_signals, self.serial) = (None, serial);
+            } else {
+                self.path.wake_by(io.now + ACK_DELAY, io);
+            }
+        }
+        if self.outbound.flight.is_waiting {
+            self.outbound.pump(&mut self.path, io);
+        }
+        for rail in 0..self.path.rails.len() {
+            if self.path.rails[rail].ack_due() <= io.now {
+                self.inbound.send_ack(rail, 0, &mut self.path, io);
+            }
+        }
+        io.network.flush();
+    }
+
+    /// As [`Self::service`], for a connection that has been taken off the urgent list.
+    pub fn service_urgent(&mut self, io: &mut Io) {
+        self.service(io);
+        self.path.is_urgent = false;
+    }
+
+    /// Runs the timers that are due. Returns when to call again, which is never if all is quiet.
+    pub fn on_timer(&mut self, io: &mut Io) -> Nanos {
+        if io.now < self.path.deadline {
+            return self.path.deadline;
+        }
+        self.review(io.now);
+        self.is_flushing &= self.confirmed < self.sent;
+        let inquiry = match self.confirmed < self.sent {
+            true if self.is_flushing => Inquiry::Urgent,
+            true => Inquiry::Idle,
+            false => Inquiry::None,
+        };
+        let lapse = self.outbound.flight.review_credit(io.now);
+        let (mut deadline, used_at) =
+            (lapse.min(self.inbound.review_grant(&mut self.path, io)), self.used_at());
+        for index in 0..self.path.rails.len() {
+            if self.path.rails[index].loss_deadline <= io.now {
+                self.outbound.flight.detect_losses(index, &mut self.path, io);
+            }
+            deadline = deadline.min(self.prober(io).run(index, inquiry, used_at));
+            let rail = &self.path.rails[index];
+            deadline = deadline.min(rail.ack_due()).min(rail.loss_deadline);
+        }
+        if deadline <= io.now + ACK_DELAY
+            || self.outbound.flight.is_waiting
+            || self.unsent_signals.is_some()
+        {
+            let packets = self.path.packet_number;
+            self.service(io);
+            // What has just been sent is looked at once an answer could be there.
+            if deadline <= io.now || self.path.packet_number != packets {
+                deadline = io.now + ACK_DELAY;
+            } else if self.unsent_signals.is_some() {
+                deadline = deadline.min(io.now + MILLISECOND);
+            }
+        }
+        self.path.deadline = deadline;
+        deadline
+    }
+
+    #[inline]
+    fn prober<'a>(&'a mut self, io: &'a mut Io) -> Prober<'a> {
+        Prober {
+            path: &mut self.path,
+            outbound: &mut self.outbound,
+            inbound: &mut self.inbound,
+            io,
+        }
+    }
+
+    pub(super) fn used_at(&self) -> Nanos {
+        self.outbound.flight.waiting_since.max(self.inbound.last_data_at).max(self.checked_at)
+    }
+
+    /// Pings the idle rails, if there are several. An answer on any shows that the peer lives.
+    pub fn check_rails(&mut self, io: &mut Io) {
+        if self.path.rails.len() > 1 {
+            self.checked_at = io.now;
+            self.prober(io).ping_idle_rails();
+        }
+    }
+
+    /// Goes over the way of a lone message with an empty datagram, unless one is on its way.
+    pub fn keep_warm(&mut self, io: &mut Io) {
+        if self.path.rails.in_flight() == 0 {
+            self.inbound.send_ack(self.path.best, 0, &mut self.path, io);
+            io.network.flush();
+        }
+    }
+
+    /// Acknowledges for the last time, and gives back all that waits to be sent. What has arrived can
+    /// still be read.
+    pub fn stop_sending(&mut self, io: &mut Io) {
+        self.outbound.flight.clear(&mut self.path, io);
+        for rail in 0..self.path.rails.len() {
+            if self.path.rails[rail].ack_due() != NEVER {
+                self.inbound.send_ack(rail, 0, &mut self.path, io);
+            }
+            if std::mem::take(&mut self.path.rails[rail].is_down) {
+                io.counters.add(Counter::RailsDown, u64::MAX);
+            }
+        }
+        io.network.flush();
+        io.network.credit.release(&mut self.inbound.grant);
+    }
+
+    pub fn discard_held(&mut self, io: &mut Io) {
+        self.inbound.reorder.clear(&mut io.network.reorder);
+    }
+
+    pub fn capabilities(&self, io: &Io) -> Capabilities {
+        self.path.capabilities(io)
+    }
+
+    /// The two ends of a rail, if there is one of that index, and the largest datagram.
+    pub fn rail<'a>(
+        &'a self,
+        index: usize,
+        io: &'a Io,
+    ) -> Option<(&'a Transmitter, &'a Destination, usize)> {
+        let rail = self.path.rails.iter().nth(index)?;
+        Some((&io.network.transmitters[rail.port], &rail.destination, self.path.mtu))
+    }
+
+    /// The port of each rail, and whether the rail is up as far as the program has been told.
+    pub fn rails(&self) -> impl Iterator<Item = (usize, bool)> {
+        self.path.rails.iter().map(|rail| (rail.port, !rail.is_down))
+    }
+
+    /// Whether a datagram has been there and back.
+    pub fn is_proven(&self) -> bool {
+        self.path.rails.iter().any(|rail| rail.is_proven)
+    }
+
+    /// Whether every packet has been sent and acknowledged.
+    pub fn is_drained(&self) -> bool {
+        self.outbound.flight.holding(&self.path) == 0 && self.unsent_signals.is_none()
+    }
+
+    /// Datagrams heard, and signs that ours arrive.
+    pub fn signs_of_life(&mut self, io: &Io) -> (u64, u64) {
+        self.review(io.now);
+        (self.path.heard, self.outbound.flight.progress)
+    }
+
+    pub fn blockage(&self) -> Option<Blockage> {
+        probing::blockage(&self.outbound.flight, &self.path)
+    }
+
+    /// Adds the packets since the last call to the link's totals.
+    pub fn count_packets(&mut self, io: &mut Io) {
+        let (link, now) =
+            (self.capabilities(io).kind, [self.outbound.packets_sent, self.path.heard]);
+        let before = std::mem::replace(&mut self.counted, now);
+        io.totals[link as usize][Flow::PacketsSent] += now[0] - before[0];
+        io.totals[link as usize][Flow::PacketsReceived] += now[1] - before[1];
+    }
+
+    /// Fills in the connection's part of a peer's figures.
+    pub fn describe(&self, flows: &mut Flows) -> Option<Hindrance> {
+        let outbound = &self.outbound;
+        self.path.describe(flows);
+        flows[Flow::PacketsSent] = outbound.packets_sent;
+        flows[Flow::PacketsInFlight] = outbound.flight.unacked(&self.path).into();
+        flows[Flow::PacketsQueued] = outbound.flight.queued() as u64;
+        flows[Flow::PacketsHeld] = self.inbound.reorder.len() as u64;
+        let lacks_credit =
+            outbound.flight.lanes[MAIN].queued() != 0 && outbound.lacks_credit(&self.path);
+        self.blockage().map(Hindrance::Blocked).or(lacks_credit.then_some(Hindrance::Credit))
+    }
+}

@@ -1,0 +1,264 @@
+//! How the bytes of a large message get from one buffer to another: by a direct copy between
+//! processes, by RDMA READ, or else in chunks through the conduit, which always works.
+
+use std::io;
+
+use zerocopy::IntoBytes;
+
+use super::Buffer;
+use super::cross_memory::{self, Copied, Copying, PendingWrite, SHARE_FROM};
+use super::rdma_read::{Reading, Reads};
+use super::tiling::Tiling;
+use crate::base::{Counter, Peer, Request};
+use crate::conduit::{Conduit, Io};
+use crate::link::shm::RemoteMemory;
+use crate::wire::{ChunkHeader, ClearToSend, Kind};
+
+/// A direct copy longer than this lets the ones behind it go on meanwhile.
+const LONG: usize = 2 << 20;
+
+/// One peer's ways to move bytes.
+#[derive(Default)]
+pub struct Mover {
+    remote: Option<RemoteMemory>,
+    /// Whether a read of the peer's memory has failed, and whether a write has.
+    cannot_read: bool,
+    cannot_write: bool,
+    /// Whether a transfer has the claims, by which the sender helps.
+    is_sharing: bool,
+}
+
+/// What a step of a transfer may use.
+pub struct Means<'a> {
+    pub peer: Peer,
+    pub conduit: &'a mut Conduit,
+    pub reads: &'a mut Reads,
+    pub io: &'a mut Io,
+}
+
+/// The receiver's side of one transfer.
+pub struct Transfer {
+    pub message: u64,
+    /// Where the sender has the bytes, or zero.
+    address: u64,
+    /// How many are wanted.
+    pub len: usize,
+    pub buffer: Buffer,
+    pub was_resent: bool,
+    stage: Stage,
+}
+
+enum Stage {
+    Start,
+    Copying(Copying),
+    Reading(Reading),
+    /// Chunks are yet to be asked for.
+    Asking,
+    Chunks(Tiling),
+    Landed,
+}
+
+/// Which direct copies may take a step in this poll.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Turn {
+    #[default]
+    Free,
+    /// Behind a long one, which has the sender's help.
+    Alone,
+    Taken,
+}
+
+impl Transfer {
+    pub fn new(message: u64, address: u64, len: usize, buffer: Buffer) -> Self {
+        Self { message, address, len, buffer, was_resent: false, stage: Stage::Start }
+    }
+
+    pub fn has_landed(&self) -> bool {
+        matches!(self.stage, Stage::Landed)
+    }
+
+    /// False if no correct sender sends this chunk.
+    #[inline]
+    pub fn on_chunk(&mut self, offset: usize, bytes: &[u8], was_resent: bool) -> bool {
+        let Stage::Chunks(tiling) = &mut self.stage else { return false };
+        if !tiling.add(offset, bytes.len(), self.len) {
+            return false;
+        }
+        self.buffer.write(offset, bytes);
+        self.was_resent |= was_resent;
+        if tiling.bytes() == self.len {
+            self.stage = Stage::Landed;
+        }
+        true
+    }
+
+    fn ask(&self, address: u64, means: &mut Means) -> bool {
+        let (message, len) = (self.message.into(), (self.len as u64).into());
+        let request = ClearToSend { message, len, address: address.into() };
+        means.conduit.send_control(Kind::CLEAR_TO_SEND, request.as_bytes(), means.io)
+    }
+}
+
+impl Mover {
+    pub fn with_remote_memory(remote: RemoteMemory) -> Self {
+        Self { remote: Some(remote), ..Self::default() }
+    }
+
+    /// The address to tell the peer, or zero if it is not to fetch the bytes itself.
+    pub fn address_of(buffer: &Buffer, conduit: &Conduit, io: &Io) -> u64 {
+        let is_in_reach =
+            conduit.datagram().is_none_or(|it| it.capabilities(io).reads_remote_memory);
+        if io.limits.direct_copy && is_in_reach { buffer.address() } else { 0 }
+    }
+
+    /// Takes one bounded step of a transfer, and says whether that did any work.
+    pub fn step(&mut self, transfer: &mut Transfer, turn: &mut Turn, means: &mut Means) -> bool {
+        let mut has_worked = false;
+        if matches!(transfer.stage, Stage::Start) && *turn != Turn::Taken {
+            transfer.stage = self.choose(transfer, means);
+        }
+        if matches!(transfer.stage, Stage::Copying(_)) && *turn != Turn::Taken {
+            let is_long = *turn == Turn::Free && transfer.len > LONG;
+            *turn = if is_long { Turn::Alone } else { Turn::Taken };
+            has_worked = self.copy(transfer, means.io);
+        }
+        if let (Stage::Reading(reading), Some(room)) =
+            (&mut transfer.stage, transfer.buffer.contiguous_mut())
+        {
+            match means.reads.step(means.peer, reading, transfer.message, &mut room[..transfer.len])
+            {
+                Some(landed) if landed < transfer.len => {}
+                Some(_) => {
+                    means.io.counters.bump(Counter::TransfersRead);
+                    transfer.stage = Stage::Landed;
+                }
+                None => transfer.stage = Stage::Asking,
+            }
+        }
+        if matches!(transfer.stage, Stage::Asking) && transfer.ask(0, means) {
+            transfer.stage = Stage::Chunks(Tiling::default());
+            means.io.counters.bump(Counter::TransfersPipelined);
+            if self.cannot_read && transfer.len >= means.io.limits.direct_threshold {
+                means.io.counters.bump(Counter::DirectCopyRefused);
+            }
+            has_worked = true;
+        }
+        has_worked
+    }
+
+    fn choose(&mut self, transfer: &Transfer, means: &mut Means) -> Stage {
+        let (limits, len) = (means.io.limits, transfer.len);
+        let is_direct =
+            limits.direct_copy && transfer.address != 0 && transfer.buffer.address() != 0;
+        match &mut self.remote {
+            _ if len == 0 => Stage::Landed,
+            Some(remote) if is_direct && !self.cannot_read && len >= limits.direct_threshold => {
+                // A sender that we cannot read must not write: we could never see that it has gone.
+                if self.is_sharing
+                    || len < SHARE_FROM
+                    || remote.confirm_identity(means.io.now).is_err()
+                {
+                    return Stage::Copying(Copying::Alone { offset: 0 });
+                }
+                self.is_sharing = true;
+                let copying = Copying::shared(remote, transfer.message);
+                // If the ring is full the sender is not polling, and would not help anyway.
+                transfer.ask(transfer.buffer.address(), means);
+                Stage::Copying(copying)
+            }
+            None if is_direct && len >= limits.read_threshold => {
+                let reading = means.reads.begin(means.peer, means.conduit, means.io);
+                reading.map_or(Stage::Asking, Stage::Reading)
+            }
+            _ => Stage::Asking,
+        }
+    }
+
+    fn copy(&mut self, transfer: &mut Transfer, io: &mut Io) -> bool {
+        let (Stage::Copying(copying), Some(remote), Some(to)) =
+            (&mut transfer.stage, &mut self.remote, transfer.buffer.contiguous_mut())
+        else {
+            return false;
+        };
+        let was_sharing = matches!(copying, Copying::Shared(_));
+        let copied = copying.step(remote, transfer.address, &mut to[..transfer.len], io.now);
+        match copied {
+            Ok(Copied::Nothing) => return false,
+            Ok(Copied::Part) => {}
+            // The sender has its buffer back, so the bytes may be anything. The end will follow.
+            _ if remote.is_closed() => transfer.stage = Stage::Asking,
+            Ok(Copied::All) => {
+                io.counters.bump(Counter::TransfersDirect);
+                transfer.stage = Stage::Landed;
+            }
+            Err(error) => {
+                transfer.stage = Stage::Asking;
+                if !remote.is_gone() {
+                    self.cannot_read = true;
+                    io.control.request(Request::Notice(direct_copy_notice(&error)));
+                }
+            }
+        }
+        if was_sharing {
+            self.is_sharing = matches!(transfer.stage, Stage::Copying(Copying::Shared(_)));
+        }
+        true
+    }
+
+    /// Gives up a transfer on a connection that is ending. Its buffer is not free while a write is pending.
+    pub fn cancel(&self, transfer: Transfer) -> (Buffer, Option<PendingWrite>) {
+        let pending = match (transfer.stage, &self.remote) {
+            (Stage::Copying(Copying::Shared(sharing)), Some(remote)) => {
+                PendingWrite::after_revoking(sharing, remote)
+            }
+            _ => None,
+        };
+        (transfer.buffer, pending)
+    }
+
+    /// Whether to heed a request for help with a direct copy.
+    pub fn can_help(&self, io: &Io) -> bool {
+        self.remote.is_some() && io.limits.direct_copy && !self.cannot_write
+    }
+
+    /// The sender's step: a burst of what `request` asks for, from `offset` on. Returns the work done.
+    pub fn push(
+        &mut self,
+        (request, offset): (&ClearToSend, &mut usize),
+        buffer: &Buffer,
+        conduit: &mut Conduit,
+        io: &mut Io,
+    ) -> usize {
+        let (address, end) = (request.address.get(), request.len.get() as usize);
+        if address == 0 {
+            let lens = (size_of::<ChunkHeader>(), end - *offset);
+            let fill = |body: &mut [u8]| {
+                let (header, bytes) = body.split_at_mut(size_of::<ChunkHeader>());
+                let chunk =
+                    ChunkHeader { message: request.message, offset: (*offset as u64).into() };
+                header.copy_from_slice(chunk.as_bytes());
+                buffer.read(*offset, bytes);
+                *offset += bytes.len();
+            };
+            return conduit.send_chunks(lens, fill, io);
+        }
+        let target = (request.message.get(), address);
+        let helped = self.remote.as_mut().zip(buffer.contiguous()).map(|(remote, bytes)| {
+            cross_memory::help(remote, target, &bytes[..end], io.read_clock())
+        });
+        self.cannot_write |= matches!(helped, Some(Err(_)));
+        if !matches!(helped, Some(Ok(true))) {
+            *offset = end;
+        }
+        1
+    }
+}
+
+fn direct_copy_notice(error: &io::Error) -> String {
+    format!(
+        "cannot read a peer's memory directly ({error}), so its large messages go through the \
+         rings, which is slower; run both as one user in one PID namespace, with \
+         kernel.yama.ptrace_scope=0 or the CAP_SYS_PTRACE capability, and let any seccomp \
+         filter pass process_vm_readv"
+    )
+}

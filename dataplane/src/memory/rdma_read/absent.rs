@@ -1,0 +1,50 @@
+//! What stands in for RDMA READ in a build without verbs: nothing is ever read.
+
+use crate::base::Peer;
+use crate::conduit::{Conduit, Io};
+use crate::wire::Record;
+
+pub enum Reading {}
+
+#[derive(Default)]
+pub struct Reads {
+    pub evicted: Vec<Peer>,
+}
+
+impl Reads {
+    pub fn is_open(&self, _: Peer) -> bool {
+        false
+    }
+
+    pub fn is_busy(&self, _: Peer) -> bool {
+        false
+    }
+
+    pub fn begin(&mut self, _: Peer, _: &Conduit, _: &Io) -> Option<Reading> {
+        None
+    }
+
+    pub fn step(&mut self, _: Peer, reading: &mut Reading, _: u64, _: &mut [u8]) -> Option<usize> {
+        match *reading {}
+    }
+
+    pub fn revoke(&mut self, _: Peer, _: u64) {}
+
+    pub fn advance<'a>(
+        &mut self,
+        _: Peer,
+        _: impl Fn(u64) -> Option<&'a [u8]>,
+        _: &mut Conduit,
+        _: &mut Io,
+    ) -> usize {
+        0
+    }
+
+    pub fn on_record(&mut self, _: Peer, _: Record, _: &Conduit, _: &Io) -> bool {
+        false
+    }
+
+    pub fn stop_reading(&mut self, _: Peer, _: &Io) {}
+
+    pub fn end(&mut self, _: Peer, _: &Io) {}
+}

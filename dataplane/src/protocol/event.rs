@@ -1,0 +1,169 @@
+//! What a worker tells its program, apart from messages and completions.
+
+use std::collections::VecDeque;
+
+use crate::base::{Cause, Counter, Counters, Failure, Peer, new_failure};
+use crate::multicast::{Publisher, SubscriberInfo};
+
+/// Events kept for a program that does not collect them; older ones are dropped and counted, unless
+/// they tell of an end.
+const MAX_EVENTS: usize = 1 << 14;
+
+/// News of a peer, or of a publisher's subscriber.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Messages can flow to and from the peer. It comes before the peer's first message.
+    #[non_exhaustive]
+    Up {
+        /// The peer, which may have made the contact itself.
+        peer: Peer,
+    },
+    /// The peer's process is alive, but its program has not polled for the peer timeout.
+    #[non_exhaustive]
+    Stalled {
+        /// The peer.
+        peer: Peer,
+    },
+    /// A stalled peer polls again.
+    #[non_exhaustive]
+    Resumed {
+        /// The peer.
+        peer: Peer,
+    },
+    /// One of the peer's rails does not answer, though another does. Nothing is lost.
+    #[non_exhaustive]
+    RailDown {
+        /// The peer.
+        peer: Peer,
+        /// Which of its rails, counted from 0.
+        rail: usize,
+    },
+    /// A rail that was down carries traffic again.
+    #[non_exhaustive]
+    RailUp {
+        /// The peer.
+        peer: Peer,
+        /// Which of its rails, counted from 0.
+        rail: usize,
+    },
+    /// The connection has ended, or could not be made. It comes once, and is never dropped. It comes
+    /// after the peer's last message, unless `untaken` says otherwise.
+    #[non_exhaustive]
+    Down {
+        /// The peer.
+        peer: Peer,
+        /// Why: closed, dead, restarted, unreachable and so on.
+        failure: Failure,
+        /// Our messages up to this number were handled: an active one was handed to the peer's
+        /// program, and a tagged one was matched or was waiting there for a match.
+        handled: u64,
+        /// The number of our last message. Those after `handled` are in doubt.
+        sent: u64,
+        /// Messages of a failed peer that arrived whole, and that the program has left for a second.
+        /// They are offered until they are taken, or the peer is aborted.
+        untaken: u64,
+    },
+    /// A message waits for a handler, and the peer's later messages on that channel behind it.
+    #[non_exhaustive]
+    Unhandled {
+        /// The sender.
+        peer: Peer,
+        /// The channel that has no handler.
+        channel: u8,
+    },
+    /// Handlers wait for each other in a cycle: each puts a message back because it cannot send on
+    /// a channel whose handler does the same. Replies on a channel of their own never do this.
+    #[non_exhaustive]
+    Deadlock {
+        /// The sender of the message that is put back here.
+        peer: Peer,
+        /// Its channel.
+        channel: u8,
+    },
+    /// Tagged messages that no receive matches have reached a cap, and senders now wait.
+    #[non_exhaustive]
+    UnexpectedFull {
+        /// The sender with the most messages waiting.
+        heaviest: Peer,
+        /// The name of the setting that is the cap.
+        setting: &'static str,
+    },
+    /// A publisher has a new subscriber, or one that it had taken for dead is back.
+    #[non_exhaustive]
+    Subscribed {
+        /// The publisher.
+        publisher: Publisher,
+        /// The subscriber.
+        subscriber: SubscriberInfo,
+    },
+    /// A subscriber has fallen out of a publisher's history, and gets a gap.
+    #[non_exhaustive]
+    Overrun {
+        /// The publisher.
+        publisher: Publisher,
+        /// The subscriber.
+        subscriber: SubscriberInfo,
+    },
+    /// A subscriber has left or is dead, and is no longer waited for.
+    #[non_exhaustive]
+    Unsubscribed {
+        /// The publisher.
+        publisher: Publisher,
+        /// The subscriber, with the lag that it was last known to have.
+        subscriber: SubscriberInfo,
+        /// Why: closed or dead.
+        failure: Failure,
+    },
+}
+
+/// An end that the program must hear of, however late it asks.
+enum Kept {
+    /// Without its text: the peer, the cause, and the three counts.
+    Down(Peer, Cause, [u64; 3]),
+    Unsubscribed(Box<Event>),
+}
+
+#[derive(Default)]
+pub struct Events {
+    older: VecDeque<Kept>,
+    recent: VecDeque<Event>,
+}
+
+impl Events {
+    pub fn push(&mut self, event: Event, counters: &Counters) {
+        if self.recent.len() == MAX_EVENTS {
+            match self.recent.pop_front() {
+                Some(Event::Down { peer, failure, handled, sent, untaken }) => {
+                    self.older.push_back(Kept::Down(
+                        peer,
+                        failure.cause(),
+                        [handled, sent, untaken],
+                    ));
+                }
+                Some(end @ Event::Unsubscribed { .. }) => {
+                    self.older.push_back(Kept::Unsubscribed(end.into()))
+                }
+                _ => counters.bump(Counter::EventsDropped),
+            }
+        }
+        self.recent.push_back(event);
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Event> {
+        if self.older.is_empty() { self.recent.pop_front() } else { self.pop_older() }
+    }
+
+    #[cold]
+    fn pop_older(&mut self) -> Option<Event> {
+        Some(match self.older.pop_front()? {
+            Kept::Down(peer, cause, [handled, sent, untaken]) => {
+                let text =
+                    format!("{peer} ended as {cause:?}; collect events sooner to learn more");
+                Event::Down { peer, failure: new_failure(cause, text), handled, sent, untaken }
+            }
+            Kept::Unsubscribed(event) => *event,
+        })
+    }
+}

@@ -1,0 +1,278 @@
+//! The sender's half of a rendezvous.
+
+use std::collections::VecDeque;
+
+use zerocopy::IntoBytes;
+
+use super::PER_CHANNEL;
+use crate::base::{Failure, MILLISECOND, Nanos, Peer};
+use crate::memory::{Buffer, Loan, Mover};
+use crate::protocol::{Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError};
+use crate::wire::{ClearToSend, Drain, Kind, RequestToSend, Stream};
+
+/// Transfers that a receiver may ask for at once; a correct one stays well below.
+const MAX_REQUESTED: usize = 256;
+/// Bytes after which a transfer gives way to the next.
+const TURN: usize = 1 << 20;
+/// How long copies are refused before the receiver is asked to take the bytes of the earlier ones.
+const PATIENCE: Nanos = 10 * MILLISECOND;
+
+struct Send {
+    message: u64,
+    stream: Stream,
+    buffer: Buffer,
+    owner: Owner,
+}
+
+enum Owner {
+    Program(Operation),
+    /// The buffer is our copy, so nobody is told.
+    Library(Loan),
+}
+
+/// One peer's sends that wait for it.
+#[derive(Default)]
+pub struct RendezvousSends {
+    /// In order of their numbers.
+    waiting: VecDeque<Send>,
+    /// The channel of each that is active, and whether it is a copy.
+    active: Vec<(u8, bool)>,
+    tagged_copies: usize,
+    /// The peer's part of the budget for copies.
+    copied_bytes: usize,
+    refused_since: Option<Nanos>,
+    /// What the receiver has asked for, and how far each has come.
+    pushes: VecDeque<(ClearToSend, usize)>,
+    /// Set once sends have failed, to the most messages that can count as handled: a tagged one is
+    /// lost with its bytes, though its request had arrived.
+    pub most_handled: Option<u64>,
+}
+
+impl RendezvousSends {
+    pub fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn is_pushing(&self) -> bool {
+        !self.pushes.is_empty()
+    }
+
+    pub fn has_copies(&self) -> bool {
+        self.tagged_copies > 0 || self.active.iter().any(|&(_, is_copy)| is_copy)
+    }
+
+    /// The first tagged message of which only we have the bytes, in a copy.
+    pub fn first_tagged_copy(&self) -> Option<u64> {
+        let is_one =
+            |it: &&Send| it.stream == Stream::TAGGED && matches!(it.owner, Owner::Library(_));
+        (self.tagged_copies > 0).then(|| Some(self.waiting.iter().find(is_one)?.message))?
+    }
+
+    /// Checked first, so that a caller that tries again does not copy a large message each time.
+    fn has_room(&self, outgoing: &Outgoing, endpoint: &mut Endpoint) -> bool {
+        let like = self.active.iter().filter(|it| Some(it.0) == outgoing.stream.channel()).count();
+        like < PER_CHANNEL / if outgoing.is_reply { 1 } else { 2 }
+            && endpoint.has_room(outgoing.is_reply)
+    }
+
+    pub fn send_copy(
+        &mut self,
+        outgoing: &Outgoing,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+    ) -> Result<u64, SendError> {
+        let is_first = match outgoing.stream.channel() {
+            Some(channel) => !self.active.contains(&(channel, true)),
+            None => self.tagged_copies == 0,
+        };
+        let room = self.has_room(outgoing, endpoint).then(|| {
+            let overdraws_at = || is_first.then(|| cx.io.read_clock());
+            cx.copies.take(len, (&mut self.copied_bytes, 0), overdraws_at)
+        });
+        let Some((mut copy, loan)) = room.flatten() else {
+            // The receiver may be waiting for a message that is yet to be sent.
+            let now = cx.io.read_clock();
+            if outgoing.stream == Stream::TAGGED
+                && now >= *self.refused_since.get_or_insert(now) + PATIENCE
+            {
+                endpoint
+                    .signal(&mut cx.io, |signals| signals.drain = signals.drain.max(Drain::Copies));
+            }
+            return Err(cx.busy());
+        };
+        self.refused_since = None;
+        fill(&mut copy);
+        let buffer = Buffer::from(copy);
+        match request(outgoing, &buffer, Drain::Copies, endpoint, cx) {
+            Ok(message) => {
+                self.add(Send {
+                    message,
+                    stream: outgoing.stream,
+                    buffer,
+                    owner: Owner::Library(loan),
+                });
+                Ok(message)
+            }
+            Err(error) => {
+                cx.copies.give_back(loan, &mut self.copied_bytes, buffer.into_vec());
+                Err(error)
+            }
+        }
+    }
+
+    pub fn post(
+        &mut self,
+        outgoing: &Outgoing,
+        buffer: Buffer,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+    ) -> Result<Operation, Rejected> {
+        let drained_by = if outgoing.is_synchronous { Drain::Leaving } else { Drain::Closing };
+        let requested = match self.has_room(outgoing, endpoint) {
+            true => request(outgoing, &buffer, drained_by, endpoint, cx),
+            false => Err(cx.busy()),
+        };
+        let message = match requested {
+            Ok(message) => message,
+            Err(error) => return Err(error.rejecting(buffer)),
+        };
+        let operation = cx.operations.start_moving(buffer.user_data);
+        self.add(Send {
+            message,
+            stream: outgoing.stream,
+            buffer,
+            owner: Owner::Program(operation),
+        });
+        Ok(operation)
+    }
+
+    fn add(&mut self, send: Send) {
+        let is_copy = matches!(send.owner, Owner::Library(_));
+        match send.stream.channel() {
+            Some(channel) => self.active.push((channel, is_copy)),
+            None => self.tagged_copies += usize::from(is_copy),
+        }
+        self.waiting.push_back(send);
+    }
+
+    fn place(&self, message: u64) -> Option<usize> {
+        self.waiting.binary_search_by_key(&message, |send| send.message).ok()
+    }
+
+    /// The bytes of a message that waits, if they lie in one piece.
+    pub fn bytes_of(&self, message: u64) -> Option<&[u8]> {
+        self.waiting[self.place(message)?].buffer.contiguous()
+    }
+
+    /// False if the request is one that the protocol does not allow.
+    pub fn on_clear_to_send(&mut self, request: ClearToSend, can_help: bool) -> bool {
+        let Some(place) = self.place(request.message.get()) else {
+            // It may have crossed the failure.
+            return self.most_handled.is_some();
+        };
+        if request.len.get() > self.waiting[place].buffer.len() as u64
+            || self.pushes.len() >= MAX_REQUESTED
+        {
+            return false;
+        } else if request.address.get() == 0 {
+            self.pushes.push_back((request, 0));
+        } else if can_help {
+            // The receiver is copying already, and has finished with any earlier one of these.
+            self.pushes.retain(|(earlier, _)| earlier.address.get() == 0);
+            self.pushes.push_front((request, 0));
+        }
+        true
+    }
+
+    /// False if no such message waits.
+    pub fn on_done(&mut self, message: u64, endpoint: &mut Endpoint, cx: &mut Context) -> bool {
+        let Some(send) = self.place(message).and_then(|place| self.waiting.remove(place)) else {
+            return self.most_handled.is_some();
+        };
+        self.pushes.retain(|(request, _)| request.message.get() != message);
+        cx.reads.revoke(endpoint.peer, message);
+        self.end(send, Outcome::Sent, cx);
+        if endpoint.signals().drain == Drain::Copies && !self.has_copies() {
+            endpoint.signal(&mut cx.io, |signals| signals.drain = Drain::None);
+        }
+        true
+    }
+
+    fn end(&mut self, send: Send, outcome: Outcome, cx: &mut Context) {
+        let is_copy = matches!(send.owner, Owner::Library(_));
+        match send.stream.channel() {
+            Some(channel) => {
+                let place = self.active.iter().position(|&it| it == (channel, is_copy));
+                self.active.swap_remove(place.expect("each active send is listed"));
+            }
+            None => self.tagged_copies -= usize::from(is_copy),
+        }
+        match send.owner {
+            Owner::Program(operation) => {
+                cx.operations.complete_with(operation, send.buffer, outcome)
+            }
+            Owner::Library(loan) => {
+                cx.copies.give_back(loan, &mut self.copied_bytes, send.buffer.into_vec());
+            }
+        }
+    }
+
+    /// Ends every send. The peer must be unable to read their buffers, or able to tell that it has.
+    pub fn fail(&mut self, peer: Peer, failure: &Failure, cx: &mut Context) {
+        self.pushes.clear();
+        while let Some(send) = self.waiting.pop_front() {
+            cx.reads.revoke(peer, send.message);
+            let most = self.most_handled.get_or_insert(u64::MAX);
+            if send.stream == Stream::TAGGED {
+                *most = (send.message - 1).min(*most);
+            }
+            self.end(send, Outcome::Failed(failure.clone()), cx);
+        }
+    }
+
+    /// Sends one burst of the transfer whose turn it is.
+    pub fn advance(
+        &mut self,
+        mover: &mut Mover,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+    ) -> usize {
+        let Some(&(request, start)) = self.pushes.front() else { return 0 };
+        let send =
+            &self.waiting[self.place(request.message.get()).expect("a push ends with its send")];
+        let offset = &mut self.pushes[0].1;
+        let work = mover.push((&request, offset), &send.buffer, &mut endpoint.conduit, &mut cx.io);
+        if *offset as u64 >= request.len.get() {
+            self.pushes.pop_front();
+        } else if *offset / TURN != start / TURN {
+            self.pushes.rotate_left(1);
+        }
+        work
+    }
+}
+
+/// Sends the request to send, and returns the message's number.
+fn request(
+    outgoing: &Outgoing,
+    buffer: &Buffer,
+    drained_by: Drain,
+    endpoint: &mut Endpoint,
+    cx: &mut Context,
+) -> Result<u64, SendError> {
+    let Outgoing { stream, label, tags, is_reply, .. } = *outgoing;
+    let request = RequestToSend {
+        envelope: tags,
+        len: (buffer.len() as u64).into(),
+        address: Mover::address_of(buffer, &endpoint.conduit, &cx.io).into(),
+        drained_by: (drained_by as u64).into(),
+    };
+    let kind = if stream == Stream::TAGGED { Kind::TAGGED_REQUEST } else { Kind::ACTIVE_REQUEST };
+    let fill = |body: &mut [u8]| body.copy_from_slice(request.as_bytes());
+    endpoint.send((kind, label, size_of::<RequestToSend>()), fill, (stream, is_reply), cx)
+}

@@ -1,0 +1,210 @@
+//! Where ports meet connections: datagrams in, and the timers.
+
+use super::dispatch::{self, Handler};
+use super::lifecycle::cut_off;
+use super::peers::InactivePeer;
+use super::session::Session;
+use super::{Core, Sender};
+use crate::base::{Counter, NEVER, Nanos, Peer, Request};
+use crate::conduit::datagram::{Arrival, RailChange};
+use crate::protocol::{Event, Message};
+use crate::wire::{Flags, Header, Record};
+
+/// Held packets of one peer that one poll delivers.
+const HELD_BURST: usize = 32;
+/// Each running timer stretches the time between scans, so that scanning stays a small share.
+const SCAN_PER_TIMER: Nanos = 100;
+
+/// Takes in a datagram from any port. It may be anything at all.
+#[inline(never)]
+pub fn on_datagram(
+    core: &mut Core,
+    datagram: &[u8],
+    handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+) {
+    let Some(header) = Header::parse(datagram) else { return on_stray(core, datagram, handler) };
+    let Some((peer, Session { endpoint, ending: None, inbox, is_up, .. })) =
+        core.peers.at(header.id().index())
+    else {
+        return on_stray(core, datagram, handler);
+    };
+    let Some(connection) = endpoint.conduit.datagram_mut() else {
+        return on_stray(core, datagram, handler);
+    };
+    let Some(mut records) = connection.open_datagram(header, datagram, &mut core.cx.io) else {
+        return;
+    };
+    let arrival = connection.on_packet(header, records, &mut core.cx.io);
+    let was_resent = header.flags & Flags::RESENT != 0;
+    if arrival != Arrival::Main || !*is_up || !inbox.is_plain() {
+        return on_other_arrival(core, peer, (arrival, records, was_resent), handler);
+    }
+    while let Some(record) = Record::parse(records)
+        && dispatch::take_plainly(core, peer, record, was_resent, handler)
+        && let Some((_, Session { inbox, endpoint, .. })) = core.peers.at(peer.index())
+        && let Some(connection) = endpoint.conduit.datagram_mut()
+    {
+        inbox.received += 1;
+        connection.report_handled(inbox.received);
+        records = &records[record.header.stride()..];
+        if records.is_empty() {
+            return;
+        }
+    }
+    take_or_hold(core, peer, records, was_resent, handler);
+}
+
+/// A datagram for no connection, or for one that is dormant.
+#[cold]
+fn on_stray(core: &mut Core, datagram: &[u8], mut handler: &mut Handler) {
+    let Some(id) = Header::parse(datagram).map(Header::id) else {
+        return core.cx.io.counters.bump(Counter::DroppedMalformed);
+    };
+    match core.peers.inactive_at(id.index()) {
+        Some((peer, InactivePeer::Dormant { connection, .. })) if connection.id == id => {
+            core.wake(peer);
+            on_datagram(core, datagram, &mut handler);
+        }
+        _ => core.cx.io.counters.bump(Counter::DroppedToken),
+    }
+}
+
+#[inline(never)]
+fn on_other_arrival(
+    core: &mut Core,
+    peer: Peer,
+    (arrival, mut records, was_resent): (Arrival, &[u8], bool),
+    handler: &mut Handler,
+) {
+    let session = core.peers.session(peer).expect("it has just been heard");
+    let has_records = !matches!(arrival, Arrival::Nothing | Arrival::Dropped);
+    // A message shows as well as an answer does that the peer is there, and must come second.
+    if !session.is_up && (has_records || session.endpoint.conduit.is_proven()) {
+        session.is_up = true;
+        core.cx.announce(Event::Up { peer });
+    }
+    match arrival {
+        Arrival::Nothing | Arrival::Dropped => return,
+        Arrival::Main | Arrival::Repair => take_or_hold(core, peer, records, was_resent, handler),
+        Arrival::Held => _ = take_held(core, peer, handler),
+        Arrival::Side => {
+            while !records.is_empty() {
+                let record =
+                    Record::parse(records).ok_or_else(|| "a packet that holds no record".into());
+                let taken = record.and_then(|record| {
+                    records = &records[record.header.stride()..];
+                    session.on_side_record(record, was_resent, &mut core.tagged, &mut core.cx)
+                });
+                if let Err(violation) = taken {
+                    return cut_off(core, peer, violation);
+                }
+            }
+        }
+    }
+    core.schedule(peer);
+}
+
+#[inline(never)]
+fn take_or_hold(
+    core: &mut Core,
+    peer: Peer,
+    records: &[u8],
+    was_resent: bool,
+    handler: &mut Handler,
+) {
+    let rest = &records[take_records(core, peer, records, was_resent, handler)..];
+    if let Some(connection) = core.peers.connection(peer).filter(|_| !rest.is_empty()) {
+        connection.hold(rest, was_resent, &mut core.cx.io);
+    }
+    dispatch::after_taking(core, peer);
+}
+
+/// Returns the bytes that were taken.
+fn take_records(
+    core: &mut Core,
+    peer: Peer,
+    records: &[u8],
+    was_resent: bool,
+    handler: &mut Handler,
+) -> usize {
+    let mut taken = 0;
+    while taken < records.len() {
+        match Record::parse(&records[taken..]) {
+            Some(record) if dispatch::take(core, peer, record, was_resent, handler) => {
+                taken += record.header.stride();
+            }
+            Some(_) => break,
+            None => {
+                cut_off(core, peer, "a packet that holds no record".into());
+                return records.len();
+            }
+        }
+    }
+    taken
+}
+
+/// Delivers the held records whose turn has come, and returns of how many packets.
+pub fn take_held(core: &mut Core, peer: Peer, handler: &mut Handler) -> usize {
+    let mut count = 0;
+    while count < HELD_BURST
+        && let Some(session) = core.peers.session(peer)
+        && let Some(connection) =
+            session.endpoint.conduit.datagram_mut().filter(|it| it.has_ready())
+        && let Some(mut held) = connection.take_held(&mut core.cx.io)
+    {
+        let taken = take_records(core, peer, held.records(), held.was_resent, handler);
+        held.delivered += taken;
+        let is_stuck = !held.records().is_empty();
+        let session = core.peers.session(peer).expect("delivery removes no session");
+        let connection = session.endpoint.conduit.datagram_mut().expect("it was found above");
+        connection.return_held(held, &mut core.cx.io);
+        count += usize::from(taken > 0);
+        if is_stuck {
+            break;
+        }
+    }
+    if count > 0 {
+        dispatch::after_taking(core, peer);
+    }
+    count
+}
+
+/// Sends the acknowledgements and the data that have become due in this poll or batch.
+pub fn service_urgent(core: &mut Core) {
+    while let Some(peer) = core.cx.io.network.urgent.pop() {
+        if let Some(connection) = core.peers.connection(peer) {
+            connection.service_urgent(&mut core.cx.io);
+        }
+    }
+}
+
+pub fn run_timers(core: &mut Core) {
+    let io = &mut core.cx.io;
+    let (mut next, mut index) = (NEVER, 0);
+    while let Some(&peer) = io.network.timed.get(index) {
+        match core.peers.connection(peer).map_or(NEVER, |connection| connection.on_timer(io)) {
+            NEVER => _ = io.network.timed.swap_remove(index),
+            deadline => (next, index) = (next.min(deadline), index + 1),
+        }
+    }
+    io.network.next_deadline = next.max(io.now + index as Nanos * SCAN_PER_TIMER);
+    if !io.network.rail_changes.is_empty() {
+        tell_of_rails(core);
+    }
+}
+
+#[cold]
+fn tell_of_rails(core: &mut Core) {
+    for RailChange { peer, rail, port, is_up } in
+        std::mem::take(&mut core.cx.io.network.rail_changes)
+    {
+        if core.peers.failure(peer).is_none() {
+            core.cx.announce(if is_up {
+                Event::RailUp { peer, rail }
+            } else {
+                Event::RailDown { peer, rail }
+            });
+        }
+        core.cx.io.control.request(Request::Rail { port, is_up });
+    }
+}

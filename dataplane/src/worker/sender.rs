@@ -1,0 +1,316 @@
+//! Sending: the short way for a message that needs no thought, and the long way for any other.
+
+use super::Core;
+use crate::base::{Cause, Failure, Peer, new_failure};
+use crate::memory::Buffer;
+use crate::multicast::{self, Publisher};
+use crate::protocol::{
+    Envelope, Message, Operation, Outgoing, Refusal, Rejected, SendError, TimeSource,
+};
+use crate::wire::{Kind, TagHeader, copy_bytes};
+
+/// A worker's sending side, as lent to a handler or a batch.
+///
+/// A send that returns a number is accepted: it will be delivered once, in order with the others
+/// on its channel, or else a `Down` event says that it is in doubt.
+///
+/// A handler's sends have a backlog to fall back on, so that peers can always answer each other.
+pub struct Sender<'a> {
+    core: &'a mut Core,
+    is_reply: bool,
+}
+
+impl<'a> Sender<'a> {
+    #[inline(always)]
+    pub(super) fn new(core: &'a mut Core, is_reply: bool) -> Self {
+        Self { core, is_reply }
+    }
+
+    /// Sends a copy of `data` as an active message, and returns its number.
+    #[inline(always)]
+    pub fn send(&mut self, peer: Peer, channel: u8, data: &[u8]) -> Result<u64, SendError> {
+        let sent = try_send(
+            self.core,
+            peer,
+            (Kind::ACTIVE, channel.into()),
+            (0, data.len()),
+            #[inline(always)]
+            move |room| copy_bytes(room, data),
+        );
+        let fill = move |room: &mut [u8]| room.copy_from_slice(data);
+        match sent {
+            Some(number) => Ok(number),
+            None => apart(send_active(self.core, peer, (channel, self.is_reply), data.len(), fill)),
+        }
+    }
+
+    /// Sends an active message of `len` bytes, which `fill` writes straight into the link's buffer.
+    /// It must write them all: the buffer starts out with the bytes of earlier messages.
+    #[inline(always)]
+    pub fn send_in_place(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<u64, SendError> {
+        // A send that is refused has not called it.
+        let mut fill = Some(fill);
+        let mut fill = |room: &mut [u8]| fill.take().into_iter().for_each(|fill| fill(room));
+        match try_send(self.core, peer, (Kind::ACTIVE, channel.into()), (0, len), &mut fill) {
+            Some(number) => Ok(number),
+            None => apart(send_active(self.core, peer, (channel, self.is_reply), len, fill)),
+        }
+    }
+
+    /// As [`send`](Self::send), and the receiver sees when it was sent and handed over on `clock`.
+    pub fn send_timed(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        data: &[u8],
+        clock: TimeSource,
+    ) -> Result<u64, SendError> {
+        let outgoing = Outgoing::timed(channel, clock, self.is_reply);
+        send_copy(self.core, peer, &outgoing, data.len(), &mut |room| copy_bytes(room, data))
+    }
+
+    /// Sends `buffer` as an active message without copying a large one. Its completion returns it.
+    pub fn post_active(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        post(self.core, peer, &Outgoing::active(channel, self.is_reply), buffer.into())
+    }
+
+    /// Sends a copy of `data` as a tagged message, and returns its number. It has no completion.
+    #[inline(always)]
+    pub fn send_tagged(
+        &mut self,
+        peer: Peer,
+        envelope: impl Into<Envelope>,
+        data: &[u8],
+    ) -> Result<u64, SendError> {
+        let envelope = envelope.into();
+        let sent = try_send_tagged(
+            self.core,
+            peer,
+            envelope,
+            data.len(),
+            #[inline(always)]
+            move |room| copy_bytes(room, data),
+        );
+        if let Some(number) = sent {
+            return Ok(number);
+        }
+        let Envelope { context, tag, immediate, synchronous } = envelope;
+        apart(send_tagged(
+            self.core,
+            peer,
+            (context, tag),
+            immediate,
+            (synchronous, self.is_reply),
+            data,
+        ))
+    }
+
+    /// Sends `buffer` as a tagged message without copying a large one. Its completion returns it.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        peer: Peer,
+        envelope: impl Into<Envelope>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        let (envelope, buffer) = (envelope.into(), buffer.into());
+        if self.core.cx.operations.has_room()
+            && try_send_tagged(self.core, peer, envelope, buffer.len(), |to| buffer.read(0, to))
+                .is_some()
+        {
+            return Ok(self.core.cx.operations.sent(buffer));
+        }
+        post(self.core, peer, &Outgoing::tagged(envelope, self.is_reply), buffer)
+    }
+
+    /// Replaces the [word](Buffer::user_data) that the completion of `operation` will have. False if the
+    /// operation has been collected, or is another worker's.
+    #[inline]
+    pub fn set_user_data(&mut self, operation: Operation, user_data: u64) -> bool {
+        self.core.cx.operations.set_user_data(operation, user_data)
+    }
+
+    /// Publishes a copy of `data`, and returns its sequence number. There is no backlog for this,
+    /// so a handler that meets back-pressure can [put its message back](Message::put_back).
+    #[inline(always)]
+    pub fn publish(&mut self, publisher: Publisher, data: &[u8]) -> Result<u64, SendError> {
+        self.publish_in_place(
+            publisher,
+            data.len(),
+            #[inline(always)]
+            move |room| copy_bytes(room, data),
+        )
+    }
+
+    /// Publishes a message of `len` bytes, which `fill` writes straight into the history. It must
+    /// write them all: the room may start out with the bytes of earlier messages.
+    #[inline(always)]
+    pub fn publish_in_place(
+        &mut self,
+        publisher: Publisher,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<u64, SendError> {
+        let sequence = match self.core.groups.publication(publisher) {
+            Some(publication) => publication.publish(len, self.core.cx.io.network.corked, fill),
+            None => 0,
+        };
+        if sequence != 0 {
+            Ok(sequence)
+        } else {
+            Err(refusal_to_publish(self.core, publisher, len))
+        }
+    }
+
+    /// Leaves a message for which there is no handler.
+    pub(super) fn leave_unhandled(&mut self, message: Message) {
+        self.core.refusal = Refusal::Unhandled;
+        message.put_back();
+    }
+}
+
+impl std::fmt::Debug for Sender<'_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Sender").finish_non_exhaustive()
+    }
+}
+
+/// The short way, for `len` bytes of the program's behind `prefix` of ours.
+#[inline(always)]
+fn try_send(
+    core: &mut Core,
+    peer: Peer,
+    (kind, label): (u8, u32),
+    (prefix, len): (usize, usize),
+    fill: impl FnOnce(&mut [u8]),
+) -> Option<u64> {
+    match core.peers.session(peer) {
+        Some(session) if len <= core.cx.io.limits.eager_limit => {
+            session.endpoint.try_send(kind, label, prefix + len, fill, &mut core.cx.io)
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn try_send_tagged(
+    core: &mut Core,
+    peer: Peer,
+    Envelope { context, tag, immediate, synchronous }: Envelope,
+    len: usize,
+    fill: impl FnOnce(&mut [u8]),
+) -> Option<u64> {
+    if synchronous {
+        return None;
+    }
+    try_send(
+        core,
+        peer,
+        (Kind::TAGGED, context),
+        (size_of::<TagHeader>(), len),
+        #[inline(always)]
+        move |body| {
+            let (header, data) = body.split_at_mut(size_of::<TagHeader>());
+            header[..8].copy_from_slice(&tag.to_le_bytes());
+            header[8..].copy_from_slice(&immediate.to_le_bytes());
+            fill(data);
+        },
+    )
+}
+
+#[cold]
+#[inline(never)]
+fn send_active(
+    core: &mut Core,
+    peer: Peer,
+    (channel, is_reply): (u8, bool),
+    len: usize,
+    mut fill: impl FnMut(&mut [u8]),
+) -> Result<u64, SendError> {
+    send_copy(core, peer, &Outgoing::active(channel, is_reply), len, &mut fill)
+}
+
+/// It takes the envelope in parts, so that the short way need not put it in memory.
+#[cold]
+#[inline(never)]
+fn send_tagged(
+    core: &mut Core,
+    peer: Peer,
+    (context, tag): (u32, u64),
+    immediate: u64,
+    (synchronous, is_reply): (bool, bool),
+    data: &[u8],
+) -> Result<u64, SendError> {
+    let outgoing = Outgoing::tagged(Envelope { context, tag, immediate, synchronous }, is_reply);
+    send_copy(core, peer, &outgoing, data.len(), &mut |room| room.copy_from_slice(data))
+}
+
+#[inline(never)]
+fn send_copy(
+    core: &mut Core,
+    peer: Peer,
+    outgoing: &Outgoing,
+    len: usize,
+    fill: &mut dyn FnMut(&mut [u8]),
+) -> Result<u64, SendError> {
+    let (session, cx) = core.contact(peer)?;
+    let sent = outgoing.send_copy((len, fill), &mut session.endpoint, &mut session.sends, cx);
+    after_send(core, peer, outgoing, sent.as_ref().err());
+    sent
+}
+
+#[inline(never)]
+fn post(
+    core: &mut Core,
+    peer: Peer,
+    outgoing: &Outgoing,
+    buffer: Buffer,
+) -> Result<Operation, Rejected> {
+    let posted = match core.contact(peer) {
+        Ok((session, cx)) => outgoing.post(buffer, &mut session.endpoint, &mut session.sends, cx),
+        Err(failure) => Err(SendError::from(failure).rejecting(buffer)),
+    };
+    after_send(core, peer, outgoing, posted.as_ref().err().map(|rejected| &rejected.error));
+    posted
+}
+
+fn after_send(core: &mut Core, peer: Peer, outgoing: &Outgoing, error: Option<&SendError>) {
+    match error {
+        None => core.schedule(peer),
+        Some(SendError::Busy) => core.refusal = Refusal::Blocked(peer, outgoing.stream),
+        Some(_) => {}
+    }
+}
+
+/// Takes the result of an out-of-line send apart and puts it together again, so that the inlined
+/// send beside it can keep its own in registers.
+#[inline(always)]
+fn apart(sent: Result<u64, SendError>) -> Result<u64, SendError> {
+    let number = sent?;
+    Ok(number)
+}
+
+#[cold]
+#[inline(never)]
+fn refusal_to_publish(core: &mut Core, publisher: Publisher, size: usize) -> SendError {
+    match core.groups.publication(publisher).map(|it| it.refusal(size)) {
+        Some(multicast::Refusal::Busy) => SendError::Busy,
+        Some(multicast::Refusal::TooLarge { limit }) => SendError::ExceedsHistory { size, limit },
+        Some(multicast::Refusal::Closed) | None => publisher_closed().into(),
+    }
+}
+
+pub fn publisher_closed() -> Failure {
+    new_failure(Cause::Closed, "the publisher is closed, or is another worker's; make a new one")
+}
