@@ -54,9 +54,10 @@ typedef enum spinwire_event_kind {
   SPINWIRE_EVENT_STALLED = 2,
   // A stalled peer polls again.
   SPINWIRE_EVENT_RESUMED = 3,
-  // The connection has ended or could not be made. It comes once, after the peer's last message.
+  // The connection has ended or could not be made. It comes once, after the peer's last message
+  // but for those that `untaken` counts.
   SPINWIRE_EVENT_DOWN = 4,
-  // A message on `channel` waits for a handler, and the peer's later ones wait behind it.
+  // A message on `channel` waits for a handler, and the peer's later ones on that channel behind it.
   SPINWIRE_EVENT_UNHANDLED = 5,
   // Unmatched tagged messages have reached a cap. `peer` has the most.
   SPINWIRE_EVENT_UNEXPECTED_FULL = 6,
@@ -70,6 +71,9 @@ typedef enum spinwire_event_kind {
   SPINWIRE_EVENT_OVERRUN = 10,
   // A subscriber has left or is dead, and is no longer waited for.
   SPINWIRE_EVENT_UNSUBSCRIBED = 11,
+  // The handler of `channel` puts a message of `peer` back, in a cycle of handlers that each
+  // wait for room to send to the next.
+  SPINWIRE_EVENT_DEADLOCK = 12,
 } spinwire_event_kind;
 
 // Why a connection ended. spinwire_error_message() has the whole story.
@@ -236,15 +240,17 @@ typedef struct spinwire_event {
   // For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
   uint64_t handled;
   uint64_t sent;
-  // For UNHANDLED.
+  // For UNHANDLED and DEADLOCK.
   uint8_t channel;
   // For RAIL_DOWN and RAIL_UP, counted from 0.
   uint8_t rail;
   // For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
   spinwire_publisher publisher;
   struct spinwire_subscriber_info subscriber;
+  // For DOWN: messages of a failed peer that are still offered, until taken or aborted.
+  uint64_t untaken;
   // For later versions.
-  uint64_t reserved[4];
+  uint64_t reserved[3];
 } spinwire_event;
 
 // What another worker needs to reach this one. It holds a secret: whoever has it may send here.
@@ -360,9 +366,14 @@ typedef struct spinwire_completion {
   enum spinwire_cause cause;
   // For RECEIVED and TRUNCATED.
   struct spinwire_arrival arrival;
+  // What spinwire_set_user_data gave the operation, or zero.
+  uint64_t user_data;
   // For later versions.
-  uint64_t reserved[2];
+  uint64_t reserved[1];
 } spinwire_completion;
+
+// Takes a completion. It must not use the worker.
+typedef void (*spinwire_completion_sink)(void *context, const struct spinwire_completion *completion);
 
 
 
@@ -603,7 +614,7 @@ enum spinwire_status spinwire_keep_warm(struct spinwire_worker *worker,
                                         spinwire_peer peer);
 
 // Polls until the peer's program has been handed every message sent so far, or has them waiting
-// for a match.
+// for a match. The peer then has the bytes of each that was copied.
 enum spinwire_status spinwire_flush(struct spinwire_worker *worker,
                                     spinwire_peer peer,
                                     int64_t timeout_ns);
@@ -822,13 +833,23 @@ enum spinwire_status spinwire_wait(struct spinwire_worker *worker,
                                    int64_t timeout_ns,
                                    struct spinwire_completion *completion);
 
+// Gives an operation a word of the caller's, which comes back in its completion.
+enum spinwire_status spinwire_set_user_data(struct spinwire_worker *worker,
+                                            spinwire_operation operation,
+                                            uint64_t user_data);
+
+// As spinwire_poll, and `sink` gets every completion that has not been collected, oldest first.
+int spinwire_poll_completions(struct spinwire_worker *worker,
+                              spinwire_completion_sink sink,
+                              void *context);
+
 // Makes a worker, which peers can reach at once.
 enum spinwire_status spinwire_worker_new(const struct spinwire_node *node,
                                          struct spinwire_worker **worker);
 
-// Waits up to a second for accepted messages to leave, closes every connection, and frees.
-// A sender that is stopped in the middle of a direct copy may write to its receive's buffer even
-// afterwards: free such a buffer only once its completion has been collected.
+// Delivers all that was accepted, closes every connection, and frees. A peer that has no room is
+// waited for as long as it lives, unless spinwire_abort has given up on it. No buffer that was lent
+// to the worker is used afterwards.
 void spinwire_worker_free(struct spinwire_worker *worker);
 
 // Does a bounded amount of work, handlers included, and never blocks. Returns how much, or a
