@@ -21,7 +21,8 @@ fn looped(options: &Options) -> (End, Handle, Destination) {
 fn traced(len: usize) -> Vec<String> {
     let trace = std::env::var("SOFT_MLX5_TRACE").expect("use tests/lab/run");
     let (trace, wanted) = (std::fs::read_to_string(trace).unwrap(), format!(" payload {len} "));
-    trace.lines().filter(|line| line.contains(&wanted)).map(String::from).collect()
+    let start = |line: &str| line.split(" device ").next().unwrap().to_string();
+    trace.lines().filter(|line| line.contains(&wanted)).map(start).collect()
 }
 
 #[test]
@@ -79,8 +80,8 @@ fn the_very_next_send_takes_a_new_path() {
         let path = Path { service_level, ..Path::default() };
         handle.adapter().redirect(handle.endpoint().gid, 7, path).unwrap();
         end.burst(&to, &[44; 2]);
-        end.collect(2);
     }
+    wait_until("all are sent", || traced(44).len() == 4);
     assert_eq!(
         traced(44),
         [3, 3, 5, 5].map(|level| format!("dlid 7 sl {level} payload 44 entry 112"))
