@@ -38,6 +38,24 @@ fn tags_that_do_not_match_are_shown_at_both_ends_though_neither_polls() {
 }
 
 #[test]
+fn a_drop_that_waits_for_its_receiver_says_for_what() {
+    for link in ["shm", "udp"] {
+        let folder = Folder::new();
+        let mut near = Talker::start(&folder.settings(link, "near"));
+        let mut far = Talker::start(&folder.settings(link, "far").unexpected_bytes(1 << 20));
+        let (to_far, _) = near.converse(&mut far, 1);
+        near.post_send(to_far, 7, vec![1; 4 << 20]).unwrap();
+        let dropping = std::thread::spawn(move || drop(near));
+        folder.shows(
+            "stat --interval 0",
+            &["is being dropped, and waits for it", "unexpected_bytes"],
+        );
+        assert!(far.receive(7, vec![0; 4 << 20], PATIENCE).unwrap().data() == vec![1; 4 << 20]);
+        dropping.join().unwrap();
+    }
+}
+
+#[test]
 fn a_worker_that_is_stuck_in_a_handler_is_named_with_its_gap() {
     let folder = Folder::new();
     let (mut near, mut far, to_far, to_near) = connected(&folder, "shm");

@@ -13,8 +13,9 @@ const LONG: u64 = 1024;
 const DENSE: Nanos = 100;
 const REST: Nanos = 8 * MICROSECOND;
 
-#[derive(Default)]
 pub struct Pace {
+    /// The most messages in a poll that is no news.
+    ignores: usize,
     /// Zero unless the reader is resting.
     resting_until: Nanos,
     /// The stream so far, and the time by which it must go on to count as one.
@@ -22,6 +23,12 @@ pub struct Pace {
     lapses_at: Nanos,
     /// Our count of messages to the writer when the stream began.
     sent: u64,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { ignores: STREAMING - 1, resting_until: 0, messages: 0, lapses_at: 0, sent: 0 }
+    }
 }
 
 impl Pace {
@@ -36,7 +43,7 @@ impl Pace {
     /// Whether a poll that took `count` messages is worth reading the clock for.
     #[inline(always)]
     pub fn cares_about(&self, count: usize) -> bool {
-        count >= STREAMING || self.messages >= LONG
+        count > self.ignores
     }
 
     /// A poll took `count` messages.
@@ -51,6 +58,7 @@ impl Pace {
             (self.messages, self.sent) = (0, sent);
         }
         self.messages += count as u64;
+        self.ignores = if self.messages >= LONG { 0 } else { STREAMING - 1 };
         self.lapses_at = now + MICROSECOND;
         if self.messages >= LONG && !is_far_behind() {
             self.resting_until = now + REST;

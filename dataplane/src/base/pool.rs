@@ -1,6 +1,5 @@
 //! The worker's buffers for outgoing packets.
-
-use std::ops::Range;
+#![allow(unsafe_code)]
 
 use super::{MemoryError, MemoryOptions, Region};
 
@@ -17,11 +16,6 @@ impl PacketId {
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
-    }
-
-    #[inline]
-    fn range(self) -> Range<usize> {
-        self.index() * STRIDE..self.index() * STRIDE + MAX_PACKET
     }
 }
 
@@ -98,12 +92,22 @@ impl Pool {
 
     #[inline]
     pub fn bytes(&self, packet: PacketId) -> &[u8; MAX_PACKET] {
-        self.region.bytes()[packet.range()].as_array().expect("the range is that long")
+        // SAFETY: the region has a stride for each entry.
+        unsafe { &*self.region.bytes().as_ptr().add(self.offset(packet)).cast() }
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, packet: PacketId) -> &mut [u8; MAX_PACKET] {
-        self.region.bytes_mut()[packet.range()].as_mut_array().expect("the range is that long")
+        let offset = self.offset(packet);
+        // SAFETY: as above.
+        unsafe { &mut *self.region.bytes_mut().as_mut_ptr().add(offset).cast() }
+    }
+
+    /// It checks against the entries, as whoever has just taken the buffer has done already.
+    #[inline]
+    fn offset(&self, packet: PacketId) -> usize {
+        assert!(packet.index() < self.entries.len());
+        packet.index() * STRIDE
     }
 
     pub fn copy(&mut self, from: PacketId, to: PacketId, len: usize) {

@@ -25,10 +25,11 @@ pub enum Hindrance {
 /// Messages go on the main lane, in order. Control records and chunks go on the side lane, and
 /// signals beside both, so that neither waits behind a message that is not taken.
 #[repr(u8)] // A plain tag is one comparison; one folded into a field takes four instructions.
+#[allow(clippy::large_enum_variant, reason = "a box would cost each packet a load and a register")]
 pub enum Conduit {
     Ring(shm::Connection),
     /// The flag says whether [`Self::try_send`] is allowed.
-    Datagram(bool, Box<datagram::Connection>),
+    Datagram(bool, datagram::Connection),
     /// The handshake is under way.
     Connecting,
 }
@@ -53,7 +54,7 @@ impl Conduit {
                 is_written
             }
             Self::Datagram(is_open, connection) => {
-                *is_open && connection.send(kind, label, len, fill, io)
+                *is_open && connection.try_send(kind, label, len, fill, io)
             }
             Self::Connecting => false,
         }

@@ -168,8 +168,11 @@ impl Operations {
     /// Starts a receive that waits for a match, unless there are too many operations.
     #[inline(always)]
     pub fn post(&mut self, buffer: Buffer) -> Result<Operation, Buffer> {
-        if self.free >= self.entries.len() && !self.has_room() {
-            return Err(buffer);
+        if self.free >= self.entries.len() {
+            std::hint::cold_path();
+            if !self.has_room() {
+                return Err(buffer);
+            }
         }
         Ok(self.start(State::Posted, buffer))
     }

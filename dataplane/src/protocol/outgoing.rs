@@ -46,7 +46,8 @@ impl Outgoing {
     /// Sends `len` bytes that `fill` writes, and returns the message's number.
     pub fn send_copy(
         &self,
-        (len, fill): (usize, &mut dyn FnMut(&mut [u8])),
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
         endpoint: &mut Endpoint,
         sends: &mut RendezvousSends,
         cx: &mut Context,

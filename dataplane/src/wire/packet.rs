@@ -26,6 +26,13 @@ pub enum Form {
     Fragment,
 }
 
+impl Form {
+    #[inline]
+    pub fn is_known(byte: u8) -> bool {
+        byte & !3 == Self::Ack as u8
+    }
+}
+
 pub struct Flags;
 
 impl Flags {
@@ -78,10 +85,10 @@ pub struct Header {
 const _: () = assert!(HEADER == 24);
 
 impl Header {
+    /// The start of `datagram`, whatever that holds.
     #[inline]
-    pub fn parse(datagram: &[u8]) -> Option<&Self> {
-        let (header, _) = Self::ref_from_prefix(datagram).ok()?;
-        (header.form & !3 == Form::Ack as u8).then_some(header)
+    pub fn of(datagram: &[u8]) -> Option<&Self> {
+        Self::ref_from_prefix(datagram).ok().map(|(header, _)| header)
     }
 
     #[inline]
@@ -105,7 +112,11 @@ pub struct Packet<'a> {
     pub payload: &'a [u8],
 }
 
-impl Packet<'_> {
+impl<'a> Packet<'a> {
+    pub fn new(header: &'a Header, payload: &'a [u8]) -> Self {
+        Self { form: header.form, flags: header.flags, header, payload }
+    }
+
     #[inline]
     pub fn is(&self, form: Form) -> bool {
         self.form == form as u8

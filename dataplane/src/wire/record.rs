@@ -54,8 +54,9 @@ impl RecordHeader {
     /// `stride` is a multiple of 8, at most a cache line more than [`Self::size_for`] gives.
     #[inline]
     pub fn new(kind: u8, label: u32, len: usize, stride: usize) -> Self {
-        let padding = (stride - RECORD_HEADER - len) as u64;
-        Self(u64::from(kind) | padding << 8 | (stride as u64) << 13 | u64::from(label) << 32)
+        // Sums, which the compiler folds further than it does the same bits joined by "or".
+        let (padding, words) = ((stride - RECORD_HEADER - len) as u64, (stride as u64) << 13);
+        Self(u64::from(kind) + (padding << 8) + words + (u64::from(label) << 32))
     }
 
     /// The header at the start of `bytes`, if they are long enough.
@@ -99,13 +100,12 @@ impl<'a> Record<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let header = RecordHeader::read(bytes)?;
-        let body =
-            bytes.get(..header.stride())?.get(RECORD_HEADER..RECORD_HEADER + header.body_len()?)?;
-        Some(Self { header, body })
+        let len = header.body_len().filter(|_| header.stride() <= bytes.len())?;
+        Some(Self { header, body: bytes[RECORD_HEADER..].get(..len)? })
     }
 
     /// Makes a record of all of `bytes`, and returns its body for the caller to fill.
-    #[inline]
+    #[inline(always)]
     pub fn lay_out(bytes: &mut [u8], kind: u8, label: u32, len: usize) -> &mut [u8] {
         let header = RecordHeader::new(kind, label, len, bytes.len());
         // The padding must not carry what an earlier message left in the buffer.

@@ -317,6 +317,12 @@ impl Core {
         self.cx.events.pop()
     }
 
+    /// The groups, for a change after which the next poll must serve them.
+    pub fn change_groups(&mut self) -> &mut Groups {
+        self.cx.io.wake_at = 0;
+        &mut self.groups
+    }
+
     /// Does a bounded amount of work for publishers and subscribers, and returns how much.
     #[inline(never)]
     pub fn serve_groups(&mut self, is_rung: bool) -> usize {

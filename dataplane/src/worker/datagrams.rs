@@ -6,9 +6,10 @@ use super::peers::InactivePeer;
 use super::session::Session;
 use super::{Core, Sender};
 use crate::base::{Counter, NEVER, Nanos, Peer, Request};
+use crate::conduit::Conduit;
 use crate::conduit::datagram::{Arrival, RailChange};
 use crate::protocol::{Event, Message};
-use crate::wire::{Flags, Header, Record};
+use crate::wire::{Flags, Form, Header, Packet, Record};
 
 /// Held packets of one peer that one poll delivers.
 const HELD_BURST: usize = 32;
@@ -22,42 +23,29 @@ pub fn on_datagram(
     datagram: &[u8],
     handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
 ) {
-    let Some(header) = Header::parse(datagram) else { return on_stray(core, datagram, handler) };
+    let Some(header) = Header::of(datagram) else { return on_stray(core, datagram, handler) };
     let Some((peer, Session { endpoint, ending: None, inbox, is_up, .. })) =
         core.peers.at(header.id().index())
     else {
         return on_stray(core, datagram, handler);
     };
-    let Some(connection) = endpoint.conduit.datagram_mut() else {
+    let Conduit::Datagram(_, connection) = &mut endpoint.conduit else {
         return on_stray(core, datagram, handler);
     };
-    let Some(mut records) = connection.open_datagram(header, datagram, &mut core.cx.io) else {
-        return;
-    };
-    let arrival = connection.on_packet(header, records, &mut core.cx.io);
-    let was_resent = header.flags & Flags::RESENT != 0;
-    if arrival != Arrival::Main || !*is_up || !inbox.is_plain() {
-        return on_other_arrival(core, peer, (arrival, records, was_resent), handler);
+    let Some(payload) = connection.open_datagram(header, datagram, &mut core.cx.io) else { return };
+    if !(connection.is_next(header) && *is_up && inbox.is_plain()) {
+        return on_any_packet(core, peer, header, payload, handler);
     }
-    while let Some(record) = Record::parse(records)
-        && dispatch::take_plainly(core, peer, record, was_resent, handler)
-        && let Some((_, Session { inbox, endpoint, .. })) = core.peers.at(peer.index())
-        && let Some(connection) = endpoint.conduit.datagram_mut()
-    {
-        inbox.received += 1;
-        connection.report_handled(inbox.received);
-        records = &records[record.header.stride()..];
-        if records.is_empty() {
-            return;
-        }
-    }
-    take_or_hold(core, peer, records, was_resent, handler);
+    // The same code as for any packet, but compiled without what these constants rule out.
+    let packet = Packet { form: Form::Main as u8, flags: 0, header, payload };
+    connection.on_packet(packet, &mut core.cx.io);
+    deliver(core, peer, payload, false, handler);
 }
 
 /// A datagram for no connection, or for one that is dormant.
 #[cold]
 fn on_stray(core: &mut Core, datagram: &[u8], mut handler: &mut Handler) {
-    let Some(id) = Header::parse(datagram).map(Header::id) else {
+    let Some(id) = Header::of(datagram).filter(|it| Form::is_known(it.form)).map(Header::id) else {
         return core.cx.io.counters.bump(Counter::DroppedMalformed);
     };
     match core.peers.inactive_at(id.index()) {
@@ -70,21 +58,29 @@ fn on_stray(core: &mut Core, datagram: &[u8], mut handler: &mut Handler) {
 }
 
 #[inline(never)]
-fn on_other_arrival(
+fn on_any_packet(
     core: &mut Core,
     peer: Peer,
-    (arrival, mut records, was_resent): (Arrival, &[u8], bool),
-    handler: &mut Handler,
+    header: &Header,
+    payload: &[u8],
+    mut handler: &mut Handler,
 ) {
     let session = core.peers.session(peer).expect("it has just been heard");
+    let connection = session.endpoint.conduit.datagram_mut().expect("as above");
+    let packet = Packet::new(header, payload);
+    let arrival = connection.on_packet(packet, &mut core.cx.io);
+    let (mut records, was_resent) = (packet.payload, packet.has(Flags::RESENT));
     let has_records = !matches!(arrival, Arrival::Nothing | Arrival::Dropped);
     // A message shows as well as an answer does that the peer is there, and must come second.
-    if !session.is_up && (has_records || session.endpoint.conduit.is_proven()) {
+    if !session.is_up && (has_records || connection.is_proven()) {
         session.is_up = true;
         core.cx.announce(Event::Up { peer });
     }
     match arrival {
         Arrival::Nothing | Arrival::Dropped => return,
+        Arrival::Main if session.inbox.is_plain() => {
+            return deliver(core, peer, records, was_resent, &mut handler);
+        }
         Arrival::Main | Arrival::Repair => take_or_hold(core, peer, records, was_resent, handler),
         Arrival::Held => _ = take_held(core, peer, handler),
         Arrival::Side => {
@@ -102,6 +98,30 @@ fn on_other_arrival(
         }
     }
     core.schedule(peer);
+}
+
+/// Hands over the records of a peer whose inbox is plain.
+#[inline(always)]
+fn deliver(
+    core: &mut Core,
+    peer: Peer,
+    mut records: &[u8],
+    was_resent: bool,
+    handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+) {
+    while let Some(record) = Record::parse(records)
+        && dispatch::take_plainly(core, peer, record, was_resent, handler)
+        && let Some((_, Session { inbox, endpoint, .. })) = core.peers.at(peer.index())
+        && let Some(connection) = endpoint.conduit.datagram_mut()
+    {
+        inbox.received += 1;
+        connection.report_handled(inbox.received);
+        records = &records[record.header.stride()..];
+        if records.is_empty() {
+            return;
+        }
+    }
+    take_or_hold(core, peer, records, was_resent, handler);
 }
 
 #[inline(never)]

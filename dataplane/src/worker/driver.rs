@@ -119,7 +119,8 @@ impl Driver {
             lifecycle::wind_up(&mut engine.core);
             engine.inlets.review_all();
             let work = engine.finish_endings();
-            let is_over = engine.core.groups.wind_up() && engine.core.peers.awake().is_empty();
+            let is_over =
+                engine.core.change_groups().wind_up() && engine.core.peers.awake().is_empty();
             (!is_over).then(|| work + engine.poll(|_, message| message.put_back()))
         })?
     }
@@ -142,18 +143,9 @@ impl Driver {
         let refusal = &mut self.refusal;
         let sent = self.engine.run(
             #[inline(always)]
-            move |engine| match send(&mut engine.core.sender()) {
-                Ok(number) => number,
-                Err(error) => {
-                    *refusal = error;
-                    0
-                }
-            },
+            move |engine| send(&mut engine.core.sender()).map_err(|error| *refusal = error).ok(),
         );
-        match sent {
-            Some(number @ 1..) => Ok(number),
-            _ => Err(std::mem::replace(&mut self.refusal, SendError::Unusable)),
-        }
+        sent.flatten().ok_or_else(|| std::mem::replace(&mut self.refusal, SendError::Unusable))
     }
 
     /// Sends `buffer`, or gives it back.
@@ -252,7 +244,7 @@ impl Driver {
             engine.was_called = false;
             engine.ports.watch_hot(&mut engine.core);
             let now = engine.core.cx.io.read_clock();
-            engine.inlets.cool_all(now) & engine.core.groups.prepare_to_sleep(now)
+            engine.inlets.cool_all(now) & engine.core.change_groups().prepare_to_sleep(now)
         });
         prepared.unwrap_or(false)
     }
@@ -289,47 +281,5 @@ impl Drop for Driver {
             }
             std::thread::sleep(Duration::from_micros(100));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Instant;
-
-    use super::*;
-    use crate::base::{Clock, Control, Limits, MemoryOptions, Pool, Request};
-    use crate::worker::Mailbox;
-
-    struct Nobody;
-
-    impl Control for Nobody {
-        fn request(&self, _: Request) {}
-    }
-
-    #[test]
-    fn a_call_that_the_last_poll_answers_is_not_slept_through() {
-        const LONG: Duration = Duration::from_secs(60);
-        const SHORT: Duration = Duration::from_millis(5);
-        let (mut driver, _) = Driver::new(Parts {
-            limits: Limits::default(),
-            clock: Clock::monotonic(),
-            counters: Counters::default(),
-            ports: Vec::new(),
-            pool: Pool::new(8, MemoryOptions::default()).unwrap(),
-            mailbox: Mailbox::new(Doorbell::create().unwrap().0),
-            control: Box::new(Nobody),
-        })
-        .unwrap();
-        let mut doze = |meanwhile: fn(&Doorbell), limit| {
-            assert!(driver.prepare_to_sleep());
-            meanwhile(driver.doorbell());
-            assert_eq!(driver.poll(), Some(0));
-            let start = Instant::now();
-            driver.sleep(limit);
-            start.elapsed()
-        };
-        assert!(doze(Doorbell::wake, LONG) < LONG);
-        assert!(doze(|doorbell| doorbell.ring_for_peer(0), LONG) < LONG);
-        assert!(doze(|_| {}, SHORT) >= SHORT, "with no call it sleeps");
     }
 }

@@ -16,7 +16,7 @@ use crate::protocol::{Event, Message};
 /// Commands obeyed in one poll.
 const COMMANDS: usize = 16;
 /// A poll that has done work lets the timers wait this long: its caller is about to reply.
-const TIMER_SLACK: Nanos = 2 * MICROSECOND;
+const TIMER_SLACK: Nanos = 20 * MICROSECOND;
 
 pub struct Engine {
     pub inlets: Inlets,
@@ -63,7 +63,7 @@ impl Engine {
             work += inlet.read(&mut self.core, &mut handler);
         }
         let is_rung = self.mailbox.doorbell().has_rung();
-        if self.core.cx.io.wake_at != NEVER || is_rung || self.core.groups.is_hot() {
+        if self.core.cx.io.wake_at != NEVER || is_rung {
             work += self.poll_beyond_rings(is_rung, &mut handler, &|| false);
         }
         work
@@ -80,16 +80,18 @@ impl Engine {
         self.core.cx.io.read_clock();
         let mut work = if is_rung { self.answer_doorbell() } else { 0 };
         work += self.ports.poll(&mut self.core, handler);
-        if self.core.cx.io.now >= self.core.cx.io.wake_at || self.core.groups.is_hot() {
-            work += self.do_chores(work > 0, handler, is_wanted);
+        let due = self.core.cx.io.now.saturating_sub(if work > 0 { TIMER_SLACK } else { 0 });
+        if due >= self.core.cx.io.wake_at {
+            work += self.do_chores(due, handler, is_wanted);
         }
         work
     }
 
+    /// Runs the timers up to `due`, and does all that has none.
     #[inline(never)]
     fn do_chores(
         &mut self,
-        has_worked: bool,
+        due: Nanos,
         handler: &mut Handler,
         is_wanted: &dyn Fn() -> bool,
     ) -> usize {
@@ -102,15 +104,16 @@ impl Engine {
         }
         let core = &mut self.core;
         datagrams::service_urgent(core);
-        let slack = if has_worked { TIMER_SLACK } else { 0 };
-        if core.cx.io.now.saturating_sub(slack) >= core.cx.io.network.next_deadline {
+        if due >= core.cx.io.network.next_deadline {
             datagrams::run_timers(core);
         }
         if core.groups.is_used() {
             work += core.serve_groups(std::mem::take(&mut self.is_rung));
         }
         let network = &core.cx.io.network;
-        core.cx.io.wake_at = if core.busy.len() + core.ending.len() + network.urgent.len() != 0 {
+        core.cx.io.wake_at = if core.groups.is_hot()
+            || core.busy.len() + core.ending.len() + network.urgent.len() != 0
+        {
             0
         } else if network.hot_ports != 0 || !network.timed.is_empty() {
             network.next_deadline.min(self.upkeep.due)

@@ -18,6 +18,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::base::{MemoryError, SharedRegion};
 
+type Words = [AtomicU32; 3];
 const BUSY: usize = 0;
 const OPEN: usize = 1;
 /// Zero in a forked child.
@@ -41,27 +42,30 @@ struct Shared<T> {
 unsafe impl<T: Send> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
+    fn words(&self) -> &Words {
+        // SAFETY: the start of a page, and any bits are valid atomics.
+        unsafe { &*self.page.as_ptr().cast() }
+    }
+
     fn word(&self, which: usize) -> &AtomicU32 {
-        self.page.half_word(4 * which)
+        &self.words()[which]
     }
 }
 
 /// Shuts the gate for good if it is dropped, so that what a panic left half done is never used.
-struct Breaker<T>(*const Shared<T>);
+struct Breaker<'a>(&'a Words);
 
-impl<T> Drop for Breaker<T> {
+impl Drop for Breaker<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the owner or visitor that made it, which keeps this alive, is still borrowed.
-        let shared = unsafe { &*self.0 };
-        shared.word(LIFE).store(BROKEN, Relaxed);
-        shared.word(OPEN).store(0, Relaxed);
+        self.0[LIFE].store(BROKEN, Relaxed);
+        self.0[OPEN].store(0, Relaxed);
     }
 }
 
 pub struct Owner<T> {
     /// Copies of what `shared` leads to, which spare the hot path a load.
-    words: *const [AtomicU32; 2],
+    words: *const Words,
     value: *mut T,
     shared: ManuallyDrop<Arc<Shared<T>>>,
 }
@@ -81,7 +85,7 @@ pub fn gate<T>(value: T) -> Result<(Owner<T>, Visitor<T>), MemoryError> {
     shared.word(LIFE).store(ALIVE, Relaxed);
     // Straight from the cell, so that no reference made later invalidates it.
     let value = shared.value.get().cast();
-    let words = shared.page.as_ptr().cast_const().cast();
+    let words = &raw const *shared.words();
     Ok((Owner { words, value, shared: ManuallyDrop::new(shared.clone()) }, Visitor(shared)))
 }
 
@@ -98,7 +102,7 @@ impl<T> Owner<T> {
         }
         // SAFETY: `BUSY` keeps visitors out, and none is inside: the gate was open, or we have
         // had the mutex since.
-        Some(Inside { busy: &words[BUSY], value: unsafe { &mut *self.value } })
+        Some(Inside { words, value: unsafe { &mut *self.value } })
     }
 
     /// Waits for a visitor to leave. `BUSY` stays set, so no other comes in.
@@ -118,9 +122,8 @@ impl<T> Owner<T> {
     /// Runs `work` inside. If it panics, what it left half done is never used again.
     #[inline(always)]
     pub fn run<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let shared = Arc::as_ptr(&self.shared);
         let mut inside = self.enter()?;
-        let breaker = Breaker(shared);
+        let breaker = Breaker(inside.words);
         let result = work(&mut inside);
         std::mem::forget(breaker);
         Some(result)
@@ -156,7 +159,7 @@ impl<T> Drop for Owner<T> {
 }
 
 pub struct Inside<'a, T> {
-    busy: &'a AtomicU32,
+    words: &'a Words,
     value: &'a mut T,
 }
 
@@ -179,7 +182,7 @@ impl<T> DerefMut for Inside<'_, T> {
 impl<T> Drop for Inside<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.busy.store(0, Release);
+        self.words[BUSY].store(0, Release);
     }
 }
 
@@ -202,7 +205,7 @@ impl<T> Visitor<T> {
         if is_busy() || shared.word(LIFE).load(Relaxed) != ALIVE {
             return None;
         }
-        let breaker = Breaker(shared);
+        let breaker = Breaker(shared.words());
         // SAFETY: the owner is outside, and will find the gate shut and wait for the mutex.
         let result = work(unsafe { &mut *shared.value.get() });
         std::mem::forget(breaker);

@@ -27,6 +27,8 @@ pub struct Inlet {
     pace: Pace,
     /// Whether the last read took all that it saw the short way, or left the inbox plain.
     is_plain: bool,
+    /// The same, and the reader is not resting.
+    is_clear: bool,
     /// The ring's position when it was last seen to have moved, and when that was.
     position: u64,
     moved_at: Nanos,
@@ -45,10 +47,13 @@ impl Inlet {
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
         let (Some(arrived), peer) = (self.ring.peek(), self.peer) else { return 0 };
-        if self.pace.is_resting(|| core.cx.io.read_clock()) {
-            return 0;
-        } else if !self.is_plain {
-            return self.read_slowly(core, handler);
+        if !self.is_clear {
+            if self.pace.is_resting(|| core.cx.io.read_clock()) {
+                return 0;
+            } else if !self.is_plain {
+                return self.read_slowly(core, handler);
+            }
+            self.is_clear = true;
         }
         // A tagged message without a receive is left for the next poll unless it comes first, since a
         // program that streams will have posted one by then.
@@ -71,7 +76,7 @@ impl Inlet {
         };
         if count == 0 {
             // One that was put back is offered again by the next poll, which has it wait if need be.
-            self.is_plain = false;
+            (self.is_plain, self.is_clear) = (false, false);
             return if is_active { 1 } else { self.read_slowly(core, handler) };
         }
         let Some((_, session)) = core.peers.at(peer.index()) else { return count };
@@ -80,6 +85,7 @@ impl Inlet {
         if self.pace.cares_about(count) {
             let (sent, now) = (session.endpoint.sent, core.cx.io.read_clock());
             self.pace.on_read(count, || self.ring.seems_written(LEAD), sent, now);
+            self.is_clear = false;
         }
         count
     }
@@ -128,7 +134,7 @@ impl Inlets {
 
     /// Has every ring be read the long way, as after a change to its inbox that was not its own.
     pub fn review_all(&mut self) {
-        self.all.iter_mut().for_each(|inlet| inlet.is_plain = false);
+        self.all.iter_mut().for_each(|it| (it.is_plain, it.is_clear) = (false, false));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -142,6 +148,7 @@ impl Inlets {
             peer,
             pace: Pace::default(),
             is_plain: true,
+            is_clear: true,
             position: 0,
             moved_at: now,
             cooling_since: None,

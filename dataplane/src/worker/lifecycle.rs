@@ -71,7 +71,7 @@ pub fn connect_network(
     } else if core.cx.io.limits.mirror && route.rails.len() < 2 {
         core.cx.io.control.request(Request::Notice(ONE_RAIL.into()));
     }
-    let connection = Box::new(Connection::open(peer, route, &mut core.cx.io));
+    let connection = Connection::open(peer, route, &mut core.cx.io);
     ports_of(connect(core, peer, Conduit::Datagram(false, connection), vitals))
 }
 
@@ -100,7 +100,7 @@ pub fn doze_if_idle(core: &mut Core, peer: Peer) {
     }
     let Session { endpoint, inbox, .. } = *core.peers.close(peer).expect("it was found above");
     let Conduit::Datagram(_, connection) = endpoint.conduit else { unreachable!("it is idle") };
-    let (connection, sent, received) = (Dormant::new(*connection), endpoint.sent, inbox.received);
+    let (connection, sent, received) = (Dormant::new(connection), endpoint.sent, inbox.received);
     core.peers.set_inactive(peer, InactivePeer::Dormant { connection, sent, received });
     io.counters.bump(Counter::PeersDormant);
     io.control.request(Request::Dormant { peer });
@@ -126,7 +126,7 @@ pub fn wake(core: &mut Core, peer: Peer) {
     else {
         unreachable!("it was matched above");
     };
-    let connection = Box::new(connection.wake(peer, sent, &mut core.cx.io));
+    let connection = connection.wake(peer, sent, &mut core.cx.io);
     let session = core.peers.open(peer, || Session::new(peer)).expect("it has a slot");
     session.endpoint.connect(Conduit::Datagram(false, connection), &mut core.cx);
     (session.endpoint.sent, session.inbox.received) = (sent, received);

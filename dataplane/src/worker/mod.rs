@@ -19,6 +19,8 @@ mod sender;
 mod session;
 mod survey;
 mod surveys;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 pub use self::core::{Core, PeerStatus};

@@ -78,11 +78,21 @@ impl Ports {
         core: &mut Core,
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
-        let mut received = 0;
-        for index in bits(core.cx.io.network.hot_ports) {
-            received += self.poll_one(index, core, handler);
+        let hot = core.cx.io.network.hot_ports;
+        if hot.is_power_of_two() {
+            return self.poll_one(hot.trailing_zeros() as usize, core, handler);
         }
-        received
+        if hot == 0 { 0 } else { self.poll_several(core, handler) }
+    }
+
+    /// Out of line, since a loop would cost a worker with one port a twentieth more for each message.
+    #[inline(never)]
+    fn poll_several(
+        &mut self,
+        core: &mut Core,
+        handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+    ) -> usize {
+        bits(core.cx.io.network.hot_ports).map(|index| self.poll_one(index, core, handler)).sum()
     }
 
     #[inline(always)]

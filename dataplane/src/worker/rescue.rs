@@ -77,7 +77,7 @@ impl Rescue for Rescuer {
 }
 
 /// An owner that returns waits for one step at most: one ring, the ports, or one peer's transfers.
-fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
+pub fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
     let owner_answered = engine.attendance.answered.load(Relaxed);
     engine.core.cx.io.counters.bump(Counter::Rescues);
     engine.core.cx.io.set_rescue(true);

@@ -265,7 +265,7 @@ fn send_copy(
     fill: &mut dyn FnMut(&mut [u8]),
 ) -> Result<u64, SendError> {
     let (session, cx) = core.contact(peer)?;
-    let sent = outgoing.send_copy((len, fill), &mut session.endpoint, &mut session.sends, cx);
+    let sent = outgoing.send_copy(len, fill, &mut session.endpoint, &mut session.sends, cx);
     after_send(core, peer, outgoing, sent.as_ref().err());
     sent
 }

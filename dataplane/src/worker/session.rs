@@ -245,7 +245,7 @@ impl Session {
     pub fn record_vitals(&mut self, io: &mut Io) {
         let Progress { sent, handled } = self.progress();
         let is_awaited =
-            handled < sent || self.is_named || !self.is_settled() || self.receives.len() != 0;
+            handled < sent || self.is_named || !self.is_settled() || self.receives.pending() != 0;
         let Some(vitals) = &self.vitals else { return };
         let Some(connection) = self.endpoint.conduit.datagram_mut() else {
             return vitals.record(self.inbox.received + handled, handled, is_awaited, None);

@@ -225,7 +225,7 @@ fn state_of(session: &Session, matching: Matching, io: &Io) -> PeerState {
     flows[Flow::MessagesDeferred] = inbox.waiting() as u64;
     flows[Flow::BacklogBytes] = endpoint.backlog_bytes() as u64;
     flows[Flow::SendsOffered] = session.sends.len() as u64;
-    flows[Flow::TransfersArriving] = session.receives.len() as u64;
+    flows[Flow::TransfersArriving] = session.receives.pending() as u64;
     flows[Flow::ReceivesPosted] = matching.receives;
     flows[Flow::UnexpectedMessages] = matching.messages;
     flows[Flow::UnexpectedBytes] = matching.bytes;

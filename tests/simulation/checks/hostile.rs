@@ -59,8 +59,7 @@ fn chunks_that_overlap_show_nothing_of_an_earlier_message() {
     // Every chunk of the next says that it is the first.
     let (divert, diverted) = mpsc::channel();
     traffic.world.network.filter = Some(Box::new(move |path, datagram| {
-        !Header::parse(datagram)
-            .is_some_and(|it| it.is(Form::Side) && datagram[HEADER] == Kind::CHUNK)
+        !Header::of(datagram).is_some_and(|it| it.is(Form::Side) && datagram[HEADER] == Kind::CHUNK)
             || divert.send((path, datagram.to_vec())).is_err()
     }));
     let forged = traffic.start(0, 1, 1, 100_000);

@@ -131,7 +131,7 @@ impl Traffic {
     pub fn lose(&mut self, places: &'static [usize]) {
         let mut place = 0..;
         self.world.network.filter = Some(Box::new(move |_, datagram| {
-            Header::parse(datagram).is_some_and(|header| header.is(Form::Ack))
+            Header::of(datagram).is_some_and(|header| header.is(Form::Ack))
                 || !places.contains(&place.next().expect("no end"))
         }));
     }

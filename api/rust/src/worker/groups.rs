@@ -39,7 +39,7 @@ impl Worker {
     /// ```
     pub fn publisher(&mut self, options: impl Into<PublisherOptions>) -> Result<Publisher, Error> {
         let publication = self.opener()?.publication(&options.into())?;
-        let added = self.driver.core(|it| it.groups.add_publication(publication));
+        let added = self.driver.core(|it| it.change_groups().add_publication(publication));
         Ok(added.ok_or(SendError::Unusable)?)
     }
 
@@ -160,7 +160,7 @@ impl Worker {
         options: impl Into<SubscriberOptions>,
     ) -> Result<Subscriber, Error> {
         let subscription = self.opener()?.subscription(&options.into())?;
-        let added = self.driver.core(|it| it.groups.add_subscription(subscription));
+        let added = self.driver.core(|it| it.change_groups().add_subscription(subscription));
         Ok(added.ok_or(SendError::Unusable)?)
     }
 

@@ -86,9 +86,9 @@ impl Connection {
         }
     }
 
-    /// Sends a message whose body `fill` writes. False, without calling it, is back-pressure.
-    #[inline(never)]
-    pub fn send(
+    /// As [`Self::send`], if the message can leave at once in a packet of its own.
+    #[inline(always)]
+    pub fn try_send(
         &mut self,
         kind: u8,
         label: u32,
@@ -98,7 +98,7 @@ impl Connection {
     ) -> bool {
         let size = RecordHeader::size_for(len);
         if !self.outbound.is_clear(size, io) {
-            return self.send_in_turn(kind, label, len, fill, io);
+            return false;
         }
         self.sent += 1;
         self.outbound.send_alone(
@@ -111,8 +111,8 @@ impl Connection {
         true
     }
 
-    #[inline(never)]
-    fn send_in_turn(
+    /// Sends a message whose body `fill` writes. False, without calling it, is back-pressure.
+    pub fn send(
         &mut self,
         kind: u8,
         label: u32,
@@ -164,6 +164,7 @@ impl Connection {
     #[cold]
     fn reject(&mut self, header: &Header, len: usize, io: &mut Io) {
         let reason = match len % 8 == self.path.trailer() {
+            _ if !Form::is_known(header.form) => Counter::DroppedMalformed,
             _ if header.id() != self.id => Counter::DroppedToken,
             true => Counter::DroppedChecksum,
             false => Counter::DroppedMalformed,
@@ -171,48 +172,40 @@ impl Connection {
         self.path.count_trouble(reason, io);
     }
 
+    /// Whether a packet is the commonest: the latest, with no flag and the next records of the main lane.
+    #[inline(always)]
+    pub fn is_next(&self, header: &Header) -> bool {
+        u16::from_le_bytes([header.form, header.flags]) == Form::Main as u16
+            && self.largest_received.is_before(header.packet_number.into())
+            && self.inbound.is_next(header)
+    }
+
     /// Takes in a datagram that has been [opened](Self::open_datagram).
     #[inline(always)]
-    pub fn on_packet(&mut self, header: &Header, payload: &[u8], io: &mut Io) -> Arrival {
-        // The same code either way, but for the commonest packet it is compiled without the rest.
-        let (form, flags) = (Form::Main as u8, 0);
-        if (header.form, header.flags) == (form, flags) {
-            self.take_in(Packet { form, flags, header, payload }, io)
-        } else {
-            self.take_in_any(header, payload, io)
-        }
-    }
-
-    #[inline(never)]
-    fn take_in_any(&mut self, header: &Header, payload: &[u8], io: &mut Io) -> Arrival {
-        self.take_in(Packet { form: header.form, flags: header.flags, header, payload }, io)
-    }
-
-    #[inline(always)]
-    fn take_in(&mut self, packet: Packet, io: &mut Io) -> Arrival {
+    pub fn on_packet(&mut self, packet: Packet, io: &mut Io) -> Arrival {
         let (number, index) = (packet.header.packet_number.into(), packet.rail());
-        if index != 0 && index >= self.path.rails.len() {
+        let is_latest = self.largest_received.is_before(number);
+        if !Form::is_known(packet.form) || index != 0 && index >= self.path.rails.len() {
             return self.drop_as(Counter::DroppedMalformed, io);
-        } else if self.largest_received.is_before(number) {
+        } else if is_latest {
             (self.largest_received, self.peer_handled) = (number, packet.header.handled.get());
             self.outbound.flight.on_credit(packet.header.credit.get());
         } else if !self.on_overtaken(number, index) {
             return self.drop_as(Counter::DroppedDuplicate, io);
         }
         self.path.heard += 1;
-        io.counters.bump(Counter::PacketsReceived);
         let arrival = if packet.is(Form::Ack) {
             self.on_ack(packet, io)
         } else {
-            self.outbound.flight.on_header(packet, None, &mut self.path, io);
             self.inbound.on_packet(packet, &mut self.path, io)
         };
         // One that found no room is not reported, so that its sender backs off.
         let rail = &mut self.path.rails[index];
-        if arrival != Arrival::Dropped
-            && (number == self.largest_received || rail.largest_received.is_before(number))
-        {
+        if arrival != Arrival::Dropped && (is_latest || rail.largest_received.is_before(number)) {
             rail.largest_received = number;
+        }
+        if !packet.is(Form::Ack) {
+            self.outbound.flight.on_header(packet, None, &mut self.path, io);
         }
         if packet.has(Flags::PING) {
             ack_soon(index, &mut self.path, io);
@@ -522,13 +515,16 @@ impl Connection {
         probing::blockage(&self.outbound.flight, &self.path)
     }
 
-    /// Adds the packets since the last call to the link's totals.
+    /// Adds the packets since the last call to the worker's counters and the link's totals.
     pub fn count_packets(&mut self, io: &mut Io) {
         let (link, now) =
             (self.capabilities(io).kind, [self.outbound.packets_sent, self.path.heard]);
         let before = std::mem::replace(&mut self.counted, now);
-        io.totals[link as usize][Flow::PacketsSent] += now[0] - before[0];
-        io.totals[link as usize][Flow::PacketsReceived] += now[1] - before[1];
+        let [sent, received] = [now[0] - before[0], now[1] - before[1]];
+        io.counters.add(Counter::PacketsSent, sent);
+        io.counters.add(Counter::PacketsReceived, received);
+        io.totals[link as usize][Flow::PacketsSent] += sent;
+        io.totals[link as usize][Flow::PacketsReceived] += received;
     }
 
     /// Fills in the connection's part of a peer's figures.

@@ -114,37 +114,28 @@ impl Flight {
         path: &mut Path,
         io: &mut Io,
     ) {
-        let is_sample = |slot: &Slot| {
-            let is_due = || slot.number.0.is_multiple_of(SAMPLE_EVERY) || packet.is(Form::Side);
+        let (is_side, is_prompt) = (packet.is(Form::Side), !packet.has(Flags::RESCUED));
+        let is_sample = move |slot: &Slot| {
+            let is_due = || slot.number.0.is_multiple_of(SAMPLE_EVERY) || is_side;
             answers.map_or_else(|| is_due() && !slot.is_resent, |number| slot.number == number)
-                && !packet.has(Flags::RESCUED)
+                && is_prompt
         };
-        self.acknowledge::<MAIN>(packet.header.main_ack.into(), is_sample, path, io);
-        if Sequence::from(packet.header.side_ack) != self.lanes[SIDE].acked {
-            std::hint::cold_path();
-            self.acknowledge::<SIDE>(packet.header.side_ack.into(), is_sample, path, io);
+        let (acks, [main, side]) =
+            ([packet.header.main_ack, packet.header.side_ack], &mut self.lanes);
+        let [main_ack, side_ack] = acks.map(Sequence::from);
+        // A turn of the loop below, spared the set-up that would cost half as much again.
+        if main_ack == main.acked.plus(1) && main.span() != 0 {
+            let sequence = main.acked.take();
+            retire(main.slot(sequence), &mut self.lost, is_sample, path, io);
+        } else if main_ack != main.acked {
+            acknowledge(main, main_ack, &mut self.lost, is_sample, path, io);
+        }
+        if side_ack != side.acked {
+            acknowledge(side, side_ack, &mut self.lost, is_sample, path, io);
         }
         if self.is_waiting {
             std::hint::cold_path();
             path.hurry(io);
-        }
-    }
-
-    #[inline(always)]
-    fn acknowledge<const LANE: usize>(
-        &mut self,
-        ack: Sequence,
-        is_sample: impl Fn(&Slot) -> bool,
-        path: &mut Path,
-        io: &mut Io,
-    ) {
-        let lane = &mut self.lanes[LANE];
-        // One that was overtaken, or is impossible, lies outside the span.
-        if ack.since(lane.acked) <= lane.span() {
-            while lane.acked != ack {
-                let sequence = lane.acked.take();
-                retire(lane.slot(sequence), &mut self.lost, &is_sample, path, io);
-            }
         }
     }
 
@@ -237,6 +228,24 @@ impl Flight {
         self.lanes.iter_mut().for_each(|lane| lane.clear(&mut io.network.pool));
         (0..path.rails.len()).for_each(|rail| path.rails[rail].in_flight = 0);
         (self.lost, self.send_limit) = (0, 0);
+    }
+}
+
+#[inline(never)]
+fn acknowledge(
+    lane: &mut ResendRing,
+    ack: Sequence,
+    lost: &mut u32,
+    is_sample: impl Fn(&Slot) -> bool,
+    path: &mut Path,
+    io: &mut Io,
+) {
+    // One that was overtaken, or is impossible, lies outside the span.
+    if ack.since(lane.acked) <= lane.span() {
+        while lane.acked != ack {
+            let sequence = lane.acked.take();
+            retire(lane.slot(sequence), lost, &is_sample, path, io);
+        }
     }
 }
 

@@ -57,12 +57,16 @@ impl Inbound {
         }
     }
 
+    /// Whether a packet of the main lane can be delivered with nothing before or after it.
+    #[inline(always)]
+    pub fn is_next(&self, header: &Header) -> bool {
+        Sequence::from(header.sequence) == self.main.next && !self.has_held
+    }
+
     /// Takes in a packet with records.
     #[inline(always)]
     pub fn on_packet(&mut self, packet: Packet, path: &mut Path, io: &mut Io) -> Arrival {
-        let is_next = Sequence::from(packet.header.sequence) == self.main.next;
-        if !(packet.is(Form::Main) && is_next && !self.has_held) {
-            std::hint::cold_path();
+        if !(packet.is(Form::Main) && self.is_next(packet.header)) {
             return self.sort(packet.header, packet.payload, path, io);
         }
         self.main.next.take();
@@ -75,7 +79,7 @@ impl Inbound {
     /// duplicate are answered at once, as the sender has something to learn.
     #[inline(never)]
     fn sort(&mut self, header: &Header, payload: &[u8], path: &mut Path, io: &mut Io) -> Arrival {
-        let packet = Packet { form: header.form, flags: header.flags, header, payload };
+        let packet = Packet::new(header, payload);
         let (sequence, rail, is_side) =
             (header.sequence.into(), packet.rail(), packet.is(Form::Side));
         let is_new = if is_side { self.side.is_new(sequence) } else { self.main.is_new(sequence) };
@@ -94,7 +98,7 @@ impl Inbound {
             path.header.side_ack = self.side.next.0.into();
             (Arrival::Side, is_regular)
         } else {
-            let is_regular = sequence == self.main.next && !self.has_held;
+            let is_regular = self.is_next(header);
             (self.place(packet, path, io), is_regular)
         };
         if !is_regular {

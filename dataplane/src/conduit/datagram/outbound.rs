@@ -62,7 +62,7 @@ impl Outbound {
         // The books are kept after the packet has left, so that they cost no latency.
         let mut slot = Slot::new(packet, Form::Main, size);
         track(&mut slot, 0, &mut self.packets_sent, path, io);
-        self.flight.lanes[MAIN].push(slot);
+        self.flight.lanes[MAIN].push_within_capacity(slot);
     }
 
     /// Has a record of `size` bytes follow those that wait, unless there is back-pressure.
@@ -155,6 +155,7 @@ impl Outbound {
         let flight = &mut self.flight;
         flight.is_waiting = flight.lost != 0 || flight.queued() != 0;
         let window = (flight.credit / 2).min(path.rails[rail].window.packets()) as usize;
+        let window = window.min(flight.lanes[MAIN].capacity());
         let is_plain = !(flight.is_waiting || self.mirrors) && rail == 0;
         flight.send_limit =
             if is_plain { window.saturating_sub(flight.lanes[SIDE].len()) } else { 0 };
@@ -285,7 +286,6 @@ fn track(slot: &mut Slot, rail: usize, packets_sent: &mut u64, path: &mut Path, 
         io.read_clock();
     }
     *packets_sent += 1;
-    io.counters.bump(Counter::PacketsSent);
     put_in_flight(slot, rail, path, io);
 }
 

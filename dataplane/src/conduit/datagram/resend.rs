@@ -85,11 +85,12 @@ impl ResendRing {
         slots.filter(|slot| slot.state != State::Acked)
     }
 
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
     #[inline(always)]
-    pub fn push(&mut self, slot: Slot) {
-        if self.len() == self.slots.len() {
-            self.grow(slot.packet);
-        }
+    pub fn push_within_capacity(&mut self, slot: Slot) {
         let sequence = self.end.take();
         *self.slot(sequence) = slot;
     }
@@ -97,7 +98,10 @@ impl ResendRing {
     /// Queues a packet with `len` bytes after its header, in a buffer that the pool must have.
     pub fn queue(&mut self, form: Form, len: usize, pool: &mut Pool) -> PacketId {
         let packet = pool.take().expect("room was checked");
-        self.push(Slot::new(packet, form, len));
+        if self.len() == self.capacity() {
+            self.grow(packet);
+        }
+        self.push_within_capacity(Slot::new(packet, form, len));
         packet
     }
 

@@ -49,13 +49,13 @@ pub struct RendezvousReceives {
 }
 
 impl RendezvousReceives {
-    pub fn len(&self) -> usize {
+    pub fn pending(&self) -> usize {
         self.awaiting_buffer.len() + self.awaiting_turn.len() + self.moving.len()
     }
 
     /// Whether nothing is awaited of the peer, and nothing owed to it.
     pub fn is_empty(&self) -> bool {
-        self.len() == 0 && self.done.is_empty()
+        self.pending() == 0 && self.done.is_empty()
     }
 
     /// Takes in the request to send of an active message. An error says how it is not allowed.
