@@ -250,7 +250,7 @@ impl Session {
         let Some(connection) = self.endpoint.conduit.datagram_mut() else {
             return vitals.record(self.inbox.received + handled, handled, is_awaited, None);
         };
-        let (heard, progress) = connection.signs_of_life(io);
+        let (heard, progress) = connection.signs_of_life();
         vitals.record(
             heard,
             progress,

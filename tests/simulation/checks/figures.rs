@@ -136,5 +136,5 @@ fn light_loss_keeps_the_tail_of_a_ping_pong_short() {
     times.sort_unstable();
     let [p50, p99, p999] = [500, 990, 999].map(|part| times[times.len() * part / 1000]);
     println!("ping-pong, 1% loss: p50 {p50} ns, p99 {p99} ns, p99.9 {p999} ns");
-    assert!(world.hosts[0].count(Counter::PacketsResent) > 100 && p999 <= 20 * p50);
+    assert!(world.hosts[0].count(Counter::PacketsResent) > 100 && p999 <= 7 * p50);
 }

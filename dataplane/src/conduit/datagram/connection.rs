@@ -235,9 +235,9 @@ impl Connection {
     }
 
     #[inline]
-    fn review(&mut self, now: Nanos) {
+    fn review(&mut self, heard_at: Nanos) {
         self.confirmed = self.confirmed();
-        self.outbound.flight.review(self.confirmed, now);
+        self.outbound.flight.review(self.confirmed, heard_at);
     }
 
     #[inline(never)]
@@ -391,7 +391,7 @@ impl Connection {
         if io.now < self.path.deadline {
             return self.path.deadline;
         }
-        self.review(io.now);
+        self.review(self.inbound.last_data_at);
         self.is_flushing &= self.confirmed < self.sent;
         let inquiry = match self.confirmed < self.sent {
             true if self.is_flushing => Inquiry::Urgent,
@@ -506,8 +506,8 @@ impl Connection {
     }
 
     /// Datagrams heard, and signs that ours arrive.
-    pub fn signs_of_life(&mut self, io: &Io) -> (u64, u64) {
-        self.review(io.now);
+    pub fn signs_of_life(&mut self) -> (u64, u64) {
+        self.review(self.inbound.last_data_at);
         (self.path.heard, self.outbound.flight.progress)
     }
 

@@ -71,16 +71,20 @@ impl Flight {
         path.hurry(io);
     }
 
-    /// Notes what has moved since the last call, so that no packet pays for that.
+    /// Notes what has moved since the last call, so that no packet pays for that. Any news of it came by
+    /// `heard_at`.
     #[inline]
-    pub fn review(&mut self, handled: u64, now: Nanos) {
+    pub fn review(&mut self, handled: u64, heard_at: Nanos) {
         let [main, side] = &self.lanes;
         let (acked, is_idle) = ([main.acked, side.acked], main.len() + side.len() == 0);
         let (acked_before, handled_before, was_idle) =
             std::mem::replace(&mut self.reviewed, (acked, handled, is_idle));
         self.progress += u64::from(acked != acked_before);
         if acked != acked_before || handled != handled_before || was_idle && !is_idle {
-            (self.waiting_since, self.probes) = (now, 0);
+            let firsts =
+                self.lanes.iter().filter_map(|lane| Some(lane.outstanding().next()?.sent_at));
+            let since = heard_at.max(firsts.min().unwrap_or(0));
+            (self.waiting_since, self.probes) = (self.waiting_since.max(since), 0);
         }
     }
 
