@@ -115,7 +115,8 @@ impl CreditPool {
         if senders > 1 {
             if self.window.packets() < self.granted() {
                 // The more senders, the less loss is put down to noise.
-                self.window.on_arrived(packets, 64 + 3 * senders.min(64));
+                let crowd = senders.min(64);
+                self.window.on_arrived(packets, 64 + crowd * (3 + crowd / 32));
             }
             let total = self.window.packets() + self.remainder;
             self.remainder = total % senders;
