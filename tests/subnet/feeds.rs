@@ -1,6 +1,5 @@
-//! A publisher and subscribers on the subnet. The stand-in adapter delivers by the group's LID.
+//! A publisher and subscribers on the subnet. The software adapter delivers by the group's LID.
 
-use std::fs;
 use std::time::Duration;
 
 use spinwire::{Group, Policy, PublisherOptions};
@@ -49,7 +48,7 @@ fn subscribe(stage: Stage) {
 }
 
 #[test]
-#[ignore = "needs opensm, ibsim-utils, libumad2sim0 and infiniband-diags"]
+#[ignore = "needs the software adapter, opensm, ibsim-utils, libumad2sim0 and infiniband-diags"]
 fn a_feed_goes_on_under_the_lid_that_a_new_manager_gives_its_group() {
     let mut lab = Lab::start("ring-3");
     // It takes the first LID, which the next manager, who never hears of it, gives to our group.
@@ -64,33 +63,24 @@ fn a_feed_goes_on_under_the_lid_that_a_new_manager_gives_its_group() {
     let ends = roles.map(|(host, role)| {
         lab.spawn(host, settings().service_id(1).idle(spinwire::Idle::Park), role)
     });
-    let new_path = |lab: &Lab| {
-        let mut to_group = lab.take_sent().into_iter().filter(|sent| sent.to >= 0xc000);
-        to_group.next().map(|sent| (sent.to, sent.level, sent.is_global))
+    let paths = |lab: &Lab| -> Vec<_> {
+        let to_group = lab.take_sent().into_iter().filter(|sent| sent.to >= 0xc000);
+        to_group.map(|sent| (sent.to, sent.level, sent.is_global)).collect()
     };
     let round = |lab: &Lab| {
         ends[0].line.say("more");
         ends[0].line.expect("delivered");
-        new_path(lab)
+        paths(lab)
     };
-    let attached = |lab: &Lab, lid: u16| {
-        fs::read_dir(lab.subnet.folder.path().join(format!("group-{lid}")))
-            .map_or(0, Iterator::count)
-    };
-    let (before, level, is_global) = round(&lab).unwrap();
-    assert_eq!((level, is_global, attached(&lab, before)), (8, true, 2));
+    let [(before, 8, true)] = round(&lab)[..] else { panic!("not one path on level 8") };
 
     lab.subnet.kill_manager();
-    ends.iter().for_each(|end| lab.announce_manager(end));
-    assert_eq!(round(&lab), None);
+    roles.iter().for_each(|&(host, _)| lab.announce_manager(host));
+    assert_eq!(round(&lab), [(before, 8, true)]);
     lab.subnet.start_manager(8, &[]);
-    let mut after = None;
-    eventually(|| {
-        after = new_path(&lab);
-        after.is_some()
-    });
-    assert!(after.is_some_and(|(lid, level, _)| lid != before && level == 8), "{after:?}");
-    assert_eq!((round(&lab), attached(&lab, before)), (None, 0));
+    eventually(|| paths(&lab).iter().any(|&(lid, ..)| lid != before));
+    assert!(matches!(round(&lab)[..], [(lid, 8, true)] if lid != before));
+    assert_eq!([3, 5].map(|host| lab.cards[host].get("attached")), [1, 1]);
     assert_eq!([1, 2, 3, 5].map(|host| is_member(&lab.subnet, host)), [true, false, true, true]);
 
     [&ends[0], &other].iter().for_each(|end| end.line.say("end"));

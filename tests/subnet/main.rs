@@ -11,6 +11,9 @@ mod groups;
 mod nodes;
 #[path = "../support/process.rs"]
 mod process;
+#[cfg(feature = "verbs")]
+#[path = "../support/soft_mlx5.rs"]
+mod soft_mlx5;
 mod subnet;
 #[path = "../support/mod.rs"]
 mod support;

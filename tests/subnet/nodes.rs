@@ -1,22 +1,22 @@
-//! Whole nodes on the subnet, with a stand-in adapter that shows which paths their packets take.
+//! Whole nodes on the subnet, on the software adapter, whose trace shows the path in each entry.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
 
 use itertools::Itertools;
 use spinwire::{Address, Node, Peer, Settings, Worker};
 
 use crate::process::{Process, Stage};
-use crate::subnet::{Host, Subnet, TESTS, TORUS, eventually, recorded_levels, table_of};
+use crate::soft_mlx5::{Card, parse_trace};
+use crate::subnet::{Host, Subnet, TORUS, eventually, recorded_levels, table_of};
 use crate::support::command::{program, run};
 use crate::support::{self, PATIENCE, with};
 
 /// The simulator's name for a host's own adapter.
 const OWN: &str = "ibsim0";
-const RATE_100_GBITS: u16 = 16;
-const CLIENT_REREGISTER: u8 = 17;
+/// As a work queue entry has it: libmlx5 rounds it up to 120 Gbit/s.
+const RATE_100_GBITS: u16 = 15;
 
 pub fn settings() -> Settings {
     let small = [("send_buffers", "1024"), ("receive_depth", "64"), ("huge_pages", "false")];
@@ -25,7 +25,9 @@ pub fn settings() -> Settings {
 
 pub struct Lab {
     pub subnet: Subnet,
-    /// How much of the adapters' log has been taken.
+    /// Each host's own adapter.
+    pub cards: Vec<Card>,
+    /// How much of the adapters' trace has been taken.
     taken: Cell<usize>,
 }
 
@@ -41,41 +43,41 @@ pub struct Sent {
 impl Lab {
     pub fn start(fabric: &str) -> Self {
         let subnet = Subnet::start(fabric);
-        let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "libibverbs.so.1"]);
-        compiler.arg(format!("{TESTS}/subnet/adapter.c")).current_dir(&subnet.folder);
-        assert!(compiler.status().unwrap().success());
-        Self { subnet, taken: Cell::new(0) }
+        let mut lab = Self { subnet, cards: Vec::new(), taken: Cell::new(0) };
+        lab.cards = lab.subnet.hosts.iter().map(|host| lab.add(&host.id, OWN, host)).collect();
+        lab
     }
 
-    /// The variables that give a program these ports.
-    fn adapter<'a>(&self, ports: impl IntoIterator<Item = (String, &'a Host)>) -> [String; 3] {
-        let port = |(name, host): (String, &Host)| format!("{name},{},{:x}", host.lid, host.guid);
-        let (folder, ports) =
-            (self.subnet.folder.path().display(), ports.into_iter().map(port).join(" "));
-        [
-            format!("LD_LIBRARY_PATH={folder}"),
-            format!("ADAPTER_DIR={folder}"),
-            format!("ADAPTER_PORTS={ports}"),
-        ]
+    /// Gives the processes of `machine` an adapter with the addresses of `host`.
+    fn add(&self, machine: &str, name: &str, host: &Host) -> Card {
+        let keys = format!("lid={} guid={}", host.lid, host.guid);
+        Card::add_to(&self.subnet.folder.path().join(machine), name, &keys)
+    }
+
+    /// The variables that put a program on `machine`.
+    fn variables(&self, machine: &str, trace: &str) -> [String; 2] {
+        let folder = self.subnet.folder.path().display();
+        [format!("SYSFS_PATH={folder}/{machine}"), format!("SOFT_MLX5_TRACE={folder}/{trace}")]
     }
 
     /// A process on one host, with its own adapter.
     pub fn spawn(&self, host: usize, settings: Settings, role: fn(Stage)) -> Process {
         let host = &self.subnet.hosts[host];
-        let wrapper = [self.subnet.on(host), self.adapter([(OWN.into(), host)]).into()].concat();
+        let wrapper = [self.subnet.on(host), self.variables(&host.id, "sent").into()].concat();
         Process::spawn_under(&wrapper.iter().map(String::as_str).collect_vec(), &settings, role)
     }
 
-    /// One process with a node for every host, since the simulator takes only nine. They ask nothing
-    /// and send on SL 15, which tells their packets from those that are tested.
-    fn spawn_everyone(&self) -> (Process, Vec<Vec<u8>>) {
+    /// One process with a node for every host, since the simulator takes only nine. They ask nothing,
+    /// and their packets are not among those that are tested.
+    fn spawn_everyone(&self) -> ((Process, Vec<Card>), Vec<Vec<u8>>) {
         let hosts = &self.subnet.hosts;
-        let wrapper = self.adapter(hosts.iter().map(|host| (format!("lid{}", host.lid), host)));
+        let add = |host: &Host| self.add("everyone", &format!("lid{}", host.lid), host);
+        let cards = hosts.iter().map(add).collect_vec();
+        let wrapper = self.variables("everyone", "answers");
         let wrapper = wrapper.each_ref().map(String::as_str);
-        let everyone = Process::spawn_under(&wrapper, &settings().service_level(15), |stage| {
-            let ports = std::env::var("ADAPTER_PORTS").unwrap();
-            let on = |port: &str| stage.settings.clone().device(port.split(',').next());
+        let everyone = Process::spawn_under(&wrapper, &settings().service_level(0), |stage| {
+            let ports = String::from_utf8(stage.line.hear()).unwrap();
+            let on = |port: &str| stage.settings.clone().device([port]);
             let mut workers = ports.split(' ').map(on).map(support::worker).collect_vec();
             workers.iter().for_each(|worker| stage.line.say(worker.address().to_bytes()));
             loop {
@@ -85,31 +87,27 @@ impl Lab {
                 }
             }
         });
+        everyone.line.say(cards.iter().map(|card| &card.name).join(" "));
         let addresses = hosts.iter().map(|_| everyone.line.hear()).collect();
-        (everyone, addresses)
+        ((everyone, cards), addresses)
     }
 
-    /// The paths that queue pairs have turned to since the last call.
+    /// The paths that packets have taken to other hosts since the last call.
     pub fn take_sent(&self) -> BTreeSet<Sent> {
         let log = fs::read_to_string(self.subnet.folder.path().join("sent")).unwrap_or_default();
         let end = log.rfind('\n').map_or(0, |last| last + 1);
         let lines = &log[self.taken.replace(end)..end];
-        let row =
-            |line: &str| line.split(' ').map(|it| it.parse().unwrap()).collect_tuple().unwrap();
-        let sent = |(from, to, level, rate, global)| Sent {
-            from,
-            to,
-            level,
-            rate,
-            is_global: global == 1,
+        let sent = |entry: crate::soft_mlx5::Traced| {
+            let [from, to, level, rate] =
+                ["slid", "dlid", "sl", "rate"].map(|name| entry[name].parse().unwrap());
+            Sent { from, to, level, rate, is_global: entry.contains_key("dgid") }
         };
-        lines.lines().map(row).map(sent).filter(|sent| sent.level != 15).collect()
+        parse_trace(lines).into_iter().map(sent).filter(|sent| sent.from != sent.to).collect()
     }
 
-    /// Gives `process` the event with which a new subnet manager announces itself.
-    pub fn announce_manager(&self, process: &Process) {
-        let name = format!("events-{}-{OWN}", process.pid());
-        fs::write(self.subnet.folder.path().join(name), [CLIENT_REREGISTER]).unwrap();
+    /// Gives a host the event with which a new subnet manager announces itself.
+    pub fn announce_manager(&self, host: usize) {
+        self.cards[host].set("event=reregister");
     }
 }
 
@@ -154,16 +152,16 @@ fn end(rank: Process) {
     rank.finish();
 }
 
-/// The paths that packets from one host to all must take.
+/// The paths that packets from one host to the others must take.
 fn expected(fabric: &str, from: &Host, added: u16, rate: u16) -> BTreeSet<Sent> {
     let levels = recorded_levels(fabric).into_iter().filter(|((source, _), _)| *source == from.lid);
     let sent =
         |((from, to), level)| Sent { from, to, level: level + added, rate, is_global: false };
-    levels.map(sent).collect()
+    levels.map(sent).filter(|sent| sent.from != sent.to).collect()
 }
 
 #[test]
-#[ignore = "needs opensm, ibsim-utils and libumad2sim0"]
+#[ignore = "needs the software adapter, opensm, ibsim-utils and libumad2sim0"]
 fn every_host_sends_to_every_other_on_the_recorded_service_level() {
     let lab = Lab::start(TORUS);
     let (_everyone, addresses) = lab.spawn_everyone();
@@ -189,7 +187,7 @@ fn every_host_sends_to_every_other_on_the_recorded_service_level() {
 }
 
 #[test]
-#[ignore = "needs opensm, ibsim-utils and libumad2sim0"]
+#[ignore = "needs the software adapter, opensm, ibsim-utils and libumad2sim0"]
 fn ranks_share_paths_and_a_crashed_one_holds_up_nobody() {
     let mut lab = Lab::start("ring-3");
     let (_everyone, addresses) = lab.spawn_everyone();
@@ -216,16 +214,16 @@ fn ranks_share_paths_and_a_crashed_one_holds_up_nobody() {
 }
 
 #[test]
-#[ignore = "needs opensm, ibsim-utils and libumad2sim0"]
+#[ignore = "needs the software adapter, opensm, ibsim-utils and libumad2sim0"]
 fn traffic_flows_while_the_manager_is_away_and_then_takes_its_new_paths() {
     let mut lab = Lab::start("ring-3");
-    let (_everyone, addresses) = lab.spawn_everyone();
+    let ((_everyone, cards), addresses) = lab.spawn_everyone();
     let rank = lab.spawn(1, settings(), rank);
     send(&rank, &addresses);
     let before = lab.take_sent();
 
     lab.subnet.kill_manager();
-    lab.announce_manager(&rank);
+    lab.announce_manager(1);
     eventually(|| {
         send(&rank, &[]);
         count(&rank, "subnet_retries") >= addresses.len()
@@ -235,6 +233,9 @@ fn traffic_flows_while_the_manager_is_away_and_then_takes_its_new_paths() {
     // This one deals the LIDs anew, its own included, and only silence tells of it.
     lab.subnet.start_manager(8, &["--reassign_lids"]);
     assert_ne!(lab.subnet.lid_of(&lab.subnet.hosts[0]), lab.subnet.hosts[0].lid);
+    for (card, host) in cards.iter().zip(&lab.subnet.hosts) {
+        card.set(&format!("lid={}", lab.subnet.lid_of(host)));
+    }
     lab.subnet.show_manager_to(rank.pid());
     let from = &lab.subnet.hosts[1];
     let levels = recorded_levels("ring-3");
@@ -245,7 +246,8 @@ fn traffic_flows_while_the_manager_is_away_and_then_takes_its_new_paths() {
         rate: RATE_100_GBITS,
         is_global: false,
     };
-    let now: BTreeSet<_> = lab.subnet.hosts.iter().map(sent).collect();
+    let now: BTreeSet<_> =
+        lab.subnet.hosts.iter().map(sent).filter(|it| it.from != it.to).collect();
     eventually(|| {
         send(&rank, &[]);
         lab.take_sent() == now
@@ -255,12 +257,13 @@ fn traffic_flows_while_the_manager_is_away_and_then_takes_its_new_paths() {
 }
 
 #[test]
-#[ignore = "needs opensm, ibsim-utils and libumad2sim0"]
+#[ignore = "needs the software adapter, opensm, ibsim-utils and libumad2sim0"]
 fn without_a_path_nothing_is_sent_and_the_cause_is_named() {
     let lab = Lab::start("ring-3");
     let (host, unlisted) = (&lab.subnet.hosts[1], lab.subnet.hosts[2].lid);
     let mut outside = program("env");
-    outside.args(lab.adapter([("absent0".into(), host)])).arg(env!("CARGO_BIN_EXE_spinwire"));
+    lab.add("outside", "absent0", host);
+    outside.args(lab.variables("outside", "sent")).arg(env!("CARGO_BIN_EXE_spinwire"));
     outside.args("pipe --connect 127.0.0.1:9 --peer-timeout 10ms".split(' '));
     run(&mut outside).assert_fails(1, "absent0:1 has no source of paths");
 

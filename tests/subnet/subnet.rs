@@ -32,7 +32,7 @@ pub fn recorded_levels(fabric: &str) -> BTreeMap<(u16, u16), u16> {
 }
 
 pub struct Host {
-    id: String,
+    pub id: String,
     pub guid: u64,
     pub lid: u16,
 }

@@ -2,12 +2,14 @@
 #![allow(dead_code, reason = "each test target uses a part")]
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// A device of one test's own. Other tests run beside it, so each names the devices that it uses.
 pub struct Card {
     pub name: String,
+    host: PathBuf,
 }
 
 /// A datagram's line of the trace, by field.
@@ -16,8 +18,13 @@ pub type Traced = BTreeMap<String, String>;
 impl Card {
     pub fn add(keys: &str) -> Self {
         static ADDED: AtomicUsize = AtomicUsize::new(0);
-        let card =
-            Self { name: format!("test{}_{}", std::process::id(), ADDED.fetch_add(1, Relaxed)) };
+        let name = format!("test{}_{}", std::process::id(), ADDED.fetch_add(1, Relaxed));
+        Self::add_to(Path::new("/sys"), &name, keys)
+    }
+
+    /// For processes whose `SYSFS_PATH` is `host`.
+    pub fn add_to(host: &Path, name: &str, keys: &str) -> Self {
+        let card = Self { name: name.into(), host: host.into() };
         card.run("add", keys);
         card
     }
@@ -40,7 +47,10 @@ impl Card {
 
     fn run(&self, verb: &str, keys: &str) -> String {
         let mut command = Command::new("soft-mlx5");
-        command.args([verb, &self.name]).args(keys.split_whitespace());
+        command
+            .args([verb, &self.name])
+            .args(keys.split_whitespace())
+            .env("SYSFS_PATH", &self.host);
         let output = command.output().expect("use tests/lab/run");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
