@@ -68,6 +68,8 @@ struct Socket {
     device: Option<String>,
     address: String,
     detail: String,
+    /// On verbs: `mlx5` or `libibverbs`.
+    data_path: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -152,6 +154,7 @@ fn sockets(inventory: Inventory) -> Vec<Socket> {
         device: None,
         address,
         detail,
+        data_path: None,
     };
     let control = plain(
         "control",
@@ -165,6 +168,7 @@ fn sockets(inventory: Inventory) -> Vec<Socket> {
         device: port.device,
         address: port.address,
         detail: port.detail,
+        data_path: port.data_path,
     });
     [control].into_iter().chain(local).chain(ports).collect()
 }
@@ -235,10 +239,14 @@ impl fmt::Display for Host {
                 )
             });
         section(out, "RDMA ports", rdma_ports)?;
-        let sockets = self.sockets.iter().map(|Socket { purpose, device, address, detail }| {
-            let device = device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
-            (purpose.clone(), format!("{address}{device}; {detail}"))
-        });
+        let sockets =
+            self.sockets.iter().map(|Socket { purpose, device, address, detail, data_path }| {
+                let device =
+                    device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
+                let path =
+                    data_path.as_ref().map(|it| format!("; data path {it}")).unwrap_or_default();
+                (purpose.clone(), format!("{address}{device}; {detail}{path}"))
+            });
         section(out, "sockets of a node with one worker", sockets)?;
         self.notices.iter().try_for_each(|notice| write!(out, "\n\nnotice: {notice}"))
     }

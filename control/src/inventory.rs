@@ -34,4 +34,6 @@ pub struct PortInfo {
     pub address: String,
     /// What else is worth knowing: buffer sizes, or why this address was chosen.
     pub detail: String,
+    /// On verbs, what handles the datagrams: `mlx5`, which is the direct path, or `libibverbs`.
+    pub data_path: Option<String>,
 }

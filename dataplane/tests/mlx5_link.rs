@@ -6,7 +6,7 @@ mod end;
 use end::{End, datagram, wait_until};
 use spinwire_dataplane::base::{Counter, Counters, MAX_PACKET};
 use spinwire_dataplane::link::Destination;
-use spinwire_dataplane::link::verbs::{self, Adapter, Handle, Options, Path};
+use spinwire_dataplane::link::verbs::{self, Adapter, DataPath, Handle, Options, Path};
 
 /// A port that sends to itself.
 fn looped(options: &Options) -> (End, Handle, Destination) {
@@ -27,12 +27,18 @@ fn traced(len: usize) -> Vec<String> {
 
 #[test]
 #[ignore = "needs the software adapter"]
-fn datagrams_cross_in_order_with_and_without_the_extended_calls() {
-    for extensions in [true, false] {
-        let options =
-            Options { send_depth: 32, receive_depth: 128, extensions, ..Default::default() };
-        let (mut end, _handle, to) = looped(&options);
-        for len in [100, 188, 189, MAX_PACKET] {
+fn datagrams_cross_in_order_on_every_path() {
+    for (direct, extensions) in [(true, true), (false, true), (false, false)] {
+        let options = Options {
+            send_depth: 32,
+            receive_depth: 128,
+            direct,
+            extensions,
+            ..Default::default()
+        };
+        let (mut end, handle, to) = looped(&options);
+        assert_eq!(handle.data_path == DataPath::Mlx5, direct, "{:?}", handle.data_path);
+        for len in [8, 100, 188, 189, MAX_PACKET] {
             let mut sent: Vec<_> = (0..50).map(|number| datagram(number, len)).collect();
             sent.iter().for_each(|bytes| end.send(&to, bytes));
             sent.extend(end.burst(&to, &[len; 50]));

@@ -79,10 +79,18 @@ fn staged(name: &CStr) -> extern "C" fn() {
     unsafe { dlsym(std::ptr::null_mut(), name.as_ptr()) }.expect("use perf/instructions/run")
 }
 
-fn connected(link: LinkKind) -> [End; 2] {
+/// The `name` mlx5 demands the direct path, and verbs the other.
+fn connected(link: LinkKind, name: &str) -> [End; 2] {
     let settings = Settings::default().link(link).bind(Ipv4Addr::LOCALHOST).service_level(0);
     let settings = settings.peer_timeout(Duration::from_secs(3600));
-    let workers = [(); 2].map(|()| Node::start(settings.clone()).unwrap().worker().unwrap());
+    let settings = settings.mlx5_direct(name == "mlx5");
+    let workers = [(); 2].map(|()| {
+        let node = Node::start(settings.clone()).unwrap();
+        let worker = node.worker().unwrap();
+        let has_fallen_back = node.notices().iter().any(|it| it.contains("through libibverbs"));
+        assert_eq!(has_fallen_back, name == "verbs", "{:?}", node.notices());
+        worker
+    });
     let mut addresses = workers.each_ref().map(Worker::address).into_iter().rev();
     workers.map(|mut worker| {
         let peer = worker.peer(&addresses.next().unwrap()).unwrap();
@@ -92,12 +100,12 @@ fn connected(link: LinkKind) -> [End; 2] {
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [link, api, messages] = &arguments[..] else { panic!("use perf/instructions/run") };
-    let link = match link.as_str() {
+    let [name, api, messages] = &arguments[..] else { panic!("use perf/instructions/run") };
+    let link = match name.as_str() {
         "shm" => LinkKind::Shm,
         "udp" => LinkKind::Udp,
         "verbs" | "mlx5" => LinkKind::Verbs,
-        _ => panic!("there is no link {link}"),
+        _ => panic!("there is no link {name}"),
     };
     let send = if api == "tag" { End::counted_send_tagged } else { End::counted_send_active };
     let receive =
@@ -108,7 +116,7 @@ fn main() {
         [c"stage_stop_clock", c"stage_step_adapter", c"stage_start_counting"].map(staged);
 
     spinwire_advance_clock(1);
-    let [from, to] = &mut connected(link);
+    let [from, to] = &mut connected(link, name);
     let (mut from, mut to) = (from, to);
     let first_counted = CONNECTING_TURNS + WARM_UP_TURNS;
     for turn in 0..first_counted + messages.parse::<usize>().unwrap() / (forth + back) {

@@ -190,6 +190,7 @@ impl NetworkPort for UdpPort {
         let [receive, send] =
             [self.handle.receive_buffer, self.handle.send_buffer].map(format_size);
         PortInfo {
+            data_path: None,
             worker,
             link: LinkKind::Udp,
             device: self.options.interface.clone(),

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use spinwire_dataplane::base::Counters;
 use spinwire_dataplane::link::group::{Feed, Role};
-use spinwire_dataplane::link::verbs::{self, Adapter, Endpoint, Event, Network};
+use spinwire_dataplane::link::verbs::{self, Adapter, DataPath, Endpoint, Event, Network};
 use spinwire_dataplane::link::{Destination, LinkKind};
 
 use super::paths::Paths;
@@ -38,6 +38,7 @@ pub fn open_devices(
         send_queues: values.send_queues,
         send_depth: values.send_depth,
         receive_depth: values.receive_depth,
+        direct: values.mlx5_direct,
         memory: values.memory(),
         ..verbs::Options::default()
     };
@@ -83,6 +84,10 @@ impl Device for VerbsDevice {
                  raise vm.nr_hugepages, or set huge_pages to false"
                     .into(),
             );
+        }
+        if let DataPath::Libibverbs(Some(reason)) = &handle.data_path {
+            let name = self.name();
+            context.notices.add(format!("RDMA port {name} goes through libibverbs: {reason}"));
         }
         Ok((port, Box::new(VerbsPort { handle, paths: self.paths.clone() })))
     }
@@ -182,6 +187,7 @@ impl NetworkPort for VerbsPort {
             device: Some(adapter.name().into()),
             address: format!("queue pair {} at {endpoint}", endpoint.queue_pair),
             detail: format!("MTU {}; {}", endpoint.mtu, adapter.gid()),
+            data_path: Some(self.handle.data_path.to_string()),
         }
     }
 }

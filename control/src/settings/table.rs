@@ -219,6 +219,8 @@ settings! {
     send_depth: usize [usize => same] = 256, Number(32..=1 << 15);
     /// Verbs: the receive buffers posted on each port.
     receive_depth: usize [usize => same] = 1024, Number(64..=1 << 15);
+    /// Verbs: whether the queues of an mlx5 adapter are written directly, and not through libibverbs.
+    mlx5_direct: bool [bool => same] = true, Flag;
     /// Verbs: the reliable queue pairs that a worker keeps for RDMA READ. A peer takes one for each
     /// direction. With 0, large messages go in chunks.
     read_queue_pairs: usize [usize => same] = Limits::default().read_queue_pairs, Number(0..=1024);

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Instant;
 
 use super::address::{GROUP_QUEUE_PAIR, Route};
@@ -12,9 +12,11 @@ use super::cache::Cache;
 use super::error::CallError;
 use super::local::Local;
 use super::recovery::AdapterState;
-use super::sys::{AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue};
+use super::sys::{
+    AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue, is_mlx5,
+};
 use super::{
-    Destination, Endpoint, Error, GidChoice, Network, Options, Path, PortInfo, Receiver,
+    DataPath, Destination, Endpoint, Error, GidChoice, Network, Options, Path, PortInfo, Receiver,
     Transmitter,
 };
 use crate::base::{Counters, MemoryError, Pool, Region};
@@ -32,6 +34,7 @@ pub struct Adapter {
     cache: Mutex<Cache>,
     attachments: Mutex<Vec<Weak<Attachment>>>,
     destinations_made: AtomicUsize,
+    data_path: OnceLock<DataPath>,
 }
 
 /// What has happened to an adapter. After any of these, each of its ports should be polled once.
@@ -58,6 +61,7 @@ pub struct Handle {
     mtu: u16,
     /// Whether reserved huge pages back the receive buffers.
     pub has_huge_pages: bool,
+    pub data_path: DataPath,
 }
 
 impl Handle {
@@ -89,7 +93,7 @@ impl Adapter {
         options.check(&name, device.max_depth())?;
         // Read again, now that any later change will come as an event.
         let local = Local::new(&device.port(port.number).map_err(|e| e.at(port))?, options)?;
-        Ok(Arc::new(Self {
+        let adapter = Arc::new(Self {
             name,
             number: port.number,
             options: options.clone(),
@@ -99,7 +103,13 @@ impl Adapter {
             cache: Mutex::default(),
             attachments: Mutex::default(),
             destinations_made: AtomicUsize::new(0),
-        }))
+            data_path: OnceLock::new(),
+        });
+        adapter.data_path.get_or_init(|| match is_mlx5(&adapter.domain) {
+            true => DataPath::choose(&adapter, options),
+            false => DataPath::Libibverbs(None),
+        });
+        Ok(adapter)
     }
 
     /// `device:port`.
@@ -122,7 +132,17 @@ impl Adapter {
         pool: &Pool,
         counters: Counters,
     ) -> Result<(Port, Handle), Error> {
-        let Self { domain, state, options, .. } = &**self;
+        let direct = self.data_path.get() == Some(&DataPath::Mlx5);
+        self.open_port_with(&Options { direct, ..self.options.clone() }, pool, counters)
+    }
+
+    pub(super) fn open_port_with(
+        self: &Arc<Self>,
+        options: &Options,
+        pool: &Pool,
+        counters: Counters,
+    ) -> Result<(Port, Handle), Error> {
+        let Self { domain, state, .. } = &**self;
         let buffers = Region::new(ReceiveQueue::bytes_for(options.receive_depth), options.memory)?;
         let has_huge_pages = buffers.is_huge();
         let pinned = buffers.bytes().len() + pool.region().bytes().len();
@@ -136,11 +156,14 @@ impl Adapter {
         let mtu = locked(&self.local).endpoint.mtu;
         let channel = Channel::new(domain).map_err(|error| error.at(&self.name))?;
         let queue =
-            ReceiveQueue::new(domain, &channel, buffers, options.receive_depth).map_err(explain)?;
+            ReceiveQueue::new(domain, &channel, buffers, options.receive_depth, options.direct)
+                .map_err(explain)?;
         let (queue_pair, capacity) = (queue.pair().number(), queue.capacity());
         let receiver = Receiver::new(queue, state, counters.clone()).map_err(explain)?;
         let transmitter = Transmitter::new(domain, state, options, mtu.into(), pool, counters)
             .map_err(explain)?;
+        let is_direct = [receiver.queue.is_direct(), transmitter.is_direct()];
+        let data_path = DataPath::of_port(self.data_path.get(), is_direct);
         let port = Port {
             transmitter: link::Transmitter::Verbs(transmitter),
             receiver: link::Receiver::Verbs(receiver),
@@ -151,7 +174,10 @@ impl Adapter {
                 reads_remote_memory: true,
             },
         };
-        Ok((port, Handle { adapter: self.clone(), channel, queue_pair, mtu, has_huge_pages }))
+        Ok((
+            port,
+            Handle { adapter: self.clone(), channel, queue_pair, mtu, has_huge_pages, data_path },
+        ))
     }
 
     /// Whether this port can send along `path`.

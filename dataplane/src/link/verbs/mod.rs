@@ -8,6 +8,7 @@
 mod adapter;
 mod address;
 mod cache;
+mod data_path;
 mod error;
 mod gid;
 mod local;
@@ -21,6 +22,7 @@ mod transmit_queue;
 
 pub use adapter::{Adapter, Event, Handle};
 pub use address::{Endpoint, Network, Path};
+pub use data_path::DataPath;
 pub use error::{CallError, Error};
 pub use gid::{Gid, GidChoice};
 pub use options::Options;

@@ -20,6 +20,8 @@ pub struct Options {
     pub inline: usize,
     /// Whether to use thread domains and extended completion queues where the provider has them.
     pub extensions: bool,
+    /// Whether to write the queues of an mlx5 device directly.
+    pub direct: bool,
     pub memory: MemoryOptions,
 }
 
@@ -35,6 +37,7 @@ impl Default for Options {
             // With its headers, this fills the 256 bytes that ConnectX takes in one write.
             inline: 188,
             extensions: true,
+            direct: true,
             memory: MemoryOptions { huge_pages: true, lock: false },
         }
     }

@@ -46,11 +46,16 @@ impl Transmitter {
         let memory = Arc::new(Registration::for_sending(domain, pool.region())?);
         let depth = options.send_depth;
         let queue = |_| {
-            let queue = SendQueue::new(domain, &memory, depth, options.inline.min(mtu))?;
+            let queue =
+                SendQueue::new(domain, &memory, depth, options.inline.min(mtu), options.direct)?;
             TransmitQueue::new(queue, adapter, depth, mtu, pool.capacity(), counters.clone())
         };
         let queues = (0..options.send_queues).map(queue).collect::<Result<_, _>>()?;
         Ok(Self { queues, polls_until_reap: 0, queued: 0 })
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.queues.iter().all(TransmitQueue::is_direct)
     }
 
     #[inline(never)]
@@ -63,7 +68,7 @@ impl Transmitter {
 impl Transmit for Transmitter {
     type Destination = Destination;
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         self.polls_until_reap = POLLS_UNTIL_REAP;
         self.queues[to.queue].send(&to.target, packet, len, pool);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::error::CallError;
 use super::recovery::{AdapterState, Health, QueuePairRecovery, Repair};
-use super::sys::{Outgoing, SendQueue, Target};
+use super::sys::{Outgoing, Refused, SendQueue, Target};
 use crate::base::{Counter, Counters, PacketId, Pool};
 
 /// A send is signalled when this many sends, or this many buffers, have gone without a signal.
@@ -23,7 +23,7 @@ struct Waiting {
 pub struct TransmitQueue {
     queue: SendQueue,
     slots: Slots,
-    /// Queued since the last flush, or left over from it for want of slots. Each is retained.
+    /// Packets that wait for a slot. Each is retained.
     waiting: VecDeque<Waiting>,
     mtu: usize,
     pub recovery: QueuePairRecovery,
@@ -44,13 +44,25 @@ impl TransmitQueue {
         Ok(Self { queue, slots, waiting, mtu, recovery, counters })
     }
 
-    /// A backlog leaves no slot free, so this cannot overtake one.
-    #[inline]
+    pub fn is_direct(&self) -> bool {
+        self.queue.is_direct()
+    }
+
+    /// No slot is to be had without a signal behind a backlog or staged sends, so this overtakes none.
+    #[inline(always)]
     pub fn send(&mut self, target: &Target, packet: PacketId, len: usize, pool: &mut Pool) {
-        if len > self.queue.inline_limit() || !self.slots.take_unsignalled() {
+        let take_slot = || self.slots.take_unsignalled();
+        if !self.queue.try_post_short(target, || pool.bytes(packet), len, take_slot) {
+            self.send_other(target, packet, len, pool);
+        }
+    }
+
+    #[inline(never)]
+    fn send_other(&mut self, target: &Target, packet: PacketId, len: usize, pool: &mut Pool) {
+        if self.is_direct() || len > self.queue.inline_limit() || !self.slots.take_unsignalled() {
             self.send_tracked(target, packet, len, pool);
-        } else if self.queue.post_inline(target, &pool.bytes(packet)[..len]).is_err() {
-            self.refused(1, pool);
+        } else if let Err(refused) = self.queue.post_inline(target, &pool.bytes(packet)[..len]) {
+            self.refused(refused, pool);
         }
     }
 
@@ -60,13 +72,10 @@ impl TransmitQueue {
             self.queue(target, packet, len, pool);
             return self.flush(pool);
         }
-        let buffer = (len > self.queue.inline_limit()).then_some(packet);
-        buffer.inspect(|&packet| pool.retain(packet));
-        let signal = self.slots.take(buffer);
-        let outgoing = Outgoing { target, bytes: &pool.bytes(packet)[..len], signal };
-        if self.queue.post([outgoing]).is_err() {
-            self.refused(1, pool);
-        } else if signal.is_some() {
+        let signal = self.take_slot((len > self.queue.inline_limit()).then_some(packet), pool);
+        let posted = self.queue.post(Outgoing { target, packet: pool.bytes(packet), len, signal });
+        self.after_post(posted, pool);
+        if signal.is_some() {
             self.reclaim(pool);
         }
     }
@@ -75,19 +84,17 @@ impl TransmitQueue {
     pub fn queue(&mut self, target: &Target, packet: PacketId, len: usize, pool: &mut Pool) {
         // A device may report success for a datagram that is too long, and send nothing.
         if len > self.mtu || self.waiting.len() == self.waiting.capacity() {
-            return self.counters.bump(Counter::LinkSendErrors);
-        }
-        pool.retain(packet);
-        self.waiting.push_back(Waiting { target: target.up_to_date().clone(), packet, len });
-        // The device starts on a long burst while the rest is being built.
-        if self.waiting.len() == SendQueue::CHAIN {
-            self.post_waiting(pool);
+            self.counters.bump(Counter::LinkSendErrors);
+        } else if self.slots.free() > 0 {
+            self.stage(target, packet, len, pool);
+        } else {
+            pool.retain(packet);
+            self.waiting.push_back(Waiting { target: target.clone(), packet, len });
         }
     }
 
     pub fn flush(&mut self, pool: &mut Pool) {
-        if !self.waiting.is_empty() {
-            self.post_waiting(pool);
+        if self.queue.staged() > 0 || !self.waiting.is_empty() {
             self.reclaim(pool);
             if !self.waiting.is_empty() {
                 self.counters.bump(Counter::LinkBacklogs);
@@ -100,23 +107,55 @@ impl TransmitQueue {
         self.waiting.len() + self.slots.signalled_buffers()
     }
 
+    #[inline]
+    fn take_slot(&mut self, buffer: Option<PacketId>, pool: &mut Pool) -> Option<u64> {
+        self.slots.take(buffer.inspect(|&buffer| pool.retain(buffer)))
+    }
+
+    #[inline]
+    fn stage(&mut self, target: &Target, packet: PacketId, len: usize, pool: &mut Pool) {
+        let is_copied = self.is_direct() && len <= self.queue.inline_limit();
+        let signal = self.take_slot((!is_copied).then_some(packet), pool);
+        self.queue.stage(Outgoing { target, packet: pool.bytes(packet), len, signal });
+        // The device starts on a long burst while the rest is being built.
+        if self.queue.staged() == SendQueue::CHAIN {
+            self.ring(pool);
+        }
+    }
+
+    fn ring(&mut self, pool: &mut Pool) {
+        let posted = self.queue.ring();
+        self.after_post(posted, pool);
+    }
+
+    #[inline]
+    fn after_post(&mut self, posted: Result<(), Refused>, pool: &mut Pool) {
+        match posted {
+            Ok(()) => self.slots.allow_unsignalled(),
+            Err(refused) => self.refused(refused, pool),
+        }
+    }
+
+    /// Leaves no backlog, or no slot free.
+    #[inline(never)]
     fn post_waiting(&mut self, pool: &mut Pool) {
-        while let count @ 1.. = self.waiting.len().min(self.slots.free()).min(SendQueue::CHAIN) {
-            let chain = self.waiting.iter().take(count).map(|waiting| Outgoing {
-                target: &waiting.target,
-                bytes: &pool.bytes(waiting.packet)[..waiting.len],
-                signal: self.slots.take(Some(waiting.packet)),
-            });
-            let posted = self.queue.post(chain);
-            self.waiting.drain(..count);
-            if posted.is_err() {
-                self.refused(count, pool);
+        while self.slots.free() > 0 || self.queue.staged() > 0 {
+            match self.waiting.pop_front_if(|_| self.slots.free() > 0) {
+                Some(Waiting { target, packet, len }) => {
+                    self.stage(&target, packet, len, pool);
+                    pool.release(packet);
+                }
+                None if self.queue.staged() > 0 => self.ring(pool),
+                None => break,
             }
         }
     }
 
-    /// Takes completions, and gives the slots that they free to the backlog.
+    /// Sends what is staged, takes completions, and gives the slots that they free to the backlog.
     pub fn reclaim(&mut self, pool: &mut Pool) {
+        if self.queue.staged() > 0 {
+            self.ring(pool);
+        }
         while let Some(completion) = self.queue.poll() {
             self.slots.complete(completion.id, pool);
             if !completion.succeeded {
@@ -133,7 +172,7 @@ impl TransmitQueue {
     }
 
     #[cold]
-    fn refused(&mut self, packets: usize, pool: &mut Pool) {
+    fn refused(&mut self, Refused(packets): Refused, pool: &mut Pool) {
         self.counters.add(Counter::LinkSendErrors, packets as u64);
         self.recovery.report(Health::Bad);
         self.recover(pool);
@@ -144,7 +183,7 @@ impl TransmitQueue {
         match self.recovery.repair(self.queue.pair()) {
             Repair::NotNeeded => {}
             Repair::Done => {
-                while self.queue.poll().is_some() {}
+                self.queue.restart();
                 self.slots.reset(self.slots.depth, pool);
             }
             Repair::Failed => {
@@ -221,8 +260,14 @@ impl Slots {
         if is_due {
             (self.signalled, self.unsignalled_buffers) = (self.posted, 0);
         }
-        self.unsignalled_limit = self.limit.min(self.next_signal() - 1);
+        self.unsignalled_limit = 0;
         is_due.then_some(self.posted)
+    }
+
+    /// For when the sends that went through `take` have been posted.
+    #[inline]
+    fn allow_unsignalled(&mut self) {
+        self.unsignalled_limit = self.limit.min(self.next_signal() - 1);
     }
 
     /// A send from before a reset, or one without a signal, frees nothing.
@@ -269,6 +314,7 @@ mod tests {
             for _ in 0..depth {
                 if !slots.take_unsignalled() {
                     signals.extend(slots.take(None));
+                    slots.allow_unsignalled();
                 }
             }
             assert_eq!(

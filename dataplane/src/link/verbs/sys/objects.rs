@@ -10,6 +10,7 @@ use rdma_sys::*;
 use super::Device;
 use super::device::{Extensions, set_nonblocking};
 use super::library::{Library, Owned};
+use super::mlx5::{AddressVector, address_vector};
 use crate::base::Region;
 use crate::link::verbs::error::CallError;
 
@@ -95,6 +96,7 @@ pub struct AddressHandle {
     pub(super) raw: Owned<ibv_ah>,
     pub(super) domain: Arc<Domain>,
     pub(super) attributes: ibv_ah_attr,
+    pub(super) vector: AddressVector,
     /// The handle to use instead, once the path has changed.
     pub successor: OnceLock<Arc<Self>>,
 }
@@ -107,7 +109,8 @@ impl AddressHandle {
             let raw = (library.ibv_create_ah)(domain.raw.raw(), &mut attributes);
             Owned::new("create an address handle", raw, library.ibv_destroy_ah)
         }?;
-        Ok(Self { raw, domain: domain.clone(), attributes, successor: OnceLock::new() })
+        let vector = address_vector(domain, &raw);
+        Ok(Self { raw, domain: domain.clone(), attributes, vector, successor: OnceLock::new() })
     }
 
     pub(super) fn latest(&self) -> &Self {
@@ -136,16 +139,18 @@ impl Channel {
         Ok(Arc::new(channel))
     }
 
-    /// Makes the descriptor unreadable again.
-    pub(super) fn clear(&self) {
+    /// Makes the descriptor unreadable again, and returns how many events there were.
+    pub(super) fn clear(&self) -> u32 {
         let library = self.domain.library();
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let (mut queue, mut context, mut events) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: an event names a live queue, whose destruction waits for the acknowledgement.
         unsafe {
             while (library.ibv_get_cq_event)(self.raw.raw(), &mut queue, &mut context) == 0 {
                 (library.ibv_ack_cq_events)(queue, 1);
+                events += 1;
             }
         }
+        events
     }
 }
 

@@ -23,7 +23,7 @@ pub enum State {
 pub struct QueuePair {
     pub(super) raw: Owned<ibv_qp>,
     pub(super) completions: CompletionQueue,
-    _thread_domain: Option<ThreadDomain>,
+    pub(super) thread_domain: Option<ThreadDomain>,
     pub(super) inline_limit: usize,
     pub(super) channel: Option<Arc<Channel>>,
     pub(super) domain: Arc<Domain>,
@@ -85,8 +85,8 @@ impl QueuePair {
         let completions =
             CompletionQueue::new(domain, channel.map(Arc::as_ref), sends.max(receives))?;
         // Doorbell registers are few, and a pair that receives rings none.
-        let _thread_domain = (sends > receives).then(|| ThreadDomain::new(domain)).flatten();
-        let protection = _thread_domain.as_ref().map_or(&domain.raw, |it| &it.parent);
+        let thread_domain = (sends > receives).then(|| ThreadDomain::new(domain)).flatten();
+        let protection = thread_domain.as_ref().map_or(&domain.raw, |it| &it.parent);
         loop {
             let kind = ibv_qp_type::IBV_QPT_UD;
             match create(library, protection, &completions, kind, [sends, receives, inline]) {
@@ -95,7 +95,7 @@ impl QueuePair {
                     return Ok(Self {
                         raw,
                         completions,
-                        _thread_domain,
+                        thread_domain,
                         inline_limit,
                         channel,
                         domain,

@@ -10,17 +10,20 @@ use std::sync::{Arc, Weak};
 use rdma_sys::*;
 
 use super::attachment::{Attached, Attachment};
+use super::completion_queue::Completion;
 use super::library::check;
+use super::mlx5::ReceiveRing;
 use super::{Channel, Domain, QueuePair, Registration};
 use crate::base::{MAX_PACKET, Region};
 use crate::link::verbs::error::CallError;
 
 /// The device puts this much room for a global route header before each datagram.
-const GRH: usize = 40;
+pub(super) const GRH: usize = 40;
 /// Where a datagram starts in its buffer: on a cache line.
 const PAYLOAD: usize = 64;
-const STRIDE: usize = PAYLOAD + MAX_PACKET;
-const GROUP: usize = 16;
+pub(super) const STRIDE: usize = PAYLOAD + MAX_PACKET;
+pub(super) const ROOM: usize = GRH + MAX_PACKET;
+pub(super) const GROUP: usize = 16;
 
 #[repr(C)]
 struct Request {
@@ -35,13 +38,16 @@ pub struct ReceiveQueue {
     // Declared before the queue pair, so that it is dropped first.
     group: Option<Attached>,
     pair: QueuePair,
+    /// The direct path, which takes the place of `requests`.
+    ring: Option<ReceiveRing>,
+    wants_ring: bool,
     /// They point to one another, so the vector is reached only through its raw pointer.
     requests: Vec<Request>,
     /// The first buffer that is not posted, and how many from there on are not.
     oldest: usize,
     spent: usize,
-    _registration: Registration,
-    _buffers: Region,
+    registration: Registration,
+    buffers: Region,
 }
 
 // SAFETY: the pointers lead only into memory that the queue owns.
@@ -58,6 +64,7 @@ impl ReceiveQueue {
         channel: &Arc<Channel>,
         buffers: Region,
         depth: usize,
+        is_direct: bool,
     ) -> Result<Self, CallError> {
         let depth = depth / GROUP * GROUP;
         assert!(depth > GROUP && buffers.bytes().len() >= depth * STRIDE);
@@ -71,7 +78,7 @@ impl ReceiveQueue {
             let next = if is_last { ptr::null_mut() } else { request.wrapping_add(1).cast() };
             // SAFETY: `request` is within the vector's allocation, which never moves.
             let sg_list = unsafe { &raw mut (*request).piece };
-            let length = (GRH + MAX_PACKET) as u32;
+            let length = ROOM as u32;
             requests.push(Request {
                 work: ibv_recv_wr { wr_id: datagram, next, sg_list, num_sge: 1 },
                 piece: ibv_sge { addr: datagram - GRH as u64, length, lkey: registration.key() },
@@ -80,16 +87,22 @@ impl ReceiveQueue {
         Ok(Self {
             group: None,
             pair: QueuePair::new(domain, Some(channel), 1, depth, 0)?,
+            ring: None,
+            wants_ring: is_direct,
             requests,
             oldest: 0,
             spent: 0,
-            _registration: registration,
-            _buffers: buffers,
+            registration,
+            buffers,
         })
     }
 
     pub fn pair(&self) -> &QueuePair {
         &self.pair
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.ring.is_some()
     }
 
     /// Has a group's datagrams arrive here too.
@@ -105,23 +118,33 @@ impl ReceiveQueue {
     /// Fills a queue pair that has just been started.
     #[cold]
     pub fn post_all(&mut self) -> Result<(), CallError> {
-        while self.poll().is_some() {}
+        let (first, depth) = (self.buffers.as_ptr().wrapping_add(PAYLOAD), self.requests.len());
+        // SAFETY: the pair is empty, and it and the buffers are ours.
+        let ring =
+            || unsafe { ReceiveRing::new(&self.pair, first, depth, self.registration.key()) };
+        self.ring = self.wants_ring.then(ring).flatten();
+        while self.ring.is_none() && self.pair.completions.poll().is_some() {}
         (self.oldest, self.spent) = (0, self.requests.len());
         (0..self.requests.len() / GROUP).try_for_each(|_| self.post_group())
     }
 
     /// The next datagram, where it landed. It borrows the queue, so its buffer cannot be posted again
     /// meanwhile.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Result<&[u8], Failed>> {
-        let completion = self.pair.completions.poll()?;
+        let (start, len) = match &mut self.ring {
+            Some(ring) => ring.poll()?,
+            None => {
+                let Completion { id, succeeded, len } = self.pair.completions.poll()?;
+                (ptr::with_exposed_provenance(id as usize), if succeeded { len } else { 0 })
+            }
+        };
         self.spent += 1;
-        let len = completion.len.wrapping_sub(GRH as u32) as usize;
-        if !completion.succeeded || len > MAX_PACKET {
+        let len = len.wrapping_sub(GRH as u32) as usize;
+        if len > MAX_PACKET {
             return Some(Err(Failed));
         }
-        let start = ptr::with_exposed_provenance(completion.id as usize);
-        // SAFETY: the identifier is the address of a buffer that the device has finished with.
+        // SAFETY: that is in a buffer that the device has finished with.
         Some(Ok(unsafe { std::slice::from_raw_parts(start, len) }))
     }
 
@@ -134,13 +157,18 @@ impl ReceiveQueue {
     #[inline]
     pub fn post_group(&mut self) -> Result<(), CallError> {
         assert!(self.has_spent_group());
-        let first = self.requests.as_mut_ptr().wrapping_add(self.oldest);
+        let index = self.oldest;
         self.spent -= GROUP;
         self.oldest += GROUP;
         if self.oldest == self.requests.len() {
             self.oldest = 0;
         }
-        let mut refused = ptr::null_mut();
+        if let Some(ring) = &mut self.ring {
+            ring.post_group(index);
+            return Ok(());
+        }
+        let (first, mut refused) =
+            (self.requests.as_mut_ptr().wrapping_add(index), ptr::null_mut());
         // SAFETY: the chain and its buffers are ours, and outlive the queue pair.
         check("post receives", unsafe {
             ibv_post_recv(self.pair.raw.raw(), first.cast(), &mut refused)
@@ -149,7 +177,10 @@ impl ReceiveQueue {
 
     /// Has the next completion make the channel readable.
     pub fn arm(&mut self) {
-        self.pair.channel.iter().for_each(|channel| channel.clear());
+        let events = self.pair.channel.as_ref().map_or(0, |channel| channel.clear());
+        if let Some(ring) = &mut self.ring {
+            return ring.arm(events);
+        }
         // SAFETY: the object is alive.
         unsafe { ibv_req_notify_cq(self.pair.completions.raw.raw(), 0) };
     }
