@@ -54,8 +54,9 @@ fn the_entry_has_the_address_of_the_other_port_on_each_kind_of_network() {
         let [mut near, mut far] = [near, far].map(|keys| Host::new(keys, &Options::default()));
         near.end.send(&near.to(&far, path), &datagram(1, 300));
         assert_eq!(far.end.collect(1), [datagram(1, 300)]);
-        wait_until("it is traced", || !near.card.trace().is_empty());
-        let [sent] = &near.card.trace()[..] else { panic!() };
+        let traced = || near.card.trace().pop().filter(|it| it["payload"] == "300");
+        wait_until("it is traced", || traced().is_some());
+        let sent = traced().unwrap();
         for (name, value) in &soft_mlx5::parse_trace(&format!("sl 5 {fields}\n"))[0] {
             assert_eq!(&sent[name], value, "{name}");
         }

@@ -157,7 +157,8 @@ fn compare_sends(domain: &Arc<Domain>, targets: &[Target], blocks: usize) {
         if let Some(signal) = signal {
             step();
             for queue in &mut twins {
-                let completions = std::iter::from_fn(|| queue.poll()).map(|it| (it.id, it.succeeded));
+                let completions =
+                    std::iter::from_fn(|| queue.poll()).map(|it| (it.id, it.succeeded));
                 assert_eq!(completions.collect::<Vec<_>>(), [(signal, true)]);
             }
             let [direct, library] = twins.each_ref().map(|it| word(completions(it.pair()).records));
@@ -209,7 +210,8 @@ fn receiving_state(queue: &mut ReceiveQueue, buffers: u64) -> (Vec<(u32, u64)>, 
     };
     let register = completions.registers.wrapping_add(0x20).cast::<u32>();
     assert_eq!(word(register.wrapping_add(1)), completions.number);
-    let records = [layout.records, completions.records, completions.records.wrapping_add(1), register];
+    let records =
+        [layout.records, completions.records, completions.records.wrapping_add(1), register];
     ((0..layout.receives.count as usize).map(entry).collect(), records.map(|at| word(at)))
 }
 
@@ -227,7 +229,8 @@ fn receives_and_arming_are_those_of_libmlx5() {
             let buffers = Region::new(ReceiveQueue::bytes_for(depth), MemoryOptions::default());
             let (buffers, channel) = (buffers.unwrap(), Channel::new(&domain).unwrap());
             let start = buffers.as_ptr().addr() as u64;
-            let mut queue = ReceiveQueue::new(&domain, &channel, buffers, depth, is_direct).unwrap();
+            let mut queue =
+                ReceiveQueue::new(&domain, &channel, buffers, depth, is_direct).unwrap();
             queue.pair().start(1, 0, QKEY).unwrap();
             queue.post_all().unwrap();
             assert_eq!(queue.is_direct(), is_direct);
@@ -250,7 +253,8 @@ fn receives_and_arming_are_those_of_libmlx5() {
             });
             assert_eq!(direct, library);
             let taken = 16 * (group as u32 + 1);
-            let arming = (group as u32 % 4) << 28 | taken;
+            // A new queue counts as armed, so each group has raised an event.
+            let arming = (taken / 16 % 4) << 28 | taken;
             assert_eq!(direct.1, [taken + depth as u32, taken, arming, arming]);
         }
     }
