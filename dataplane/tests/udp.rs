@@ -3,6 +3,7 @@
 mod end;
 
 use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use end::{End, datagram, wait_until};
 use spinwire_dataplane::base::{Counter, Counters, MAX_PACKET};
@@ -60,6 +61,57 @@ fn a_stream_is_merged_on_its_way() {
 }
 
 #[test]
+fn a_run_leaves_room_for_the_headers_within_64_segments() {
+    let (mut sender, _) = open("127.0.0.1:0", &Default::default());
+    let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
+    // Over loopback, a socket that merges gets each run as it was sent.
+    turn_on(&peer, libc::SOL_UDP, libc::UDP_GRO);
+    sender.burst(&at(peer.local_addr().unwrap()), &[100; 70]);
+    assert_eq!([(); 2].map(|()| peer.recv(&mut [0; 7000]).unwrap()), [6300, 700]);
+}
+
+#[test]
+fn icmp_errors_cost_no_packet_and_leave_nothing_behind() {
+    for address in ["127.0.0.1:0", "[::1]:0"] {
+        // It hears only itself, so all else draws "port unreachable".
+        let deaf = UdpSocket::bind(address).unwrap();
+        deaf.connect(deaf.local_addr().unwrap()).unwrap();
+        let closed = at(deaf.local_addr().unwrap());
+        let [(mut end, handle), (mut peer, there)] =
+            [(); 2].map(|()| open(address, &Default::default()));
+        let (home, there) = (at(handle.local_address), at(there.local_address));
+        let is_awake = || end::is_readable_within(&handle, Duration::ZERO);
+        let draw_error = |end: &mut End| {
+            handle.tidy();
+            end.send(&closed, &datagram(0, 64));
+            end::await_readable(&handle);
+        };
+
+        draw_error(&mut end);
+        end.send(&there, &datagram(1, 64));
+        assert_eq!((peer.collect(1), is_awake()), (vec![datagram(1, 64)], false));
+        draw_error(&mut end);
+        let sent = end.burst(&there, &[64; 3]);
+        assert_eq!((peer.collect(3), is_awake()), (sent, false));
+        handle.tidy();
+        end.queue(&closed, &datagram(0, 64));
+        let sent = end.burst(&there, &[64; 3]);
+        assert_eq!((peer.collect(3), is_awake()), (sent, false));
+
+        // The longer one starts batches, so the last round meets the error there.
+        for count in [1, 20, 20] {
+            let sent = peer.burst(&home, &vec![64; count]);
+            end::await_readable(&handle);
+            draw_error(&mut end);
+            assert_eq!((end.drain(), is_awake()), (sent, false));
+        }
+        (0..100).for_each(|number| end.send(&closed, &datagram(number, 64)));
+        assert!(!is_awake());
+        assert_eq!(end.counters.get(Counter::LinkSendErrors), 0);
+    }
+}
+
+#[test]
 fn a_burst_is_shared_out_between_its_destinations() {
     let (mut sender, _) = open("127.0.0.1:0", &Default::default());
     let mut ends = [(); 2].map(|()| open("127.0.0.1:0", &Default::default()));
@@ -77,7 +129,7 @@ fn a_burst_is_shared_out_between_its_destinations() {
 fn a_refused_offload_loses_nothing() {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     // The kernel does not segment for a socket that sends without checksums.
-    turn_checksums_off(&socket);
+    turn_on(&socket, libc::SOL_SOCKET, libc::SO_NO_CHECK);
     let (mut sender, _) = adopt(socket, &Default::default());
     let (mut receiver, handle) = open("127.0.0.1:0", &Default::default());
     for _ in 0..2 {
@@ -88,12 +140,10 @@ fn a_refused_offload_loses_nothing() {
 }
 
 #[allow(unsafe_code)]
-fn turn_checksums_off(socket: &UdpSocket) {
+fn turn_on(socket: &UdpSocket, level: i32, option: i32) {
     let (socket, on) = (std::os::fd::AsRawFd::as_raw_fd(socket), 1i32);
     // SAFETY: the pointer and length describe `on`.
-    let result = unsafe {
-        libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, (&raw const on).cast(), 4)
-    };
+    let result = unsafe { libc::setsockopt(socket, level, option, (&raw const on).cast(), 4) };
     assert_eq!(result, 0);
 }
 
@@ -201,6 +251,25 @@ fn a_full_send_buffer_makes_a_backlog() {
     let mut arrived = receiver.collect(50);
     arrived.sort();
     assert_eq!(arrived, sent);
+    assert_eq!((sender.held(), sender.counters.get(Counter::LinkSendErrors)), (0, 0));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn what_the_queueing_discipline_refuses_is_counted() {
+    let options = udp::Options { connect_busiest: true, ..Default::default() };
+    let (mut sender, _receiver, address, _) = across_a_cable(options);
+    let to = at(address);
+    end::run("ip neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:02 dev near");
+    // The second round goes through the connected socket.
+    for round in 1..=2 {
+        end::run("tc qdisc add dev near root pfifo limit 0");
+        sender.send(&to, &datagram(0, 64));
+        sender.burst(&to, &[64, 64, 64, 100]);
+        assert_eq!(sender.counters.get(Counter::UdpQueueDrops), 5 * round);
+        end::run("tc qdisc delete dev near root");
+        (0..300).for_each(|number| sender.send(&to, &datagram(number, 64)));
+    }
     assert_eq!((sender.held(), sender.counters.get(Counter::LinkSendErrors)), (0, 0));
 }
 

@@ -2,7 +2,8 @@
 
 use spinwire::Outcome;
 
-use crate::host::Host;
+use crate::host::{DATA_PORT, Host};
+use crate::support::until;
 use crate::talker::{Talker, as_long_as_it_moves, bytes};
 
 fn lossy_pair(percent: u32) -> [Host; 2] {
@@ -68,4 +69,28 @@ fn sixty_four_senders_share_one_small_queue_under_loss_and_resend_under_a_tenth(
 
 fn counts(senders: &mut [Talker], name: &str) -> Vec<u64> {
     senders.iter_mut().map(|sender| sender.count(name)).collect()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn drops_on_the_way_out_are_counted_again_after_an_icmp_error() {
+    let hosts = Host::pair();
+    let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));
+    let peer = near.connect(&far.address()).unwrap();
+    hosts[1].filter(&format!("udp dport {DATA_PORT} counter reject"));
+    let mut send_and_poll = |near: &mut Talker| {
+        _ = near.send(peer, 0, b"lost");
+        near.poll();
+        far.poll();
+    };
+    until(|| {
+        send_and_poll(&mut near);
+        !hosts[1].run("nft list ruleset").contains("packets 0 ")
+    });
+    hosts[0].run("tc qdisc add dev eth0 root pfifo limit 0");
+    until(|| {
+        send_and_poll(&mut near);
+        near.count("udp_queue_drops") > 0
+    });
+    assert_eq!(near.count("link_send_errors"), 0);
 }

@@ -14,7 +14,7 @@ const LOSSY_PERCENT: f64 = 0.5;
 const LOSSY_PACKETS: f64 = 10.0;
 
 /// Counters that are zero on a sound host, and what to do if they are not.
-const SYMPTOMS: [(&str, &str); 9] = [
+const SYMPTOMS: [(&str, &str); 10] = [
     (
         "udp_kernel_drops",
         "arrivals were dropped by the kernel, for a full socket buffer; raise socket_buffer, and see \
@@ -28,6 +28,11 @@ const SYMPTOMS: [(&str, &str); 9] = [
     (
         "link_send_errors",
         "datagrams could not be sent; check this host's routes, firewall and ports",
+    ),
+    (
+        "udp_queue_drops",
+        "datagrams were dropped on their way out of this host; see `tc -s qdisc`, and lengthen the \
+         interface's queue",
     ),
     ("control_unproven", "attempts at contact had a wrong key or secret; give both ends one key"),
     ("events_dropped", "events were discarded; have the program call `next_event`"),

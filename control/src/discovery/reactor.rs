@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags};
 use spinwire_dataplane::base::{MILLISECOND, NEVER, Nanos};
+use spinwire_dataplane::link::group::Membership;
 use spinwire_dataplane::link::shm::Doorbell;
 
 use super::acceptor::ShmAcceptor;
@@ -24,6 +25,7 @@ pub enum Handler {
 
 struct Entry {
     doorbell: Doorbell,
+    feeds: Vec<Weak<dyn Membership>>,
     /// None where shared memory is not used.
     handler: Option<Handler>,
 }
@@ -42,9 +44,13 @@ impl GroupReactor {
     }
 
     /// `doorbell` is the worker's.
-    pub fn register(&mut self, doorbell: Doorbell) -> Registration {
+    pub fn register(
+        &mut self,
+        doorbell: Doorbell,
+        feeds: Vec<Weak<dyn Membership>>,
+    ) -> Registration {
         self.last_entry = self.last_entry.wrapping_add(1);
-        self.entries.insert(self.last_entry, Entry { doorbell, handler: None });
+        self.entries.insert(self.last_entry, Entry { doorbell, feeds, handler: None });
         Registration { epoll: self.epoll.clone(), entry: self.last_entry }
     }
 
@@ -73,6 +79,11 @@ impl GroupReactor {
                 (id, Some(Handler::ShmDiscovery(discovery))) => discovery.serve(id),
             }
         }
+    }
+
+    pub fn tidy(&self) {
+        let feeds = self.entries.values().flat_map(|entry| &entry.feeds);
+        feeds.filter_map(Weak::upgrade).for_each(|feed| feed.tidy());
     }
 
     pub fn next_scan(&self) -> Nanos {

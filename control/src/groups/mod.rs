@@ -183,8 +183,9 @@ impl Opener<'_> {
 
         let id = key::random().map_err(Error::system("draw random numbers"))?;
         let doorbell = self.doorbell.clone();
-        let registration = self.inbox.call(|thread| thread.groups.register(doorbell))?;
-        let memberships = opened.iter().map(|feed| feed.membership.clone()).collect();
+        let memberships: Vec<_> = opened.iter().map(|feed| feed.membership.clone()).collect();
+        let tended = memberships.iter().map(Arc::downgrade).collect();
+        let registration = self.inbox.call(|thread| thread.groups.register(doorbell, tended))?;
         let resources = Resources {
             id: u64::from_le_bytes(id).max(1),
             name: Arc::from(self.name),

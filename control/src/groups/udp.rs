@@ -166,7 +166,14 @@ struct Callers(UdpSocket);
 
 impl Listener for Callers {
     fn receive(&mut self, buffer: &mut [u8]) -> Option<(usize, Destination)> {
-        self.0.recv_from(buffer).ok().map(|(len, from)| (len, destination(from)))
+        let received = self.0.recv_from(buffer).or_else(|error| {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                return Err(error);
+            }
+            udp::mute(&SockRef::from(&self.0));
+            self.0.recv_from(buffer)
+        });
+        received.ok().map(|(len, from)| (len, destination(from)))
     }
 }
 
@@ -210,6 +217,10 @@ impl Membership for UdpMembership {
             epochs.iter().flat_map(drop_if_from).chain([step(BPF_RET, 0, u32::MAX)]).collect();
         // Without it the subscriber drops the same datagrams itself.
         let _ = SockRef::from(&self.handle).attach_filter(&program);
+    }
+
+    fn tidy(&self) {
+        self.handle.tidy();
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

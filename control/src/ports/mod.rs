@@ -57,6 +57,9 @@ pub trait NetworkPort: Send + Sync {
         None
     }
 
+    /// The control thread calls this about twice a second.
+    fn tidy(&self) {}
+
     /// Whether `resolve` can take long, and so belongs on a helper thread.
     fn may_block(&self) -> bool;
 

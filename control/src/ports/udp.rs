@@ -178,6 +178,10 @@ impl NetworkPort for UdpPort {
         Some(self.resolved(remote, udp::datagram_within(mtu, remote)))
     }
 
+    fn tidy(&self) {
+        self.handle.tidy();
+    }
+
     fn may_block(&self) -> bool {
         false
     }

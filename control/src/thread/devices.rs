@@ -37,10 +37,13 @@ impl Devices {
         news != DeviceNews::None
     }
 
-    pub(super) fn tidy(&mut self, now: Nanos) {
-        if now >= self.next_tidy {
+    /// Returns whether it was due.
+    pub(super) fn tidy(&mut self, now: Nanos) -> bool {
+        let is_due = now >= self.next_tidy;
+        if is_due {
             self.next_tidy = now + TIDY_INTERVAL;
             self.all.iter().for_each(|device| device.tidy(&self.counters));
         }
+        is_due
     }
 }

@@ -141,7 +141,11 @@ impl ControlThread {
             events.iter().for_each(|event| self.serve(Source::from_code(event.data.u64())));
             has_backlog = self.drain_inbox();
             self.look_at_workers();
-            self.devices.tidy(self.engine.now());
+            if self.devices.tidy(self.engine.now()) {
+                let monitors = self.engine.host.monitors.values();
+                monitors.flat_map(|it| it.ports.network()).for_each(|port| port.tidy());
+                self.groups.tidy();
+            }
             self.groups.scan(self.engine.now());
             self.engine.expire();
             self.finish_jobs();

@@ -74,6 +74,7 @@ counters! {
     LinkSendErrors "link_send_errors" "Datagrams that a link failed to send; they are sent again.",
     LinkBacklogs "link_backlogs" "Times that datagrams had to wait for room in a send queue.",
     UdpKernelDrops "udp_kernel_drops" "Arrivals that the kernel dropped, mostly for a full socket buffer.",
+    UdpQueueDrops "udp_queue_drops" "Datagrams that this host's queueing discipline or interface refused; they are sent again.",
     VerbsQueueRestarts "verbs_queue_restarts" "Times that a queue pair was restarted after an error.",
 
     // Multicast

@@ -58,6 +58,9 @@ pub trait Membership: Send + Sync {
     /// Spares the port the datagrams of these publishers, where the link can.
     fn ignore(&self, _epochs: &[u64]) {}
 
+    /// The control thread calls this about twice a second.
+    fn tidy(&self) {}
+
     /// Readable when a datagram arrives after the port has been armed.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 }

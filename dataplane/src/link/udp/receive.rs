@@ -7,11 +7,12 @@
 use std::io;
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use socket2::Socket;
 
-use super::Options;
 use super::sys::{self, ReceiveBuffers};
+use super::{Options, errors};
 use crate::base::{Counter, Counters};
 use crate::link::Receive;
 
@@ -97,7 +98,9 @@ impl Receiver {
         if self.offload {
             set_merging(&self.socket, false);
             // What came since the last poll may be merged, and only a batch can take it apart.
-            if rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::PEEK).is_ok() {
+            let peeked = rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::PEEK);
+            if peeked != Err(Errno::AGAIN) {
+                errors::mute_if_any(&self.socket);
                 self.start_batching();
             }
         }

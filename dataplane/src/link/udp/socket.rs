@@ -8,7 +8,7 @@ use std::sync::Arc;
 use socket2::{Domain, Socket, Type};
 
 use super::connected::ConnectedSocket;
-use super::{Receiver, Transmitter, sys};
+use super::{Receiver, Transmitter, errors, sys};
 use crate::base::{Counters, MAX_PACKET, MemoryOptions};
 use crate::link::{self, Capabilities, LinkKind, Port};
 
@@ -60,6 +60,13 @@ pub struct Handle {
     pub send_buffer: usize,
 }
 
+impl Handle {
+    /// Has drops in the queueing discipline counted again, if an error has stopped that.
+    pub fn tidy(&self) {
+        errors::report(&self.socket, true);
+    }
+}
+
 impl AsFd for Handle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
@@ -107,6 +114,7 @@ pub(super) fn configure(socket: &Socket, ipv6: bool, options: &Options) -> io::R
     bind_interface(socket, options)?;
     socket.set_recv_buffer_size(options.receive_buffer.min(MOST))?;
     socket.set_send_buffer_size(options.send_buffer.min(MOST))?;
+    errors::report(socket, true);
     // An IPv6 socket obeys the IPv4 options when it sends to an IPv4 address.
     socket.set_tos_v4(options.traffic_class.into())?;
     sys::set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;

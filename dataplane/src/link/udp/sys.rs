@@ -9,9 +9,11 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 
 use libc::{c_int, cmsghdr, iovec, mmsghdr};
+use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use socket2::{SockAddr, Socket};
 
+use super::errors;
 use crate::base::{MemoryError, MemoryOptions, Region};
 
 fn check(result: c_int) -> io::Result<usize> {
@@ -159,6 +161,17 @@ impl ReceiveBuffers {
     /// Takes one datagram from a socket that does not merge them. Returns whether there was one.
     #[inline]
     pub fn receive_one(&mut self, socket: &Socket) -> bool {
+        match rustix::net::recv(socket, self.buffers.bytes_mut(), RecvFlags::empty()) {
+            Ok((len, _)) => self.datagrams[0] = 0..len,
+            Err(Errno::AGAIN) => return false,
+            Err(_) => return self.receive_past_error(socket),
+        }
+        true
+    }
+
+    #[cold]
+    fn receive_past_error(&mut self, socket: &Socket) -> bool {
+        errors::mute(socket);
         let received = rustix::net::recv(socket, self.buffers.bytes_mut(), RecvFlags::empty());
         received.map(|(len, _)| self.datagrams[0] = 0..len).is_ok()
     }
@@ -169,10 +182,15 @@ impl ReceiveBuffers {
         let all = self.headers.as_mut_ptr();
         // libc's own wrapper is a cancellation point, which doubles the work around the call.
         // SAFETY: each message points to its own slot of the region, and its own control message.
-        let result = unsafe {
+        let call = || unsafe {
             let messages = &raw mut (*all).messages;
             libc::syscall(libc::SYS_recvmmsg, socket.as_raw_fd(), messages, SLOTS, 0, 0usize)
         };
+        let mut result = call();
+        if result < 0 && io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN) {
+            errors::mute(socket);
+            result = call();
+        }
         let mut count = 0;
         for slot in 0..usize::try_from(result).unwrap_or(0) {
             // SAFETY: the headers are ours, and the kernel is done with them.

@@ -1,6 +1,5 @@
 //! Sending: `sendto` for a lone packet, and `sendmmsg` of segmented runs for a burst.
 
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -9,12 +8,14 @@ use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::connected::ConnectedSocket;
-use super::sys::{self, MAX_PACKETS};
+use super::errors;
+use super::sys::{self, MAX_PACKETS, MAX_RUNS};
 use crate::base::{Counter, Counters, PacketId, Pool};
 use crate::link::Transmit;
 
-/// The most segments that every kernel with the offload takes in one send.
-const MAX_SEGMENTS: usize = 64;
+/// Older kernels take the length of 64 segments in one send, with the IP and UDP headers counted.
+const MAX_SEGMENTS: usize = 63;
+const LONGEST_HEADERS: usize = 48;
 /// The largest UDP payload over IPv4.
 const MAX_RUN_BYTES: usize = 65_507;
 
@@ -84,23 +85,30 @@ impl Transmitter {
     }
 
     fn send_queued(&mut self, pool: &mut Pool) {
-        while let Some(&first) = self.runs.first() {
+        loop {
+            let first = self.runs[0];
             let settled = match self.packets[..] {
                 [(packet, len)] => (self.send_alone(&first.to, &pool.bytes(packet)[..len])
                     != Outcome::NoRoom)
                     .into(),
-                _ => self.send_runs(pool),
+                _ => self.send_runs(pool).unwrap_or_else(|error| self.after_refusal(error, pool)),
             };
             if settled == 0 {
                 return self.counters.bump(Counter::LinkBacklogs);
             }
             let packets: usize = self.runs.drain(..settled).map(|run| run.packets).sum();
             self.packets.drain(..packets).for_each(|(packet, _)| pool.release(packet));
+            if self.runs.is_empty() {
+                return;
+            } else if settled < MAX_RUNS {
+                errors::mute_if_any(&self.socket);
+            }
         }
     }
 
-    /// Returns how many runs were sent or lost.
-    fn send_runs(&mut self, pool: &Pool) -> usize {
+    /// Returns how many runs were sent.
+    #[inline(always)]
+    fn send_runs(&self, pool: &Pool) -> Result<usize, Errno> {
         let mut rest = &self.packets[..];
         let runs = self.runs.iter().map(|run| {
             let packets = rest.split_off(..run.packets).unwrap_or_default();
@@ -113,24 +121,39 @@ impl Transmitter {
             .as_ref()
             .and_then(|socket| socket.to(&to.0))
             .filter(|_| self.runs.iter().all(|run| run.to == to));
-        match sys::send_runs(connected.unwrap_or(&self.socket), runs) {
-            Ok(sent) => sent,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-            Err(error) => {
-                self.send_first_run_unsegmented(Errno::from_io_error(&error), pool);
-                1
+        sys::send_runs(connected.unwrap_or(&self.socket), runs)
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
+
+    /// Returns how many runs were sent or lost.
+    #[cold]
+    fn after_refusal(&mut self, refusal: Errno, pool: &Pool) -> usize {
+        match if self.deserves_repeat(refusal) { self.send_runs(pool) } else { Err(refusal) } {
+            Ok(sent) => return sent,
+            Err(Errno::AGAIN) => return 0,
+            Err(Errno::NOBUFS) => {
+                self.counters.add(Counter::UdpQueueDrops, self.runs[0].packets as u64)
             }
+            Err(_) if self.runs[0].packets == 1 => self.counters.bump(Counter::LinkSendErrors),
+            Err(refusal) => self.send_first_run_unsegmented(refusal, pool),
         }
+        1
+    }
+
+    /// Any refusal but for want of room may be the ICMP error of an earlier datagram.
+    fn deserves_repeat(&mut self, refusal: Errno) -> bool {
+        let may_be_stale = !matches!(refusal, Errno::AGAIN | Errno::NOBUFS);
+        if may_be_stale {
+            self.connected.iter_mut().for_each(ConnectedSocket::forget_peer);
+            errors::mute(&self.socket);
+        }
+        may_be_stale
     }
 
     /// Sends a refused run packet by packet, which tells a bad packet from a bad offload.
     #[cold]
-    fn send_first_run_unsegmented(&mut self, refusal: Option<Errno>, pool: &Pool) {
-        self.connected.iter_mut().for_each(ConnectedSocket::forget_peer);
+    fn send_first_run_unsegmented(&mut self, refusal: Errno, pool: &Pool) {
         let run = self.runs[0];
-        if run.packets == 1 {
-            return self.counters.bump(Counter::LinkSendErrors);
-        }
         let mut all_sent = true;
         for index in 0..run.packets {
             let (packet, len) = self.packets[index];
@@ -140,7 +163,9 @@ impl Transmitter {
             }
             all_sent &= outcome == Outcome::Sent;
         }
-        if all_sent && matches!(refusal, Some(Errno::IO | Errno::INVAL)) {
+        // Where the headers outweigh a segment, older kernels refuse even 63.
+        if all_sent && matches!(refusal, Errno::IO | Errno::INVAL) && run.segment >= LONGEST_HEADERS
+        {
             self.segmenting = false;
         }
     }
@@ -150,13 +175,20 @@ impl Transmitter {
         let sent = self.connected.as_mut().and_then(|socket| socket.send(&to.0, datagram));
         match sent.unwrap_or_else(|| self.send_unconnected(to, datagram)) {
             Ok(_) => Outcome::Sent,
-            Err(Errno::AGAIN) => Outcome::NoRoom,
-            Err(_) => {
-                self.connected.iter_mut().for_each(ConnectedSocket::forget_peer);
-                self.counters.bump(Counter::LinkSendErrors);
-                Outcome::Lost
-            }
+            Err(refusal) => self.after_lone_refusal(refusal, to, datagram),
         }
+    }
+
+    #[cold]
+    fn after_lone_refusal(&mut self, refusal: Errno, to: &Destination, datagram: &[u8]) -> Outcome {
+        let again = self.deserves_repeat(refusal).then(|| self.send_unconnected(to, datagram));
+        match again.unwrap_or(Err(refusal)) {
+            Ok(_) => return Outcome::Sent,
+            Err(Errno::AGAIN) => return Outcome::NoRoom,
+            Err(Errno::NOBUFS) => self.counters.bump(Counter::UdpQueueDrops),
+            Err(_) => self.counters.bump(Counter::LinkSendErrors),
+        }
+        Outcome::Lost
     }
 
     #[inline(never)]
