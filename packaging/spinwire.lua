@@ -303,7 +303,7 @@ end
 -- Set-up and heartbeats between two nodes
 
 local TERMS = "features:8x serial:8 connection_id:8x mtu:2 checksum:1 port:2 addresses:32b name_len:4"
-local BEAT = "sequence:8 timeout:8 watch:1 heard:8 unattended:8 occupied:1"
+local BEAT = "sequence:8 timeout:8 watch:1 heard:8 unattended:8 occupied:1 moved:4"
 local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
     { "refusal", "refusal:1" },
     { "hello", "from_worker:4 to_worker:4" },

@@ -69,7 +69,9 @@ fn the_ranks_of_a_job_copy_directly_under_yama() {
 #[ignore = "needs Soft-RoCE: tests/lab/run"]
 fn pub_reaches_two_subscribers_by_ud_multicast() {
     let on = |words: &str| {
-        start(&mut spinwire(&format!("{words} 239.1.2.3:7500 --link verbs --peer-timeout 60s")))
+        let mut command =
+            spinwire(&format!("{words} 239.1.2.3:7500 --link verbs --peer-timeout 60s"));
+        start(command.env_remove("SPINWIRE_MULTICAST_TTL"))
     };
     let input = numbered_lines(1..=500);
     let subscribers = [on("sub --device rxe1"), on("sub --device rxe1")];

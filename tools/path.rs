@@ -119,8 +119,10 @@ fn find(path: &Path, settings: &Settings) -> Result<(Record, Origin)> {
         }
         (Some(_), None) => return Err(bad_input(anyhow!("--from-lid needs --path-table"))),
         (None, _) => {
-            let to = Port { gid: path.to_gid, lid: path.to_lid };
-            LocalPort::find(values.device.first().map(String::as_str), values.pkey)
+            // A LID is meant as it is given. A GID stands for a node with the same settings.
+            let path_bits = if path.to_lid.is_some() { 0 } else { values.source_path_bits };
+            let to = Port { gid: path.to_gid, path_bits, lid: path.to_lid };
+            LocalPort::find(values.device.first().map(String::as_str), values)
                 .and_then(|from| subnet::ask_once(settings, from, to, path.timeout))
         }
     };

@@ -105,8 +105,13 @@ impl Node {
             notices.add(format!("shm cannot be used, as a Unix socket cannot be bound: {error}"));
         });
         let has_local_socket = local.is_ok();
-        let sockets = Sockets::new(udp, local.ok(), values.traffic_class, !values.fail_on_timeout)
-            .map_err(Error::system("set up the control socket"))?;
+        let sockets = Sockets::new(
+            udp,
+            local.ok(),
+            values.traffic_class.unwrap_or(0),
+            !values.fail_on_timeout,
+        )
+        .map_err(Error::system("set up the control socket"))?;
 
         let profile = Profile {
             node: id,

@@ -195,18 +195,28 @@ fn rdma_cm_gives_paths_and_joins_groups() {
         Client, Group, LocalPort, Options, Origin, Port, Question, Record,
     };
     let gid = |ip: &str| format!("::ffff:{ip}").parse().unwrap();
-    let port =
-        LocalPort { device: "rxe0".into(), number: 1, lid: 0, gid: gid("192.0.2.1"), pkey: 0xffff };
+    let port = LocalPort {
+        device: "rxe0".into(),
+        number: 1,
+        lid: 0,
+        path_bits: 0,
+        gid: gid("192.0.2.1"),
+        pkey: 0xffff,
+    };
     let patience = std::time::Duration::from_secs(60);
     let options = Options { patience, ..Options::new(Values::of(&settings())) };
     let client = std::sync::Arc::new(Client::new(port, options, |_, _| {}));
     assert_eq!(client.origin().unwrap(), Origin::RdmaCm);
 
     // RoCE has no LIDs, so what stands in their place means nothing.
-    let path = client.wait_for(Question::Path(Port { gid: Some(gid("192.0.2.1")), lid: None }));
+    let path = client.wait_for(Question::Path(Port {
+        gid: Some(gid("192.0.2.1")),
+        path_bits: 0,
+        lid: None,
+    }));
     let Record { service_level, mtu, pkey, .. } = path.unwrap();
     assert_eq!((service_level, mtu, pkey), (0, Some(4096), Some(0xffff)));
-    let by_lid = client.wait_for(Question::Path(Port { gid: None, lid: Some(1) }));
+    let by_lid = client.wait_for(Question::Path(Port { gid: None, path_bits: 0, lid: Some(1) }));
     assert!(by_lid.unwrap_err().contains("cannot ask by LID"));
 
     let is_joined = || std::fs::read_to_string("/proc/net/igmp").unwrap().contains("030201EF");

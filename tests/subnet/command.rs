@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::subnet::{Subnet, TORUS, recorded_levels, table_of};
+use crate::subnet::{Subnet, TORUS, compile_guest, recorded_levels, table_of};
 use crate::support::command::{Ended, run, spinwire, start};
 
 #[test]
@@ -42,6 +42,47 @@ fn a_query_fails_in_time_without_a_manager_and_outlasts_its_restart() {
     let asking = start(command.args(["path", "--json", "--timeout", "60s", "--to-lid", &to]));
     subnet.start_manager(8, &[]);
     assert_eq!(asking.end().json()["sl"], level + 8);
+}
+
+#[test]
+#[ignore = "needs opensm, ibsim-utils and libumad2sim0"]
+fn a_path_is_in_the_full_membership_and_between_the_chosen_lids() {
+    let subnet = Subnet::start_with("ring-3", |folder| {
+        // With no rule for the default partition, all but the manager are limited members of it.
+        fs::write(folder.join("partitions.conf"), "job=0x12 : ALL=full ;\n").unwrap();
+        fs::write(folder.join("opensm.args"), "--lmc 2").unwrap();
+    });
+    let ask = |bits: &str| {
+        let mut command = subnet.command(&subnet.hosts[1], env!("CARGO_BIN_EXE_spinwire"));
+        command.args(["path", "--json", "--to-gid", &subnet.hosts[4].gid().to_string()]);
+        run(command.env("SPINWIRE_SOURCE_PATH_BITS", bits))
+    };
+    let [first, fourth] = ["0", "3"].map(|bits| ask(bits).json());
+    assert_eq!([&first["pkey"], &fourth["pkey"]], [0x8012; 2]);
+    for end in ["slid", "dlid"] {
+        assert_eq!(fourth[end], first[end].as_u64().unwrap() + 3);
+    }
+    ask("4").assert_fails(1, "does not fit the LMC");
+}
+
+#[test]
+#[ignore = "needs opensm, ibsim-utils, libumad2sim0 and librdmacm-dev"]
+fn a_guest_asks_with_a_global_route_or_else_through_rdma_cm_one_query_at_a_time() {
+    let subnet = Subnet::start("ring-3");
+    compile_guest(subnet.folder.path());
+    let ask = |sends: &str| {
+        let mut command = subnet.command(&subnet.hosts[1], "sh");
+        command.args(["-c", r#"LD_PRELOAD=$PWD/librdmacm.so.1:$LD_PRELOAD exec "$@""#, "sh"]);
+        command.args([env!("CARGO_BIN_EXE_spinwire"), "path", "--json", "--timeout", "60s"]);
+        command.args(["--to-gid", &subnet.hosts[4].gid().to_string()]);
+        // Slower than any one try waits.
+        let path = run(command.env("GUEST_SENDS", sends).env("GUEST_DELAY_MS", "2500")).json();
+        (path["source"].clone(), path["dlid"].clone())
+    };
+    assert_eq!(ask("global"), (json!("libibumad"), json!(subnet.hosts[4].lid)));
+    assert_eq!(ask("none"), (json!("rdma_cm"), json!(80)));
+    let queries = fs::read_to_string(subnet.folder.path().join("queries")).unwrap();
+    assert!("1 80000\n1 80000\n1 80000\n1 20000\n".starts_with(&queries), "{queries}");
 }
 
 fn look_up(table: impl AsRef<[u8]>) -> Ended {

@@ -1,4 +1,5 @@
-//! Paths and groups from a live OpenSM on a simulated subnet, and from saved tables.
+//! Paths and groups from a live OpenSM on a simulated subnet, and from saved tables; and the choice
+//! of ports.
 
 mod command;
 #[cfg(feature = "verbs")]
@@ -9,6 +10,8 @@ mod group;
 mod groups;
 #[cfg(feature = "verbs")]
 mod nodes;
+#[cfg(feature = "verbs")]
+mod ports;
 #[path = "../support/process.rs"]
 mod process;
 #[cfg(feature = "verbs")]

@@ -42,7 +42,10 @@ pub struct Sent {
 
 impl Lab {
     pub fn start(fabric: &str) -> Self {
-        let subnet = Subnet::start(fabric);
+        Self::on(Subnet::start(fabric))
+    }
+
+    pub fn on(subnet: Subnet) -> Self {
         let mut lab = Self { subnet, cards: Vec::new(), taken: Cell::new(0) };
         lab.cards = lab.subnet.hosts.iter().map(|host| lab.add(&host.id, OWN, host)).collect();
         lab
@@ -264,7 +267,9 @@ fn without_a_path_nothing_is_sent_and_the_cause_is_named() {
     let mut outside = program("env");
     lab.add("outside", "absent0", host);
     outside.args(lab.variables("outside", "sent")).arg(env!("CARGO_BIN_EXE_spinwire"));
-    outside.args("pipe --connect 127.0.0.1:9 --peer-timeout 10ms".split(' '));
+    let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    outside.args(["pipe", "--peer-timeout", "10ms", "--connect"]);
+    outside.arg(silent.local_addr().unwrap().to_string());
     run(&mut outside).assert_fails(1, "absent0:1 has no source of paths");
 
     let table = lab.subnet.folder.path().join("short.tsv");

@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::Ipv6Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -56,6 +56,11 @@ pub struct Subnet {
 impl Subnet {
     /// Service id 1 gets the second QoS level, which adds 8 to the SL.
     pub fn start(fabric: &str) -> Self {
+        Self::start_with(fabric, |_| {})
+    }
+
+    /// `change` may add to the folder that `with-opensm` reads, or edit it.
+    pub fn start_with(fabric: &str, change: impl FnOnce(&Path)) -> Self {
         let folder = TempDir::new().unwrap();
         // Processes share paths by GUID, and must not with those of another test's subnet.
         let maker = format!("{:x}", fastrand::u32(0x10000..0x100000));
@@ -74,6 +79,7 @@ impl Subnet {
         };
         let hosts = topology.lines().tuple_windows().filter_map(host).collect();
         write_policy(&folder, "default : 0\nany, service-id 0x1 : 8");
+        change(folder.path());
 
         let mut script = Command::new(format!("{TESTS}/lab/with-opensm"));
         let shown = "printenv | grep -E '^(OPENSM_DIR|IBSIM_SOCKNAME|LD_PRELOAD)='; read -r _";
@@ -168,4 +174,19 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "no progress");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Builds `guest.c` as librdmacm, in `folder`.
+pub fn compile_guest(folder: &Path) {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "librdmacm.so.1"]);
+    compiler.arg("-Wl,-soname,librdmacm.so.1");
+    assert!(
+        compiler
+            .arg(format!("{TESTS}/subnet/guest.c"))
+            .current_dir(folder)
+            .status()
+            .unwrap()
+            .success()
+    );
 }

@@ -30,7 +30,7 @@ use crate::discovery::{
 };
 use crate::key::{self, Secret};
 use crate::notices::Notices;
-use crate::ports::{Context, Rdma, interfaces};
+use crate::ports::{Context, Obstacle, Rdma, interfaces};
 use crate::protocol::File;
 use crate::settings::Values;
 use crate::text::printable;
@@ -221,22 +221,33 @@ fn place(key: &Secret) -> u64 {
 }
 
 /// Joins by verbs, or else by IP multicast. A link that was asked for is used or refused, and any
-/// other gives way to the next with a notice.
+/// other gives way to the next with a notice. Verbs does so only on a host that can join no group
+/// at all, since the ends that have joined would not be heard.
 fn join(feeds: &Feeds, role: Role, context: &Context<'_>) -> Result<Vec<Feed>, Error> {
-    let (values, devices, groups) = (context.values, context.rdma.devices(), feeds.groups());
+    let (values, devices, groups) = (context.values, context.rdma.for_groups(), feeds.groups());
     // Feed B takes the second rail, or shares the first.
     let assign = |rails: usize| {
         let has_b = feeds.b.is_some() || rails > 1 && !values.device.is_empty();
         groups.into_iter().zip([0, 1 % rails]).take(1 + usize::from(has_b))
     };
-    if !devices.is_empty() {
+    // Only routers heed a hop limit, so UD multicast cannot be kept on the host.
+    if role == Role::Publisher && values.multicast_ttl == 0 {
+        if values.link == Some(LinkKind::Verbs) {
+            let reason = "multicast_ttl is 0, but UD multicast always reaches the subnet; raise it, \
+                          or leave link unset to keep the group on this host";
+            return Err(Error::LinkUnavailable { link: LinkKind::Verbs, reason: reason.into() });
+        }
+    } else if !devices.is_empty() {
         let join = |(group, rail): (_, usize)| {
-            let (device, on) = (&devices[rail], devices[rail].name().into());
-            device.join(group, role, context).map_err(|reason| Error::Join { group, on, reason })
+            devices[rail].join(group, role, context).map_err(|Obstacle { reason, is_mistake }| {
+                (Error::Join { group, on: devices[rail].name().into(), reason }, is_mistake)
+            })
         };
-        match assign(devices.len()).map(join).collect() {
-            Err(error) if !context.rdma.is_demanded() => context.notices.add(format!("{error}")),
-            joined => return joined,
+        match assign(devices.len()).map(join).collect::<Result<_, _>>() {
+            Err((error, false)) if !context.rdma.is_demanded() => context.notices.add(format!(
+                "{error}; it goes by IP multicast instead, and meets only the ends that do too"
+            )),
+            joined => return joined.map_err(|(error, _)| error),
         }
     }
     if !values.allows(LinkKind::Udp) {

@@ -150,7 +150,7 @@ fn feed(
     let values = context.values;
     let options = udp::Options {
         interface,
-        traffic_class: values.traffic_class,
+        traffic_class: values.traffic_class.unwrap_or(0),
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
         connect_busiest: matches!(reach, Reach::Callers(_)),

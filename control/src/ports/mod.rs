@@ -42,6 +42,14 @@ pub trait NetworkPort: Send + Sync {
     /// `LONGEST_ENDPOINT` bytes long, and only this link reads it.
     fn address(&self, path: Path) -> Vec<u8>;
 
+    /// The port's address, if peers may know it by an earlier one.
+    fn new_address(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Takes a peer's `new_address` to the traffic that goes there.
+    fn follow_move(&self, _theirs: &[u8]) {}
+
     /// How well this port suits the peer's port at `theirs`, which is unchecked input. Higher is
     /// better. The error says why it cannot reach that port at all.
     fn affinity(&self, theirs: &[u8], path: Path) -> Result<u8, String>;
@@ -72,7 +80,7 @@ pub trait NetworkPort: Send + Sync {
 /// Why verbs cannot be used.
 pub struct Obstacle {
     pub reason: String,
-    /// A mistake in the settings is an error even when another link would do.
+    /// Whether it is an error even when another link is allowed, as a mistake in the settings is.
     pub is_mistake: bool,
 }
 
@@ -86,9 +94,16 @@ pub trait Device: Send + Sync {
 
     fn open_port(&self, context: &Context<'_>) -> Result<Opened, Obstacle>;
 
+    fn has_opened_port(&self) -> bool;
+
     /// Opens a port of its own for one publisher or subscriber of `group`, which sends from
     /// `context.pool`. It runs on the caller's thread, and may block.
-    fn join(&self, group: SocketAddrV4, role: Role, context: &Context<'_>) -> Result<Feed, String>;
+    fn join(
+        &self,
+        group: SocketAddrV4,
+        role: Role,
+        context: &Context<'_>,
+    ) -> Result<Feed, Obstacle>;
 
     /// Readable while there are events.
     fn descriptor(&self) -> BorrowedFd<'_>;
@@ -213,6 +228,16 @@ impl Ports {
             self.shm.offer(path, &mut offers);
         }
         offers
+    }
+
+    pub fn moved(&self) -> Vec<Endpoint> {
+        let moved = self.network.iter().map(|port| (port.link(), port.new_address()));
+        moved.filter_map(|(link, address)| Some(Endpoint { link, address: address? })).collect()
+    }
+
+    pub fn follow_move(&self, theirs: &Endpoint) {
+        let ports = self.network.iter().filter(|port| port.link() == theirs.link);
+        ports.for_each(|port| port.follow_move(&theirs.address));
     }
 
     pub fn look_up(&self, job: &Job, guard: &JobGuard) {

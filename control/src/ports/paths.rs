@@ -1,6 +1,8 @@
 //! How a verbs port comes by the path to each destination, and to each group.
 
+use std::fs;
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use spinwire_dataplane::base::{Counter, Counters};
@@ -18,6 +20,27 @@ pub struct Paths {
     rules: Rules,
     /// RoCE has no subnet administrator.
     client: Option<Arc<Client>>,
+    has_moved: AtomicBool,
+}
+
+/// A peer's port. Each end chooses which of its own LIDs is used, so both ways take one pair of
+/// LIDs, as a reliable queue pair demands.
+pub struct Remote {
+    pub endpoint: Endpoint,
+    path_bits: u8,
+}
+
+impl Remote {
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let endpoint = Endpoint::from_bytes(bytes)?;
+        let path_bits = bytes.get(endpoint.to_bytes().len()).copied().unwrap_or(0);
+        (path_bits < 128).then_some(Self { endpoint, path_bits })
+    }
+
+    fn question(&self) -> Question {
+        let Self { endpoint: Endpoint { gid, lid, .. }, path_bits } = *self;
+        Question::Path(Port { gid: Some(gid), path_bits, lid: Some(lid) })
+    }
 }
 
 /// What the settings say of every path.
@@ -30,19 +53,28 @@ struct Rules {
 
 impl Rules {
     /// Without a record, a level that is not set is 0, which on RoCE is the default priority.
-    fn path(self, record: Option<&Record>) -> Path {
+    fn path(self, record: Option<&Record>, destination_path_bits: u8) -> Path {
         let Self { service_level, source_path_bits, traffic_class } = self;
         Path {
             service_level: service_level.or(record.map(|it| it.service_level)).unwrap_or(0),
             static_rate: record.and_then(|record| record.rate).unwrap_or(0),
             source_path_bits,
+            destination_path_bits,
             traffic_class,
         }
     }
 }
 
-fn question(remote: &Endpoint) -> Question {
-    Question::Path(Port { gid: Some(remote.gid), lid: Some(remote.lid) })
+/// The class that the host has set for a RoCE port, in NVIDIA's driver or else for rdma_cm. It
+/// leads to the switches' lossless queue.
+fn class_of_host(PortInfo { device, number, .. }: &PortInfo) -> Option<u8> {
+    let read = |file: String, label: &str| {
+        let text = fs::read_to_string(file).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(label)?.trim().parse().ok())
+    };
+    let of_rdma_cm = format!("/sys/kernel/config/rdma_cm/{device}/ports/{number}/default_roce_tos");
+    read(format!("/sys/class/infiniband/{device}/tc/{number}/traffic_class"), "Global tclass=")
+        .or_else(|| read(of_rdma_cm, ""))
 }
 
 /// Takes a record that has changed to the traffic that uses it.
@@ -53,12 +85,14 @@ fn follow(
     outcome: &Outcome,
 ) -> Result<(), String> {
     let record = outcome.as_ref()?;
-    let (Question::Path(Port { gid: Some(gid), .. }) | Question::Join(Group { gid, .. })) =
-        question
-    else {
-        return Ok(());
+    let (gid, path_bits) = match question {
+        Question::Path(Port { gid: Some(gid), path_bits, .. }) => (gid, path_bits),
+        Question::Join(Group { gid, .. }) => (gid, 0),
+        _ => return Ok(()),
     };
-    adapter.redirect(gid, record.lid, rules.path(Some(record))).map_err(|error| error.to_string())
+    adapter
+        .redirect(gid, record.lid, rules.path(Some(record), path_bits))
+        .map_err(|error| error.to_string())
 }
 
 impl Paths {
@@ -69,13 +103,17 @@ impl Paths {
         notices: &Notices,
     ) -> Result<Self, Obstacle> {
         let Values { service_level, source_path_bits, traffic_class, .. } = *values;
+        let of_host = || class_of_host(port).filter(|_| !port.is_infiniband);
+        let traffic_class = traffic_class.or_else(of_host).unwrap_or(0);
+        let has_moved = AtomicBool::new(false);
         let rules = Rules { service_level, source_path_bits, traffic_class };
-        adapter.check(rules.path(None))?;
+        adapter.check(rules.path(None, 0))?;
         let Endpoint { network: Network::InfiniBand, lid, gid, pkey, .. } = adapter.endpoint()
         else {
-            return Ok(Self { adapter, rules, client: None });
+            return Ok(Self { adapter, rules, client: None, has_moved });
         };
-        let local = LocalPort { device: port.device.clone(), number: port.number, lid, gid, pkey };
+        let (device, number) = (port.device.clone(), port.number);
+        let local = LocalPort { device, number, lid, path_bits: source_path_bits, gid, pkey };
         let (followed, told) = (Arc::downgrade(&adapter), notices.clone());
         let client = Client::new(local, Options::new(values), move |question, outcome| {
             let Some(adapter) = Weak::upgrade(&followed) else { return };
@@ -99,7 +137,29 @@ impl Paths {
                 ));
             }
         }
-        Ok(Self { adapter, rules, client: Some(Arc::new(client)) })
+        client.leave_abandoned_groups();
+        Ok(Self { adapter, rules, client: Some(Arc::new(client)), has_moved })
+    }
+
+    /// What a peer makes a [`Remote`] of.
+    pub fn address(&self, endpoint: Endpoint) -> Vec<u8> {
+        let path_bits = Some(self.rules.source_path_bits).filter(|&bits| bits != 0);
+        endpoint.to_bytes().into_iter().chain(path_bits).collect()
+    }
+
+    /// Whether the port has ever had another LID, by which peers may still know it.
+    pub fn has_moved(&self) -> bool {
+        self.has_moved.load(Relaxed)
+    }
+
+    /// Moves all traffic for a port to the LID that it says it has now.
+    pub fn follow_move(&self, remote: &Remote) {
+        let Remote { endpoint: Endpoint { gid, lid, .. }, path_bits } = *remote;
+        match self.asked() {
+            Some(client) => client.ask(remote.question(), drop),
+            // If it fails, the next heartbeat tries again.
+            None => _ = self.adapter.redirect(gid, lid, self.rules.path(None, path_bits)),
+        }
     }
 
     fn asked(&self) -> Option<&Client> {
@@ -107,27 +167,29 @@ impl Paths {
     }
 
     /// Keeps `guard` until [`Self::resolve`] has what it needs.
-    pub fn look_up(&self, remote: &Endpoint, guard: &JobGuard) {
+    pub fn look_up(&self, remote: &Remote, guard: &JobGuard) {
         let (Some(client), guard) = (self.asked(), guard.clone()) else { return };
-        client.ask(question(remote), move |_| drop(guard));
+        client.ask(remote.question(), move |_| drop(guard));
     }
 
     /// The same as [`Self::look_up`], for a thread that may block.
-    pub fn wait_for(&self, remote: &Endpoint) -> Result<(), String> {
-        self.asked().map_or(Ok(()), |client| client.wait_for(question(remote)).map(drop))
+    pub fn wait_for(&self, remote: &Remote) -> Result<(), String> {
+        self.asked().map_or(Ok(()), |client| client.wait_for(remote.question()).map(drop))
     }
 
-    pub fn path(&self, record: Option<&Record>) -> Path {
-        self.rules.path(record)
+    pub fn path_to_group(&self, record: Option<&Record>) -> Path {
+        self.rules.path(record, 0)
     }
 
     /// A destination, and the largest datagram that the path to it takes, if it has a limit.
-    pub fn resolve(&self, remote: &Endpoint) -> Result<(Destination, Option<u16>), String> {
-        let record = self.asked().map(|client| client.latest(question(remote))).transpose()?;
-        let located = Endpoint { lid: record.map_or(remote.lid, |it| it.lid), ..*remote };
-        let made = self.adapter.resolve(&located, self.path(record.as_ref()));
+    pub fn resolve(&self, remote: &Remote) -> Result<(Destination, Option<u16>), String> {
+        let record = self.asked().map(|client| client.latest(remote.question())).transpose()?;
+        let located =
+            Endpoint { lid: record.map_or(remote.endpoint.lid, |it| it.lid), ..remote.endpoint };
+        let made =
+            self.adapter.resolve(&located, self.rules.path(record.as_ref(), remote.path_bits));
         let made = made.map_err(|error| error.to_string())?;
-        record.map_or(Ok(()), |record| self.catch_up(question(remote), record))?;
+        record.map_or(Ok(()), |record| self.catch_up(remote.question(), record))?;
         Ok((made, record.and_then(|record| record.mtu)))
     }
 
@@ -155,12 +217,17 @@ impl Paths {
         Ok(Some((membership, record)))
     }
 
+    pub fn lacks_way_to_join(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.lacks_way_to_join())
+    }
+
     pub fn on_subnet_change(&self) {
         let (Some(client), Endpoint { lid, gid, pkey, .. }) =
             (&self.client, self.adapter.endpoint())
         else {
             return;
         };
+        self.has_moved.fetch_or(lid != client.port().lid, Relaxed);
         client.on_change(LocalPort { lid, gid, pkey, ..client.port() });
     }
 

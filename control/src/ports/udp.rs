@@ -46,7 +46,7 @@ fn open_port(context: &Context<'_>, interface: Option<Interface>) -> Result<Open
     let socket = bind(values, interface.as_ref().map(|interface| interface.ip).or(values.bind))?;
     let options = udp::Options {
         interface: interface.as_ref().map(|interface| interface.name.clone()),
-        traffic_class: values.traffic_class,
+        traffic_class: values.traffic_class.unwrap_or(0),
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
         connect_busiest: true,

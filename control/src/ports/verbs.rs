@@ -3,14 +3,16 @@
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use spinwire_dataplane::base::Counters;
 use spinwire_dataplane::link::group::{Feed, Role};
-use spinwire_dataplane::link::verbs::{self, Adapter, DataPath, Endpoint, Event, Network};
-use spinwire_dataplane::link::{Destination, LinkKind};
+use spinwire_dataplane::link::verbs::{self, Adapter, DataPath, Event, Network};
+use spinwire_dataplane::link::{Destination, LinkKind, Port};
 
-use super::paths::Paths;
+use super::paths::{Paths, Remote};
+use super::rdma::{Choice, Skipped};
 use super::{Context, Device, DeviceNews, JobGuard, NetworkPort, Obstacle, Opened, Resolved};
 use crate::PortInfo;
 use crate::address::WorkerId;
@@ -25,12 +27,50 @@ impl From<verbs::Error> for Obstacle {
     }
 }
 
-/// The ports in `named`, or else all that are active and not excluded.
+/// The ports in `named`, or else those of the fastest class that has any that work.
 pub fn open_devices(
     values: &Values,
     named: Vec<String>,
     notices: &Notices,
-) -> Result<Vec<Arc<dyn Device>>, Obstacle> {
+) -> Result<Choice, Obstacle> {
+    let selection = verbs::Selection { include: named, exclude: values.exclude_device.clone() };
+    let is_named = !selection.include.is_empty();
+    let ports = verbs::survey()?;
+    let ports = verbs::select(&ports, &selection)?;
+    let (mut devices, mut skipped) = (Vec::new(), Vec::new());
+    for class in ports.chunk_by(|one, other| is_named || one.class() == other.class()) {
+        // A slower network must not stand in for one whose settings are wrong.
+        let is_settled =
+            !devices.is_empty() || skipped.iter().any(|(_, it): &Skipped| it.is_mistake);
+        for port in class {
+            let unwanted =
+                |reason: &str| Err(Obstacle { reason: reason.into(), is_mistake: false });
+            let opened = if is_settled {
+                unwanted(
+                    "a faster port, or one of InfiniBand, is preferred; name it in device to use it",
+                )
+            } else if devices.len() == values.max_ports {
+                unwanted("they are past max_ports")
+            } else {
+                match open_device(port, values, notices) {
+                    Err(obstacle) if is_named => return Err(obstacle),
+                    opened => opened,
+                }
+            };
+            match opened {
+                Ok(device) => devices.push(device),
+                Err(obstacle) => skipped.push((port.to_string(), obstacle)),
+            }
+        }
+    }
+    Ok((devices, skipped))
+}
+
+fn open_device(
+    port: &verbs::PortInfo,
+    values: &Values,
+    notices: &Notices,
+) -> Result<Arc<dyn Device>, Obstacle> {
     let options = verbs::Options {
         pkey: values.pkey,
         qkey: values.qkey,
@@ -42,28 +82,24 @@ pub fn open_devices(
         memory: values.memory(),
         ..verbs::Options::default()
     };
-    let exclude = values.exclude_device.clone();
-    let selection = verbs::Selection { include: named, exclude, max_ports: Some(values.max_ports) };
-    let ports = verbs::survey()?;
-    let (mut devices, mut obstacle) = (Vec::<Arc<dyn Device>>::new(), None);
-    for port in verbs::select(&ports, &selection)? {
-        match Adapter::open(port, &options) {
-            Ok(adapter) => {
-                let paths = Arc::new(Paths::open(adapter.clone(), port, values, notices)?);
-                devices.push(Arc::new(VerbsDevice { adapter, paths }));
-            }
-            Err(error @ verbs::Error::Down(_)) if selection.include.is_empty() => {
-                obstacle = Some(error)
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    obstacle.filter(|_| devices.is_empty()).map_or(Ok(devices), |error| Err(error.into()))
+    let adapter = Adapter::open(port, &options)?;
+    let paths = Arc::new(Paths::open(adapter.clone(), port, values, notices)?);
+    let (has_multicast, has_opened_port) = (port.has_multicast, AtomicBool::new(false));
+    Ok(Arc::new(VerbsDevice { adapter, paths, has_multicast, has_opened_port }))
 }
 
 struct VerbsDevice {
     adapter: Arc<Adapter>,
     paths: Arc<Paths>,
+    has_multicast: bool,
+    has_opened_port: AtomicBool,
+}
+
+impl VerbsDevice {
+    fn open(&self, context: &Context<'_>) -> Result<(Port, verbs::Handle), verbs::Error> {
+        let opened = self.adapter.open_port(context.pool, context.counters.clone());
+        opened.inspect(|_| self.has_opened_port.store(true, Relaxed))
+    }
 }
 
 impl Device for VerbsDevice {
@@ -72,7 +108,7 @@ impl Device for VerbsDevice {
     }
 
     fn open_port(&self, context: &Context<'_>) -> Result<Opened, Obstacle> {
-        let (port, handle) = self.adapter.open_port(context.pool, context.counters.clone())?;
+        let (port, handle) = self.open(context)?;
         let is_worth_saying = match (context.values.huge_pages, context.pool.region().is_huge()) {
             // The pool has had its notice, or the user wants no huge pages.
             (Some(true), false) | (Some(false), _) => false,
@@ -92,8 +128,28 @@ impl Device for VerbsDevice {
         Ok((port, Box::new(VerbsPort { handle, paths: self.paths.clone() })))
     }
 
-    fn join(&self, group: SocketAddrV4, role: Role, context: &Context<'_>) -> Result<Feed, String> {
-        super::verbs_groups::join(&self.adapter, &self.paths, *group.ip(), role, context)
+    fn has_opened_port(&self) -> bool {
+        self.has_opened_port.load(Relaxed)
+    }
+
+    fn join(
+        &self,
+        group: SocketAddrV4,
+        role: Role,
+        context: &Context<'_>,
+    ) -> Result<Feed, Obstacle> {
+        // A publisher could send, but subscribers with the same adapter would not be there.
+        if !self.has_multicast {
+            let reason = "the adapter has no UD multicast; name a network interface in device, or \
+                          set link to udp";
+            return Err(Obstacle { reason: reason.into(), is_mistake: false });
+        }
+        let refuse = |error: verbs::Error| Obstacle {
+            reason: error.to_string(),
+            is_mistake: self.has_opened_port(),
+        };
+        let opened = self.open(context).map_err(refuse)?;
+        super::verbs_groups::join(opened, &self.paths, *group.ip(), role, context)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -136,9 +192,9 @@ struct VerbsPort {
 
 impl VerbsPort {
     /// The peer's port, and the largest datagram to it.
-    fn locate(&self, theirs: &[u8]) -> Result<(Endpoint, usize), String> {
-        let remote = Endpoint::from_bytes(theirs).ok_or("the peer's address is malformed")?;
-        Ok((remote, self.handle.endpoint().reach(&remote)?))
+    fn locate(&self, theirs: &[u8]) -> Result<(Remote, usize), String> {
+        let remote = Remote::from_bytes(theirs).ok_or("the peer's address is malformed")?;
+        self.handle.endpoint().reach(&remote.endpoint).map(|mtu| (remote, mtu))
     }
 }
 
@@ -148,13 +204,24 @@ impl NetworkPort for VerbsPort {
     }
 
     fn address(&self, _: Path) -> Vec<u8> {
-        self.handle.endpoint().to_bytes().into()
+        self.paths.address(self.handle.endpoint())
+    }
+
+    fn new_address(&self) -> Option<Vec<u8>> {
+        self.paths.has_moved().then(|| self.paths.address(self.handle.endpoint()))
+    }
+
+    fn follow_move(&self, theirs: &[u8]) {
+        if self.handle.endpoint().network == Network::InfiniBand {
+            self.locate(theirs).iter().for_each(|(remote, _)| self.paths.follow_move(remote));
+        }
     }
 
     /// On RoCE, the longer two addresses agree, the likelier that they share a network.
     fn affinity(&self, theirs: &[u8], _: Path) -> Result<u8, String> {
         let (local, (remote, _)) = (self.handle.endpoint(), self.locate(theirs)?);
-        let shared_bits = (local.gid.to_bits() ^ remote.gid.to_bits()).leading_zeros() as u8;
+        let shared_bits =
+            (local.gid.to_bits() ^ remote.endpoint.gid.to_bits()).leading_zeros() as u8;
         Ok(if local.network == Network::InfiniBand { u8::MAX } else { shared_bits })
     }
 
@@ -167,7 +234,7 @@ impl NetworkPort for VerbsPort {
         let (destination, limit) = self.paths.resolve(&remote)?;
         let mtu = limit.map_or(mtu, |limit| mtu.min(limit.into()));
         let description =
-            format!("from {} on {} to {remote}", self.handle.endpoint(), adapter.name());
+            format!("from {} on {} to {}", self.handle.endpoint(), adapter.name(), remote.endpoint);
         Ok(Resolved { destination: Destination::Verbs(destination), mtu, description })
     }
 

@@ -6,12 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
-use spinwire_dataplane::link::Destination;
 use spinwire_dataplane::link::group::{Feed, Membership, Reach, Role};
-use spinwire_dataplane::link::verbs::{Adapter, Endpoint, Handle, Network};
+use spinwire_dataplane::link::verbs::{Endpoint, Handle, Network};
+use spinwire_dataplane::link::{Destination, Port};
 
-use super::Context;
-use super::paths::Paths;
+use super::paths::{Paths, Remote};
+use super::{Context, Obstacle};
 use crate::subnet::Record;
 
 /// rdma_cm does not tell a group's MTU. IPoIB's groups, whose terms it copies, have this one.
@@ -26,17 +26,20 @@ struct Member {
 }
 
 pub fn join(
-    adapter: &Arc<Adapter>,
+    (mut port, handle): (Port, Handle),
     paths: &Arc<Paths>,
     group: Ipv4Addr,
     role: Role,
     context: &Context<'_>,
-) -> Result<Feed, String> {
-    let explain = |error: spinwire_dataplane::link::verbs::Error| error.to_string();
-    let (mut port, handle) =
-        adapter.open_port(context.pool, context.counters.clone()).map_err(explain)?;
-    let local = handle.endpoint();
-    let (at_administrator, record) = paths.join(group)?.unzip();
+) -> Result<Feed, Obstacle> {
+    // The other ends are likely to be in the group, and would not hear this one on another link.
+    let fatal = |reason| Obstacle { reason, is_mistake: true };
+    let explain = |error: spinwire_dataplane::link::verbs::Error| fatal(error.to_string());
+    let (adapter, local) = (handle.adapter(), handle.endpoint());
+    let (at_administrator, record) = paths
+        .join(group)
+        .map_err(|reason| Obstacle { reason, is_mistake: !paths.lacks_way_to_join() })?
+        .unzip();
     let (gid, by_igmp) = match &at_administrator {
         Some(membership) => (membership.gid(), None),
         None => on_ethernet(&local, group, role)?,
@@ -45,12 +48,17 @@ pub fn join(
     let reach = match role {
         Role::Subscriber => adapter.attach(&mut port, gid, lid).map(|()| Reach::Announced),
         Role::Publisher => adapter
-            .resolve_group(gid, lid, paths.path(record.as_ref()), context.values.multicast_ttl)
+            .resolve_group(
+                gid,
+                lid,
+                paths.path_to_group(record.as_ref()),
+                context.values.multicast_ttl,
+            )
             .map(|to| Reach::Group(Destination::Verbs(to))),
     };
     let reach = reach.map_err(explain)?;
     if let Some((membership, record)) = at_administrator.as_ref().zip(record) {
-        paths.catch_up(membership.question(), record)?;
+        paths.catch_up(membership.question(), record).map_err(fatal)?;
     }
     let limit = record.map_or(u16::MAX, |Record { mtu, .. }| mtu.unwrap_or(USUAL_MTU));
     let member = Member {
@@ -68,16 +76,17 @@ fn on_ethernet(
     local: &Endpoint,
     group: Ipv4Addr,
     role: Role,
-) -> Result<(Ipv6Addr, Option<Socket>), String> {
+) -> Result<(Ipv6Addr, Option<Socket>), Obstacle> {
     let gid = group.to_ipv6_mapped();
     if local.network == Network::RoceV1 {
         return Ok(((0xff0e << 112 | gid.to_bits()).into(), None));
     }
     let ip = local.gid.to_ipv4_mapped().ok_or_else(|| {
-        format!(
+        let reason = format!(
             "its GID, {}, is not an IPv4 address; give the interface one, or change gid_index",
             local.gid
-        )
+        );
+        Obstacle { reason, is_mistake: false }
     })?;
     // It is bound to no port, so it receives nothing itself.
     let join = || {
@@ -85,19 +94,23 @@ fn on_ethernet(
         socket.join_multicast_v4(&group, &ip).map(|()| socket)
     };
     let socket = (role == Role::Subscriber).then(join).transpose().map_err(|error| {
-        format!("the IP group cannot be joined from {ip}: {error}; run in that interface's network namespace")
+        let reason = format!(
+            "the IP group cannot be joined from {ip}: {error}; run in that interface's network \
+             namespace"
+        );
+        Obstacle { reason, is_mistake: true }
     })?;
     Ok((gid, socket))
 }
 
 impl Membership for Member {
     fn announce(&self, address: &mut Vec<u8>) {
-        address.extend(self.handle.endpoint().to_bytes());
+        address.extend(self.paths.address(self.handle.endpoint()));
     }
 
     fn resolve(&self, address: &[u8]) -> Result<Destination, String> {
-        let remote = Endpoint::from_bytes(address).ok_or("the publisher's address is malformed")?;
-        self.handle.endpoint().reach(&remote)?;
+        let remote = Remote::from_bytes(address).ok_or("the publisher's address is malformed")?;
+        self.handle.endpoint().reach(&remote.endpoint)?;
         self.paths.wait_for(&remote)?;
         self.paths.resolve(&remote).map(|(to, _)| Destination::Verbs(to))
     }

@@ -21,6 +21,14 @@ pub trait Host {
     /// The ports that `worker` offers to a peer that is heard on `path`.
     fn offers(&mut self, worker: WorkerId, path: Path) -> Offers;
 
+    /// The ports of `worker` that peers may know by an earlier address.
+    fn moved_ports(&self, _worker: WorkerId) -> Vec<Endpoint> {
+        Vec::new()
+    }
+
+    /// Takes what a peer's `moved_ports` gave.
+    fn follow_moves(&mut self, _worker: WorkerId, _ports: &[Endpoint]) {}
+
     /// Starts to get one end of a link ready. The outcome goes to `Engine::prepared`.
     fn prepare(&mut self, job: Job);
 

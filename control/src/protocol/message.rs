@@ -191,7 +191,7 @@ pub enum DeclineCode {
     NoWorkerYet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Heartbeat {
     /// Rises with each ping. A pong repeats it.
     pub sequence: u64,
@@ -205,6 +205,8 @@ pub struct Heartbeat {
     pub unattended: Nanos,
     /// Whether even rescue cannot run that worker.
     pub occupied: bool,
+    /// That worker's ports whose address has ever changed. Nobody else would tell the receiver.
+    pub moved: Vec<Endpoint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -293,6 +293,7 @@ impl<H: Host> Engine<H> {
             heard: session.vitals.heard(),
             unattended: attention.unattended_since.map_or(0, |since| self.now() - since),
             occupied: attention.occupied,
+            moved: self.host.moved_ports(connection.worker),
         }
     }
 
@@ -305,6 +306,7 @@ impl<H: Host> Engine<H> {
     ) {
         if session.health.hear_ping(self.now(), ping) {
             connection.heard_on = Some(arrival.path);
+            self.host.follow_moves(connection.worker, &ping.moved);
             self.shortest_timeout.note(self.now(), ping.timeout);
             if ping.watch {
                 connection.watch = connection.watch.max(Watch::ThisEnd);
@@ -325,6 +327,7 @@ impl<H: Host> Engine<H> {
         let (worker, peer) = (connection.worker, connection.peer);
         if session.health.expects(pong) {
             connection.heard_on = Some(path);
+            self.host.follow_moves(worker, &pong.moved);
             let timeout = self.timeout(&connection);
             match session.health.hear_pong(self.now(), timeout, pong, &session.vitals) {
                 None => {}

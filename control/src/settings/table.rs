@@ -140,8 +140,9 @@ settings! {
     /// The file that holds the key when `SPINWIRE_KEY` is not set. By default `spinwire/key` in the
     /// user's config folder. It is made on first use.
     key_file: Option<PathBuf> [impl Into<PathBuf> => some] = None, Auto(File);
-    /// The traffic class byte of every packet: the DSCP value times four.
-    traffic_class: u8 [u8 => same] = 0, Number(0..=255);
+    /// The traffic class byte of every packet: the DSCP value times four. By default 0, or on RoCE
+    /// the class that the host has set for the port.
+    traffic_class: Option<u8> [u8 => Some] = None, Auto(Number(0..=255));
     /// The time to live of multicast datagrams: 0 keeps them on the host, 1 on the subnet, and each
     /// further one lets them pass a router.
     multicast_ttl: u8 [u8 => same] = 1, Number(0..=255);
@@ -196,7 +197,7 @@ settings! {
     /// A group of the node's user that may read its file too. By default only that user may.
     stat_group: Option<String> [impl Into<String> => some] = None, Auto(Group);
 
-    /// Verbs: the partition key. By default the first in the port's table.
+    /// Verbs: the partition key. By default the first of which the port is a full member.
     pkey: Option<u16> [u16 => Some] = None, Auto(Hex(1..=0xffff));
     /// Verbs: the queue key of this node's queue pairs.
     qkey: u32 [u32 => same] = 0x5350_494e, Hex(0..=0x7fff_ffff);
@@ -209,8 +210,15 @@ settings! {
     /// Verbs: a table of InfiniBand service levels in the format of `path-sl.tsv`, to read in place
     /// of asking the subnet administrator.
     path_table: Option<PathBuf> [impl Into<PathBuf> => some] = None, Auto(File);
-    /// Verbs: the low bits of the source LID, on a port that has several.
+    /// Verbs: the low bits of the LID that this node sends from and is sent to, on a port that has
+    /// several.
     source_path_bits: u8 [u8 => same] = 0, Number(0..=127);
+    /// Verbs: the MTU of an InfiniBand group that this node makes through libibumad. A port with a
+    /// smaller one cannot join.
+    multicast_mtu: usize [usize => same] = 2048, PowerOfTwo(Size(1024..=4096));
+    /// Verbs: the rate of such a group, in Gbit/s, rounded down to one of InfiniBand's. Publishers
+    /// keep to it, and a slower port cannot join.
+    multicast_rate: u16 [u16 => same] = 10, Number(3..=1200);
     /// Verbs: the entry of the port's GID table to send from. By default a routable one.
     gid_index: Option<u8> [u8 => Some] = None, Auto(Number(0..=255));
     /// Verbs: the queue pairs that send, on each port. A peer's traffic stays on one.

@@ -13,11 +13,12 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use spinwire_dataplane::base::{MILLISECOND, Nanos};
 
-use super::Error;
+use super::mad::GroupLimits;
 use super::queries::{Limits, Queries, QueryCounts, Step};
-use super::question::{Group, LocalPort, Outcome, Question, Reply};
+use super::question::{Group, LocalPort, Outcome, Question, Reply, rate_code};
 use super::shared_cache::FileCache;
 use super::sources::{Origin, Sources};
+use super::{Error, group_lock};
 use crate::settings::Values;
 use crate::sync::lock;
 use crate::sync::without_signals;
@@ -35,7 +36,8 @@ pub struct Options {
     pub asks_paths: bool,
     /// How long a question is tried before those who wait for it are told that it failed.
     pub patience: Duration,
-    /// Where this user's processes meet. Without it, no answer is shared and no group is left.
+    pub group_limits: GroupLimits,
+    /// Where the host's processes meet. Without it, no answer is shared and no group is left.
     pub shared_folder: Option<PathBuf>,
 }
 
@@ -47,6 +49,10 @@ impl Options {
             asks_paths: values.path_table.is_none() && values.service_level.is_none(),
             // A connection that waits for a path must hear why it fails before it times out.
             patience: values.peer_timeout * 3 / 4,
+            group_limits: GroupLimits {
+                mtu: (values.multicast_mtu / 128).ilog2() as u8,
+                rate: rate_code(values.multicast_rate),
+            },
             shared_folder: Some("/dev/shm".into()),
         }
     }
@@ -58,6 +64,7 @@ type Listener = Box<dyn Fn(Question, &Outcome) + Send + Sync>;
 pub struct Client {
     shared: Arc<Shared>,
     process: u32,
+    shared_folder: Option<PathBuf>,
     /// Why answers are not shared with other processes, though they should be.
     pub unshared: Option<String>,
 }
@@ -76,6 +83,7 @@ struct State {
     groups: HashMap<Ipv6Addr, (Group, usize)>,
     port: LocalPort,
     has_changed: bool,
+    lacks_way_to_join: bool,
     is_running: bool,
     thread: Option<JoinHandle<()>>,
 }
@@ -103,18 +111,35 @@ impl Client {
             groups: HashMap::new(),
             port: port.clone(),
             has_changed: false,
+            lacks_way_to_join: false,
             is_running: false,
             thread: None,
         });
         let cache = cache.and_then(Result::ok).unwrap_or_default();
+        let shared_folder = options.shared_folder.clone();
         let outside = Mutex::new((Sources::new(port, options), cache));
         let shared = Arc::new(Shared { state, outside, listener: Box::new(listener) });
-        Self { shared, process: std::process::id(), unshared }
+        Self { shared, process: std::process::id(), shared_folder, unshared }
     }
 
-    /// Opens the source of paths, and says which it is. Call it before the first question.
+    /// Opens the source of paths, and says which it is. It waits while a question is open.
     pub fn origin(&self) -> Result<Origin, Error> {
         lock(&self.shared.outside).0.for_paths()
+    }
+
+    /// Leaves the groups that dead processes have left the port in. Call it before the first join.
+    pub fn leave_abandoned_groups(&self) {
+        let Some(folder) = &self.shared_folder else { return };
+        for gid in group_lock::abandoned(folder, self.port().gid) {
+            let mut state = lock(&self.shared.state);
+            state.queries.leave(now(), Group { gid, service_level: 0 });
+            self.start(state);
+        }
+    }
+
+    /// After a join has failed: whether this host can join no group at all.
+    pub fn lacks_way_to_join(&self) -> bool {
+        lock(&self.shared.state).lacks_way_to_join
     }
 
     pub fn port(&self) -> LocalPort {
@@ -234,6 +259,10 @@ impl Shared {
                 match step {
                     Step::Ask { id, question, is_retry } => {
                         is_unheard |= is_retry;
+                        if matches!(question, Question::Join(_)) {
+                            let lacks_way = sources.lacks_way_to_join();
+                            lock(&self.state).lacks_way_to_join = lacks_way;
+                        }
                         let refusal = sources.ask(id, question).err();
                         replies.extend(refusal.map(|reason| (id, Reply::Refused(reason))));
                     }

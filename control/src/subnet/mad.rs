@@ -15,6 +15,9 @@ const DELETE: u8 = 0x15;
 const RESPONSE: u8 = 0x80;
 const PATH_RECORD: u16 = 0x35;
 const MEMBER_RECORD: u16 = 0x38;
+/// The selector of an MTU or a rate.
+const EXACTLY: u8 = 2 << 6;
+const INVALID_REQUEST: u16 = 0x0200;
 /// The status of a join to a group that does not exist.
 const TOO_FEW_COMPONENTS: u16 = 0x0600;
 /// The key that rdma_cm makes its groups with.
@@ -77,31 +80,49 @@ struct MemberRecord {
 
 impl MemberRecord {
     const GIDS_AND_STATE: u64 = 0b11 | 1 << 16;
-    /// Also the Q_Key, traffic class, P_Key, service level and flow label.
-    const ALL_FOR_A_NEW_GROUP: u64 = Self::GIDS_AND_STATE | 1 << 2 | 0b11 << 6 | 0b11 << 12;
+    /// Also the Q_Key, MTU, traffic class, P_Key, rate, service level and flow label.
+    const ALL_FOR_A_NEW_GROUP: u64 = Self::GIDS_AND_STATE | 1 << 2 | 0b11_1111 << 4 | 0b11 << 12;
+}
+
+/// The codes of a new group's MTU and rate. Left to itself, OpenSM would give it those of its
+/// creator's port, which slower ports cannot join.
+#[derive(Clone, Copy)]
+pub struct GroupLimits {
+    pub mtu: u8,
+    pub rate: u8,
 }
 
 #[derive(Clone, Copy)]
 pub enum Request {
-    Path { to: Port, service_id: Option<u64> },
+    /// Without `by_lids`, it is the path between the ports' first LIDs.
+    Path {
+        to: Port,
+        by_lids: bool,
+        service_id: Option<u64>,
+    },
     Join(Group),
-    Create(Group),
+    Create(Group, GroupLimits),
     Leave(Group),
 }
 
 impl Request {
     pub fn encode(self, id: u32, from: &LocalPort) -> [u8; LEN] {
-        let member = |method, group, components| {
-            datagram(id, method, MEMBER_RECORD, components, member_record(group, from).as_bytes())
+        let member = |method, group, components, GroupLimits { mtu, rate }| {
+            let record = MemberRecord { mtu, rate, ..member_record(group, from) };
+            datagram(id, method, MEMBER_RECORD, components, record.as_bytes())
         };
+        let any = GroupLimits { mtu: 0, rate: 0 };
         match self {
-            Self::Path { to, service_id } => {
-                let (components, record) = path_record(to, service_id, from);
+            Self::Path { to, by_lids, service_id } => {
+                let (components, record) = path_record(to, by_lids, service_id, from);
                 datagram(id, GET, PATH_RECORD, components, record.as_bytes())
             }
-            Self::Join(group) => member(SET, group, MemberRecord::GIDS_AND_STATE),
-            Self::Create(group) => member(SET, group, MemberRecord::ALL_FOR_A_NEW_GROUP),
-            Self::Leave(group) => member(DELETE, group, MemberRecord::GIDS_AND_STATE),
+            Self::Join(group) => member(SET, group, MemberRecord::GIDS_AND_STATE, any),
+            Self::Create(group, GroupLimits { mtu, rate }) => {
+                let exact = GroupLimits { mtu: EXACTLY | mtu, rate: EXACTLY | rate };
+                member(SET, group, MemberRecord::ALL_FOR_A_NEW_GROUP, exact)
+            }
+            Self::Leave(group) => member(DELETE, group, MemberRecord::GIDS_AND_STATE, any),
         }
     }
 }
@@ -124,19 +145,24 @@ fn datagram(id: u32, method: u8, attribute: u16, components: u64, record: &[u8])
     bytes
 }
 
-fn path_record(to: Port, service_id: Option<u64>, from: &LocalPort) -> (u64, PathRecord) {
+fn path_record(
+    to: Port,
+    by_lids: bool,
+    service_id: Option<u64>,
+    from: &LocalPort,
+) -> (u64, PathRecord) {
     let record = PathRecord {
         service_id: service_id.unwrap_or(0).into(),
         gid: to.gid.map_or([0; 16], |gid| gid.octets()),
         source_gid: from.gid.octets(),
-        lid: to.lid.unwrap_or(0).into(),
-        source_lid: from.lid.into(),
+        lid: to.destination_lid().unwrap_or(0).into(),
+        source_lid: from.source_lid().into(),
         // One path, which also serves the way back: RDMA READ needs that.
         reversible_and_count: 0x81,
         pkey: from.pkey.into(),
         ..PathRecord::new_zeroed()
     };
-    let ends = if to.gid.is_some() { PathRecord::GIDS } else { PathRecord::LIDS };
+    let ends = to.gid.map_or(0, |_| PathRecord::GIDS) | if by_lids { PathRecord::LIDS } else { 0 };
     let service = service_id.map_or(0, |_| PathRecord::SERVICE_ID);
     (ends | service | PathRecord::REVERSIBLE_COUNT_AND_PKEY, record)
 }
@@ -190,7 +216,7 @@ pub fn decode(bytes: &[u8], from: &LocalPort) -> Option<Response> {
         (MEMBER_RECORD, 0) => {
             let (member, _) = MemberRecord::read_from_prefix(body).ok()?;
             Reply::Granted(Record {
-                source_lid: from.lid,
+                source_lid: from.source_lid(),
                 lid: member.lid.get(),
                 service_level: (member.level_and_route.get() >> 28) as u8,
                 mtu: mtu_of(member.mtu),
@@ -200,6 +226,12 @@ pub fn decode(bytes: &[u8], from: &LocalPort) -> Option<Response> {
         }
         (_, 0) => return None,
         (MEMBER_RECORD, TOO_FEW_COMPONENTS) => return Some(Response::NoSuchGroup),
+        (MEMBER_RECORD, INVALID_REQUEST) => Reply::Refused(
+            "the subnet administrator refuses, as it does when a group's MTU or rate is above the \
+             port's; lower multicast_mtu and multicast_rate at every end, or see the subnet \
+             manager's log"
+                .into(),
+        ),
         (_, 0x0001 | 0x0100) => Reply::Failed(
             "the subnet administrator is busy or out of resources; see the subnet manager's log"
                 .into(),
@@ -217,9 +249,16 @@ mod tests {
 
     #[test]
     fn only_busy_is_worth_another_try_and_no_bytes_cause_a_panic() {
-        let from = LocalPort { device: "a".into(), number: 1, lid: 3, gid: 3.into(), pkey: 0xffff };
-        let request =
-            Request::Path { to: from.as_destination(), service_id: None }.encode(7, &from);
+        let from = LocalPort {
+            device: "a".into(),
+            number: 1,
+            lid: 3,
+            path_bits: 0,
+            gid: 3.into(),
+            pkey: 0xffff,
+        };
+        let request = Request::Path { to: from.as_destination(), by_lids: false, service_id: None }
+            .encode(7, &from);
         assert!(id(&request) == Some(7) && decode(&request, &from).is_none());
         let answered = |status: u16| {
             let mut bytes = request;

@@ -1,14 +1,15 @@
 //! Asking the administrator directly, in management datagrams.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::host_file::HostFile;
-use super::mad::{self, Request, Response};
-use super::question::{Group, LocalPort, Question, Record, Reply, SILENCE, Source};
+use super::group_lock::GroupLock;
+use super::mad::{self, GroupLimits, Request, Response};
+use super::question::{Group, LocalPort, Port, Question, Record, Reply, SILENCE, Source};
 use super::sys::umad::{self, Agent, Manager};
 use super::{Options, queries};
 
@@ -18,9 +19,14 @@ pub struct Managed {
     port: LocalPort,
     service_id: Option<u64>,
     shared_folder: Option<PathBuf>,
-    /// To the administrator a port is a member or not, so only its last process may leave.
-    members: HashMap<Ipv6Addr, HostFile>,
-    /// The last request about each group that is unanswered.
+    group_limits: GroupLimits,
+    /// Whether requests carry a global route header, without which an SR-IOV guest cannot send.
+    is_global: bool,
+    can_send: bool,
+    members: HashMap<Ipv6Addr, GroupLock>,
+    /// The tries that ask for a port's first LID, so as to ask for a pair of LIDs next.
+    first_steps: HashMap<u32, Port>,
+    /// The last request about each group.
     about_groups: HashMap<Ipv6Addr, (u32, Request)>,
     replies: VecDeque<(u32, Reply)>,
 }
@@ -33,51 +39,60 @@ impl Managed {
             port: port.clone(),
             service_id: options.service_id,
             shared_folder: options.shared_folder.clone(),
+            group_limits: options.group_limits,
+            is_global: false,
+            can_send: true,
             members: HashMap::new(),
+            first_steps: HashMap::new(),
             about_groups: HashMap::new(),
             replies: VecDeque::new(),
         })
     }
 
     fn send(&mut self, id: u32, request: Request) {
-        if let Request::Join(group) | Request::Create(group) | Request::Leave(group) = request {
+        if let Request::Join(group) | Request::Create(group, _) | Request::Leave(group) = request {
             self.about_groups.insert(group.gid, (id, request));
         }
         // The kernel drops a reply that comes after this, and ours are late at worst.
         let timeout = 8 * Duration::from_nanos(queries::LONGEST_WAIT);
-        if let Err(error) = self.agent.send(self.manager, &request.encode(id, &self.port), timeout)
-        {
+        let bytes = request.encode(id, &self.port);
+        let send = |is_global: bool| {
+            let subnet = is_global.then_some(self.port.gid);
+            self.agent.send(self.manager, subnet, &bytes, timeout).map(|()| is_global)
+        };
+        // libibumad does not tell which kind of port this is, but the kernel refuses the wrong way.
+        let sent = send(self.is_global).or_else(|_| send(!self.is_global));
+        (self.can_send, self.is_global) = (sent.is_ok(), *sent.as_ref().unwrap_or(&self.is_global));
+        if let Err(error) = sent {
             let trouble = format!("libibumad cannot send: {error}; check the port with `ibstat`");
             self.replies.push_back((id, Reply::Failed(trouble)));
         }
     }
 
+    fn lock(&mut self, group: Group) -> io::Result<&GroupLock> {
+        let folder = self.shared_folder.as_ref().ok_or(ErrorKind::NotFound)?;
+        Ok(match self.members.entry(group.gid) {
+            Entry::Occupied(held) => held.into_mut(),
+            Entry::Vacant(free) => free.insert(GroupLock::hold(folder, self.port.gid, group.gid)?),
+        })
+    }
+
     fn join(&mut self, id: u32, group: Group) {
-        // A leave that went unanswered still has the file to itself.
+        // A leave that went unanswered no longer counts as a member.
         if let Some((_, Request::Leave(_))) = self.about_groups.remove(&group.gid) {
             self.members.remove(&group.gid);
         }
-        if let Some(folder) = self.shared_folder.as_ref().filter(|_| !self.is_member(group)) {
-            let name = format!("group-{:x}-{:x}", self.port.gid.to_bits(), group.gid.to_bits());
-            match HostFile::hold(folder, &name) {
-                Ok(file) => drop(self.members.insert(group.gid, file)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    let trouble = "another process on this host is leaving it; try again".into();
-                    return self.replies.push_back((id, Reply::Failed(trouble)));
-                }
-                // Unable to count the members, we never leave.
-                Err(_) => {}
-            }
+        // Unable to count the members, we join and never leave.
+        let is_busy = |error: io::Error| error.kind() == ErrorKind::WouldBlock;
+        if self.lock(group).map_or_else(is_busy, GroupLock::must_wait) {
+            let trouble = "another process on this host is leaving it; try again".into();
+            return self.replies.push_back((id, Reply::Failed(trouble)));
         }
         self.send(id, Request::Join(group));
     }
 
-    fn is_member(&self, group: Group) -> bool {
-        self.members.contains_key(&group.gid)
-    }
-
     fn leave(&mut self, id: u32, group: Group) {
-        if self.members.get(&group.gid).is_some_and(HostFile::is_last) {
+        if self.lock(group).is_ok_and(GroupLock::start_leaving) {
             return self.send(id, Request::Leave(group));
         }
         self.members.remove(&group.gid);
@@ -92,22 +107,36 @@ impl Managed {
             true => Response::Reply(Reply::Failed(SILENCE.into())),
             false => mad::decode(&arrival.bytes, &self.port)?,
         };
-        let request = self.about_groups.extract_if(|_, (asked, _)| *asked == id).next();
-        match (request.map(|(_, (_, request))| request), response) {
+        if let (Some(to), Response::Reply(Reply::Granted(record))) =
+            (self.first_steps.remove(&id), &response)
+        {
+            let to = Port { lid: Some(record.lid), ..to };
+            self.send(id, Request::Path { to, by_lids: true, service_id: self.service_id });
+            return Some(());
+        }
+        let request = self.about_groups.values().find(|(asked, _)| *asked == id);
+        let reply = match (request.map(|(_, request)| *request), response) {
             (Some(Request::Join(group)), Response::NoSuchGroup) => {
-                self.send(id, Request::Create(group));
-            }
-            (request, Response::Reply(reply)) => {
-                if let Some(Request::Leave(group)) = request {
-                    self.members.remove(&group.gid);
-                }
-                self.replies.push_back((id, reply));
+                self.send(id, Request::Create(group, self.group_limits));
+                return Some(());
             }
             (_, Response::NoSuchGroup) => {
-                let trouble = "the group cannot be made; see the subnet manager's log".into();
-                self.replies.push_back((id, Reply::Failed(trouble)));
+                Reply::Failed("the group cannot be made; see the subnet manager's log".into())
             }
-        }
+            // Another host may just have made it on other terms, which a plain join accepts.
+            (Some(Request::Create(..)), Response::Reply(Reply::Refused(reason))) => {
+                Reply::Doubtful(reason)
+            }
+            (Some(Request::Leave(group)), Response::Reply(reply)) => {
+                if !matches!(reply, Reply::Failed(_)) {
+                    self.members.remove(&group.gid);
+                    self.about_groups.remove(&group.gid);
+                }
+                reply
+            }
+            (_, Response::Reply(reply)) => reply,
+        };
+        self.replies.push_back((id, reply));
         Some(())
     }
 }
@@ -115,7 +144,13 @@ impl Managed {
 impl Source for Managed {
     fn ask(&mut self, id: u32, question: Question) {
         match question {
-            Question::Path(to) => self.send(id, Request::Path { to, service_id: self.service_id }),
+            Question::Path(to) => {
+                if to.gid.is_some() && to.path_bits | self.port.path_bits != 0 {
+                    self.first_steps.insert(id, to);
+                }
+                let by_lids = to.gid.is_none();
+                self.send(id, Request::Path { to, by_lids, service_id: self.service_id });
+            }
             Question::Join(group) => self.join(id, group),
             Question::Leave(group) => self.leave(id, group),
         }
@@ -129,8 +164,12 @@ impl Source for Managed {
     }
 
     fn refresh(&mut self, port: &LocalPort) {
-        self.port = port.clone();
+        (self.port, self.can_send) = (port.clone(), true);
         self.has_manager_moved();
+    }
+
+    fn can_send(&self) -> bool {
+        self.can_send
     }
 
     fn has_manager_moved(&mut self) -> bool {
@@ -138,9 +177,11 @@ impl Source for Managed {
             .is_ok_and(|now| std::mem::replace(&mut self.manager, now.manager) != now.manager)
     }
 
+    /// A leave that went unanswered is left to the next node.
     fn rest(&mut self) {
+        self.first_steps.clear();
         for (gid, _) in self.about_groups.extract_if(|_, it| matches!(it.1, Request::Leave(_))) {
-            self.members.remove(&gid);
+            self.members.remove(&gid).iter_mut().for_each(|lock| lock.marker.abandon());
         }
     }
 }

@@ -4,6 +4,7 @@
 //! its own, with the `sources` of answers and the `shared_cache` that a user's processes share.
 
 mod client;
+mod group_lock;
 mod host_file;
 mod mad;
 mod managed;
@@ -26,6 +27,7 @@ pub use sources::Origin;
 pub use table::look_up as look_up_in_table;
 
 use crate::Settings;
+use crate::settings::Values;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -39,7 +41,8 @@ pub enum Error {
 
 impl LocalPort {
     /// The port named `device` or `device:port`, or else the first active one. This needs no verbs.
-    pub fn find(name: Option<&str>, pkey: Option<u16>) -> Result<Self, Error> {
+    pub fn find(name: Option<&str>, values: &Values) -> Result<Self, Error> {
+        let Values { pkey, source_path_bits: path_bits, .. } = *values;
         let refuse = |problem| {
             let which = name.map_or(String::new(), |name| format!(" named {name:?}"));
             Error::Unavailable(format!("there is no active InfiniBand port{which}: {problem}"))
@@ -53,14 +56,22 @@ impl LocalPort {
         };
         let facts = sys::umad::facts(device, number).map_err(refuse)?;
         let is_wanted = |&entry: &u16| pkey.is_none_or(|pkey| is_same_partition(pkey, entry));
-        let mut entries = facts.pkeys.iter().copied().filter(|entry| entry & !FULL_MEMBER != 0);
-        let pkey = entries.find(is_wanted).ok_or_else(|| {
+        let entries = facts.pkeys.iter().copied().filter(|entry| entry & !FULL_MEMBER != 0);
+        // Two limited members cannot talk, so a full membership comes first.
+        let best = entries.filter(is_wanted).min_by_key(|entry| entry & FULL_MEMBER == 0);
+        let pkey = best.ok_or_else(|| {
             Error::Unavailable(format!(
                 "{} is not in the partition; change pkey, or have the subnet manager add the port",
                 facts.port
             ))
         })?;
-        Ok(Self { pkey, ..facts.port })
+        if u32::from(path_bits) >> facts.lmc.min(7) != 0 {
+            return Err(Error::Unavailable(format!(
+                "source_path_bits {path_bits} does not fit the LMC of {}, which is {}; lower it",
+                facts.port, facts.lmc
+            )));
+        }
+        Ok(Self { pkey, path_bits, ..facts.port })
     }
 }
 
@@ -73,8 +84,10 @@ pub fn ask_once(
 ) -> Result<(Record, Origin), Error> {
     let options = Options { patience, shared_folder: None, ..Options::new(settings.values()) };
     let client = Client::new(from, options, |_, _| {});
-    let origin = client.origin()?;
+    client.origin()?;
     let outcome = client.wait_for(Question::Path(to));
+    // A source that cannot send has given way to the next.
+    let origin = client.origin()?;
     if client.take_counts().retries > 0 || outcome.is_err() {
         // A reply may yet come, and the subnet simulator crashes on one for a closed port.
         std::mem::forget(client);
@@ -84,7 +97,7 @@ pub fn ask_once(
 
 /// Whether a node could get paths on the InfiniBand port `name`, and from where.
 pub fn probe(settings: &Settings, name: &str) -> Result<Origin, Error> {
-    let port = LocalPort::find(Some(name), settings.values().pkey)?;
+    let port = LocalPort::find(Some(name), settings.values())?;
     let itself = port.as_destination();
     ask_once(settings, port, itself, Duration::from_secs(2)).map(|(_, origin)| origin)
 }

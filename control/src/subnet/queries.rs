@@ -275,7 +275,9 @@ impl Queries {
 
     /// A join that overtook our own leave would be undone by it.
     fn is_held_back(&self, question: Question) -> bool {
-        matches!(question, Question::Join(group) if self.rounds.contains_key(&Question::Leave(group)))
+        let Question::Join(Group { gid, .. }) = question else { return false };
+        let leave = |service_level| Question::Leave(Group { gid, service_level });
+        self.rounds.range(leave(0)..=leave(u8::MAX)).next().is_some()
     }
 
     /// Whether another process has the answer, or is asking for it.

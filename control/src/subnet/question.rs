@@ -16,14 +16,21 @@ pub const FULL_MEMBER: u16 = 0x8000;
 pub struct LocalPort {
     pub device: String,
     pub number: u8,
+    /// The first of its LIDs.
     pub lid: u16,
+    /// The low bits of the LID that is used.
+    pub path_bits: u8,
     pub gid: Ipv6Addr,
     pub pkey: u16,
 }
 
 impl LocalPort {
     pub fn as_destination(&self) -> Port {
-        Port { gid: Some(self.gid), lid: Some(self.lid) }
+        Port { gid: Some(self.gid), path_bits: self.path_bits, lid: Some(self.lid) }
+    }
+
+    pub fn source_lid(&self) -> u16 {
+        self.lid | u16::from(self.path_bits)
     }
 
     /// The GID that Linux's rdma_cm gives an IPv4 group, so that all ways of joining meet.
@@ -47,7 +54,16 @@ impl fmt::Display for LocalPort {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Port {
     pub gid: Option<Ipv6Addr>,
+    /// The low bits of the LID that it is reached by.
+    pub path_bits: u8,
+    /// The first of its LIDs.
     pub lid: Option<u16>,
+}
+
+impl Port {
+    pub fn destination_lid(self) -> Option<u16> {
+        Some(self.lid? | u16::from(self.path_bits))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -109,12 +125,20 @@ impl Record {
 
     /// In Gbit/s, if the rate's code is one that we know.
     pub fn gigabits_per_s(&self) -> Option<f64> {
-        const FROM_CODE_2: [f64; 23] = [
-            2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200.,
-            300., 28., 50., 400., 600., 800., 1200.,
-        ];
-        FROM_CODE_2.get(usize::from(self.rate?.checked_sub(2)?)).copied()
+        RATES_FROM_CODE_2.get(usize::from(self.rate?.checked_sub(2)?)).copied()
     }
+}
+
+/// In Gbit/s.
+const RATES_FROM_CODE_2: [f64; 23] = [
+    2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28.,
+    50., 400., 600., 800., 1200.,
+];
+
+/// The code of the highest rate that is at most `gigabits_per_s`, or else of the lowest.
+pub fn rate_code(gigabits_per_s: u16) -> u8 {
+    let within = (2..).zip(RATES_FROM_CODE_2).filter(|(_, rate)| *rate <= gigabits_per_s.into());
+    within.max_by(|one, other| one.1.total_cmp(&other.1)).map_or(2, |(code, _)| code)
 }
 
 /// The bytes that an MTU's code stands for. A code out of range gives a size that fits nothing.
@@ -145,6 +169,11 @@ pub trait Source: Send {
 
     /// Reads again all that a change of the subnet may have touched.
     fn refresh(&mut self, port: &LocalPort);
+
+    /// False once its last request could not even be sent.
+    fn can_send(&self) -> bool {
+        true
+    }
 
     fn has_manager_moved(&mut self) -> bool {
         false

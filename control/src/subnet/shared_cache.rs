@@ -27,7 +27,8 @@ impl FileCache {
     /// Only those share a cache who would get the same answers.
     pub fn open(folder: &Path, from: &LocalPort, service_id: Option<u64>) -> io::Result<Self> {
         let service = service_id.map_or("any".into(), |id| format!("{id:x}"));
-        let name = format!("paths{VERSION}-{:x}-{:x}-{service}", from.gid.to_bits(), from.pkey);
+        let LocalPort { gid, pkey, path_bits, .. } = from;
+        let name = format!("paths{VERSION}-{:x}-{pkey:x}-{path_bits}-{service}", gid.to_bits());
         // Ranks start together, and the first has the file to itself while it empties it.
         for _ in 0..20 {
             match HostFile::hold(folder, &name) {
@@ -45,12 +46,12 @@ impl FileCache {
 }
 
 fn offset(port: Port) -> Option<u64> {
-    Some(u64::from(port.lid?) * SLOT as u64)
+    Some(u64::from(port.destination_lid()?) * SLOT as u64)
 }
 
 fn checksum(port: Port, body: &[u8]) -> impl AsRef<[u8]> + use<> {
     let gid = port.gid.map_or([0; 16], |gid| gid.octets());
-    Sha256::new().chain_update(gid).chain_update(body).finalize()
+    Sha256::new().chain_update(gid).chain_update([port.path_bits]).chain_update(body).finalize()
 }
 
 impl SharedCache for FileCache {
@@ -97,11 +98,18 @@ mod tests {
     const ENTRY: CacheEntry = CacheEntry::Answer { asked_at: u64::MAX, record: RECORD };
 
     fn port(gid: u128) -> Port {
-        Port { gid: Some(gid.into()), lid: Some(9) }
+        Port { gid: Some(gid.into()), path_bits: 0, lid: Some(9) }
     }
 
     fn open(folder: &TempDir, service_id: Option<u64>) -> io::Result<FileCache> {
-        let from = LocalPort { device: "a".into(), number: 1, lid: 3, gid: 3.into(), pkey: 0xffff };
+        let from = LocalPort {
+            device: "a".into(),
+            number: 1,
+            lid: 3,
+            path_bits: 0,
+            gid: 3.into(),
+            pkey: 0xffff,
+        };
         FileCache::open(folder.path(), &from, service_id)
     }
 

@@ -23,7 +23,7 @@ impl SharedCache for BTreeMap<Port, CacheEntry> {
 }
 
 fn path(lid: u16) -> Question {
-    Question::Path(Port { gid: Some(u128::from(lid).into()), lid: Some(lid) })
+    Question::Path(Port { gid: Some(u128::from(lid).into()), path_bits: 0, lid: Some(lid) })
 }
 
 struct Rank {
@@ -277,7 +277,7 @@ fn notes_that_cannot_be_true_are_passed_over() {
 #[test]
 fn a_peer_with_a_new_lid_is_asked_for_again() {
     let mut world = World::new(0, 1);
-    let renumbered = Question::Path(Port { gid: Some(1.into()), lid: Some(2) });
+    let renumbered = Question::Path(Port { gid: Some(1.into()), path_bits: 0, lid: Some(2) });
     for question in [path(1), renumbered] {
         assert_eq!(world.ask(0, question), None);
         world.run_until_idle(MS);

@@ -69,7 +69,9 @@ impl Sources {
         let Self { port, options, opened, .. } = self;
         let opened =
             opened[origin as usize].get_or_insert_with(|| match (origin, &options.table) {
-                (Origin::Table, Some(file)) => Table::open(file, port.lid).map(boxed),
+                (Origin::Table, Some(file)) => {
+                    Table::open(file, port.lid, port.path_bits).map(boxed)
+                }
                 (Origin::RdmaCm, _) => ConnectionManager::open(port, options.service_id)
                     .map(boxed)
                     .map_err(Error::Unavailable),
@@ -98,7 +100,11 @@ impl Sources {
         if self.options.table.is_some() {
             return self.open(Origin::Table).map(|_| Origin::Table);
         }
-        self.first([Origin::Umad, Origin::RdmaCm]).map_err(|obstacle| {
+        let choices = match &self.opened[Origin::Umad as usize] {
+            Some(Ok(source)) if !source.can_send() => [Origin::RdmaCm, Origin::Umad],
+            _ => [Origin::Umad, Origin::RdmaCm],
+        };
+        self.first(choices).map_err(|obstacle| {
             Error::Unavailable(format!(
                 "{} has no source of paths, and a guessed service level can deadlock the network: \
                  {obstacle}, or set path_table, or set service_level if one level is safe for \
@@ -116,6 +122,15 @@ impl Sources {
             None => [Origin::Umad, Origin::RdmaCm],
         });
         self.first(*choices)
+    }
+
+    /// Whether a join that fails says more of this host than of the group. Linux joins nothing for
+    /// a port without IPoIB.
+    pub fn lacks_way_to_join(&mut self) -> bool {
+        match self.for_groups() {
+            Ok(Origin::RdmaCm) => ConnectionManager::ip_of(&self.port).is_none(),
+            chosen => chosen.is_err(),
+        }
     }
 
     pub fn ask(&mut self, id: u32, question: Question) -> Result<(), String> {

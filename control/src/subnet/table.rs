@@ -10,34 +10,42 @@ use crate::text::{Lines, cells, number, quoted};
 
 const COLUMNS: [&str; 3] = ["slid", "dlid", "sl"];
 
+/// By source and destination LID.
+type Levels = HashMap<(u16, u16), u8>;
+
 /// The rows that start at one port.
 pub struct Table {
     file: PathBuf,
-    source_lid: u16,
-    levels: Result<HashMap<u16, u8>, String>,
+    /// The port's first LID, and the one that it sends from.
+    sources: [u16; 2],
+    levels: Result<Levels, String>,
     replies: VecDeque<(u32, Reply)>,
 }
 
 /// One path of a table, with no need of a port.
 pub fn look_up(file: &Path, source_lid: u16, lid: u16) -> Result<Record, Error> {
-    let to = Port { gid: None, lid: Some(lid) };
-    let record = Table::open(file, source_lid)?.record(to);
+    let to = Port { gid: None, path_bits: 0, lid: Some(lid) };
+    let record = Table::open(file, source_lid, 0)?.record(to);
     record.map_err(|why| Error::Unavailable(format!("cannot {}: {why}", Question::Path(to))))
 }
 
 impl Table {
-    pub fn open(file: &Path, source_lid: u16) -> Result<Self, Error> {
-        let levels = Ok(read(file, source_lid).map_err(Error::Table)?);
-        Ok(Self { file: file.into(), source_lid, levels, replies: VecDeque::new() })
+    pub fn open(file: &Path, lid: u16, path_bits: u8) -> Result<Self, Error> {
+        let sources = [lid, lid | u16::from(path_bits)];
+        let levels = Ok(read(file, sources).map_err(Error::Table)?);
+        Ok(Self { file: file.into(), sources, levels, replies: VecDeque::new() })
     }
 
+    /// The row of the two ports' first LIDs stands for any pair that has none.
     fn record(&self, to: Port) -> Result<Record, String> {
-        let Self { file, source_lid, .. } = self;
-        let lid = to.lid.ok_or("a path table goes by LID; name the port by that")?;
-        let level = self.levels.as_ref()?.get(&lid).ok_or_else(|| {
-            format!("{} has no row from LID {source_lid} to it; {RENEW}", file.display())
+        let (levels, [first, source_lid]) = (self.levels.as_ref()?, self.sources);
+        let lids = to.lid.zip(to.destination_lid());
+        let (their_first, lid) = lids.ok_or("a path table goes by LID; name the port by that")?;
+        let level = levels.get(&(source_lid, lid)).or(levels.get(&(first, their_first)));
+        let level = level.ok_or_else(|| {
+            format!("{} has no row from LID {first} to it; {RENEW}", self.file.display())
         })?;
-        Ok(Record { source_lid: *source_lid, lid, service_level: *level, ..Record::default() })
+        Ok(Record { source_lid, lid, service_level: *level, ..Record::default() })
     }
 }
 
@@ -57,11 +65,12 @@ impl Source for Table {
     }
 
     fn refresh(&mut self, port: &LocalPort) {
-        (self.source_lid, self.levels) = (port.lid, read(&self.file, port.lid));
+        self.sources = [port.lid, port.source_lid()];
+        self.levels = read(&self.file, self.sources);
     }
 }
 
-fn read(file: &Path, source_lid: u16) -> Result<HashMap<u16, u8>, String> {
+fn read(file: &Path, sources: [u16; 2]) -> Result<Levels, String> {
     let mut lines = Lines::open(file).map_err(|error| error.to_string())?;
     let (mut levels, mut places) = (HashMap::new(), None);
     while let Some((line, line_number)) = lines.next_line().map_err(|error| error.to_string())? {
@@ -73,14 +82,16 @@ fn read(file: &Path, source_lid: u16) -> Result<HashMap<u16, u8>, String> {
             continue;
         }
         let (from, to, level) = row(line, places).map_err(at_line)?;
-        if from == source_lid && levels.insert(to, level).is_some_and(|other| other != level) {
+        if sources.contains(&from)
+            && levels.insert((from, to), level).is_some_and(|other| other != level)
+        {
             return Err(at_line(format!(
                 "an earlier row gives another SL from LID {from} to LID {to}; keep one of them"
             )));
         }
     }
     if levels.is_empty() {
-        return Err(format!("{} has no row from LID {source_lid}; {RENEW}", file.display()));
+        return Err(format!("{} has no row from LID {}; {RENEW}", file.display(), sources[0]));
     }
     Ok(levels)
 }

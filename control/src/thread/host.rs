@@ -11,6 +11,7 @@ use super::{Inbox, Sockets};
 use crate::address::{NodeId, WorkerId};
 use crate::notices::Notices;
 use crate::ports::JobGuard;
+use crate::protocol::message::Endpoint;
 use crate::protocol::{Delivery, File, Host, Job, Key, Offers, Path, Prepared};
 use crate::record::Recorder;
 
@@ -77,6 +78,16 @@ impl Host for SystemHost {
 
     fn offers(&mut self, worker: WorkerId, path: Path) -> Offers {
         self.monitors.get(&worker).map(|monitor| monitor.ports.offers(path)).unwrap_or_default()
+    }
+
+    fn moved_ports(&self, worker: WorkerId) -> Vec<Endpoint> {
+        self.monitors.get(&worker).map(|monitor| monitor.ports.moved()).unwrap_or_default()
+    }
+
+    fn follow_moves(&mut self, worker: WorkerId, ports: &[Endpoint]) {
+        for port in ports {
+            self.monitors.get(&worker).iter().for_each(|monitor| monitor.ports.follow_move(port));
+        }
     }
 
     fn prepare(&mut self, job: Job) {

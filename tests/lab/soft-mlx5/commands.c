@@ -109,7 +109,8 @@ int obey(struct context *context, int command, int extended, char *in, char *out
             .node_guid = htobe64(port->guid), .sys_image_guid = htobe64(port->guid), .max_mr_size = ~0ull, .page_size_cap = ~0xfffull,
             .vendor_id = 0x2c9, .vendor_part_id = 4123, .max_qp = MOST, .max_qp_wr = 32768, .max_sge = 30, .max_cq = MOST,
             .max_cqe = (1 << 22) - 1, .max_mr = MOST, .max_pd = MOST, .max_ah = 1 << 30, .max_pkeys = COUNT(port->pkeys),
-            .max_mcast_grp = MOST, .max_mcast_qp_attach = MOST, .max_total_mcast_qp_attach = MOST, .phys_port_cnt = 1};
+            .max_mcast_grp = port->no_multicast ? 0 : MOST,
+            .max_mcast_qp_attach = MOST, .max_total_mcast_qp_attach = MOST, .phys_port_cnt = 1};
         if (extended) AS(ib_uverbs_ex_query_device_resp, out)->response_length = offsetof(struct ib_uverbs_ex_query_device_resp, odp_caps);
         return 0;
     case IB_USER_VERBS_CMD_QUERY_PORT:

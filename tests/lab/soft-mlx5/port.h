@@ -23,7 +23,7 @@ struct port {
     uint32_t is_up, is_roce, lid, lmc, mtu, width, speed, needs_grh;
     struct gid { struct in6_addr address; uint32_t is_v2; } gids[8];
     uint16_t pkeys[8];
-    _Atomic uint32_t loss, late, hold, fail_send, fail_receive, fail_one_in, refuse_reset, refuse_create;
+    _Atomic uint32_t loss, late, hold, fail_send, fail_receive, fail_one_in, refuse_reset, refuse_create, no_multicast;
     _Atomic uint32_t sent, received, errors, queries, resets, created, attached;
     _Atomic uint32_t event_count, events[256];
 };

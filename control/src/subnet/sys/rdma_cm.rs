@@ -1,10 +1,10 @@
 //! Having the kernel ask the administrator, which any user may.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -17,11 +17,18 @@ use crate::subnet::question::{
 };
 
 const AF_IB: u16 = 27;
+/// Only a join in this space gives a new group the MTU and rate of IPoIB's broadcast group, which
+/// all of the partition can take. In the other it would get those of its creator's port.
+const PORT_SPACE_IPOIB: c_int = 0x0002;
 const PORT_SPACE_UDP: c_int = 0x0111;
 const ADDRESS_RESOLVED: c_int = 0;
 const ROUTE_RESOLVED: c_int = 2;
 const GROUP_JOINED: c_int = 12;
-const TIMEOUT_MS: c_int = (4 * LONGEST_WAIT / 1_000_000) as c_int;
+/// How often a query is given up for a new one, since older kernels do not repeat it. The one after
+/// those is kept, so that a slow administrator's answer still counts, and newer kernels repeat it.
+const RESTARTS: u8 = 3;
+/// How long a query waits for a late answer after it was last asked for.
+const LINGER: Duration = Duration::from_nanos(4 * LONGEST_WAIT);
 
 #[repr(C)]
 struct Channel {
@@ -147,14 +154,31 @@ impl Drop for Id {
     }
 }
 
+/// What the kernel is asking. It ends each with an event.
+struct Try {
+    id: Id,
+    number: u32,
+    question: Question,
+    restarts: u8,
+    asked_at: Instant,
+}
+
+/// Linux repeats a query after each tenth of its timeout.
+fn timeout_ms(restarts: u8) -> c_int {
+    let pause = if restarts == RESTARTS { Duration::from_nanos(LONGEST_WAIT) } else { LINGER };
+    10 * pause.as_millis() as c_int
+}
+
 pub struct ConnectionManager {
     library: &'static Library,
     channel: *mut Channel,
     port: LocalPort,
     service_id: Option<u64>,
-    /// The kernel ends each with an event.
-    tries: HashMap<*mut RawId, (Id, u32, Question)>,
+    /// One for each question at most.
+    tries: Vec<Try>,
     members: HashMap<Ipv6Addr, Id>,
+    /// Groups that were refused on IPoIB's terms, and so may exist on others.
+    refused: HashSet<Ipv6Addr>,
     replies: VecDeque<(u32, Reply)>,
 }
 
@@ -170,11 +194,20 @@ impl ConnectionManager {
             let error = io::Error::last_os_error();
             return Err(format!("/dev/infiniband/rdma_cm cannot be opened: {error}"));
         }
-        let (tries, members, replies) = Default::default();
-        let this =
-            Self { library, channel, port: port.clone(), service_id, tries, members, replies };
+        let (tries, members, refused, replies) = Default::default();
+        let this = Self {
+            library,
+            channel,
+            port: port.clone(),
+            service_id,
+            tries,
+            members,
+            refused,
+            replies,
+        };
         rustix::io::ioctl_fionbio(this.descriptor(), true).map_err(|error| error.to_string())?;
-        this.bound(port.gid).map_err(|error| format!("it cannot bind to {port}: {error}"))?;
+        this.bound(port.gid, PORT_SPACE_UDP)
+            .map_err(|error| format!("it cannot bind to {port}: {error}"))?;
         Ok(this)
     }
 
@@ -200,16 +233,11 @@ impl ConnectionManager {
         unsafe { BorrowedFd::borrow_raw((*self.channel).descriptor) }
     }
 
-    fn bound(&self, to: Ipv6Addr) -> io::Result<Id> {
+    fn bound(&self, to: Ipv6Addr, space: c_int) -> io::Result<Id> {
         let (library, mut raw) = (self.library, ptr::null_mut());
         // SAFETY: the channel is open, and the address outlives the call.
         unsafe {
-            check((library.rdma_create_id)(
-                self.channel,
-                &mut raw,
-                ptr::null_mut(),
-                PORT_SPACE_UDP,
-            ))?;
+            check((library.rdma_create_id)(self.channel, &mut raw, ptr::null_mut(), space))?;
             let id = Id { library, raw, group: None };
             check((library.rdma_bind_addr)(raw, Address::new(to, self.port.pkey, None).as_ptr()))?;
             Ok(id)
@@ -217,19 +245,20 @@ impl ConnectionManager {
     }
 
     fn start_path(&self, to: Ipv6Addr) -> io::Result<Id> {
-        let id = self.bound(self.port.gid)?;
+        let id = self.bound(self.port.gid, PORT_SPACE_UDP)?;
         let from = Address::new(self.port.gid, self.port.pkey, None);
         let to = Address::new(to, self.port.pkey, self.service_id);
         // SAFETY: the object is alive, and the addresses outlive the call.
         check(unsafe {
-            (self.library.rdma_resolve_addr)(id.raw, from.as_ptr(), to.as_ptr(), TIMEOUT_MS)
+            (self.library.rdma_resolve_addr)(id.raw, from.as_ptr(), to.as_ptr(), timeout_ms(0))
         })?;
         Ok(id)
     }
 
     fn start_join(&self, group: Ipv6Addr) -> io::Result<Id> {
         let from = Self::ip_of(&self.port).map_or(self.port.gid, |ip| ip.to_ipv6_mapped());
-        let (mut id, group) = (self.bound(from)?, Address::new(group, self.port.pkey, None));
+        let space = if self.refused.contains(&group) { PORT_SPACE_UDP } else { PORT_SPACE_IPOIB };
+        let (mut id, group) = (self.bound(from, space)?, Address::new(group, self.port.pkey, None));
         // SAFETY: the object is alive, and the call copies the address.
         check(unsafe {
             (self.library.rdma_join_multicast)(id.raw, group.as_ptr(), ptr::null_mut())
@@ -249,22 +278,29 @@ impl ConnectionManager {
         }
     }
 
+    fn take_try(&mut self, is_it: impl Fn(&Try) -> bool) -> Option<Try> {
+        self.tries.iter().position(is_it).map(|place| self.tries.remove(place))
+    }
+
     /// A membership that the kernel reports lost is made again on the port's own event.
     fn on_event(&mut self, event: Event) {
-        let Some((id, number, question)) = self.tries.remove(&event.id) else { return };
+        let Some(live) = self.take_try(|it| it.id.raw == event.id) else { return };
+        let Try { ref id, number, question, .. } = live;
         let reply = match (event.kind, question) {
             (ADDRESS_RESOLVED, _) => {
+                let timeout = timeout_ms(live.restarts);
                 // SAFETY: the object is alive.
-                match check(unsafe { (self.library.rdma_resolve_route)(id.raw, TIMEOUT_MS) }) {
-                    Ok(()) => return drop(self.tries.insert(id.raw, (id, number, question))),
+                match check(unsafe { (self.library.rdma_resolve_route)(id.raw, timeout) }) {
+                    Ok(()) => return self.tries.push(live),
                     Err(error) => setback(&error, question),
                 }
             }
             // SAFETY: the object is alive, and owns the path if it has one.
-            (ROUTE_RESOLVED, _) => match unsafe { (*id.raw).path.as_ref() } {
+            (ROUTE_RESOLVED, Question::Path(to)) => match unsafe { (*id.raw).path.as_ref() } {
                 Some(path) => Reply::Granted(Record {
-                    source_lid: path.source_lid.get(),
-                    lid: path.lid.get(),
+                    // It cannot be asked for a pair of LIDs.
+                    source_lid: path.source_lid.get() | u16::from(self.port.path_bits),
+                    lid: path.lid.get() | u16::from(to.path_bits),
                     service_level: path.service_level,
                     mtu: mtu_of(path.mtu),
                     rate: Some(path.rate),
@@ -273,9 +309,9 @@ impl ConnectionManager {
                 None => Reply::Refused(NO_PATH.into()),
             },
             (GROUP_JOINED, Question::Join(group)) => {
-                self.members.insert(group.gid, id);
+                self.members.insert(group.gid, live.id);
                 Reply::Granted(Record {
-                    source_lid: self.port.lid,
+                    source_lid: self.port.source_lid(),
                     lid: event.lid,
                     service_level: event.service_level,
                     mtu: None,
@@ -285,6 +321,16 @@ impl ConnectionManager {
             }
             _ => setback(&io::Error::from_raw_os_error(event.status.saturating_abs()), question),
         };
+        self.reply(number, question, reply);
+    }
+
+    fn reply(&mut self, number: u32, question: Question, reply: Reply) {
+        if let Question::Join(group) = question
+            && !self.refused.remove(&group.gid)
+            && matches!(reply, Reply::Doubtful(_))
+        {
+            self.refused.insert(group.gid);
+        }
         self.replies.push_back((number, reply));
     }
 }
@@ -303,6 +349,14 @@ fn setback(error: &io::Error, question: Question) -> Reply {
 
 impl Source for ConnectionManager {
     fn ask(&mut self, number: u32, question: Question) {
+        let asked_at = Instant::now();
+        let restarts = match self.take_try(|it| it.question == question) {
+            Some(live) if live.restarts == RESTARTS || matches!(question, Question::Join(_)) => {
+                return self.tries.push(Try { number, asked_at, ..live });
+            }
+            Some(live) => live.restarts + 1,
+            None => 0,
+        };
         let started = match question {
             Question::Path(to) => to.gid.map(|gid| self.start_path(gid)).ok_or_else(|| {
                 let remedy = "name the port by its GID, or run as a user who may use libibumad";
@@ -311,13 +365,13 @@ impl Source for ConnectionManager {
             Question::Join(group) => Ok(self.start_join(group.gid)),
             Question::Leave(group) => {
                 self.members.remove(&group.gid);
-                self.tries.retain(|_, (.., asked)| *asked != Question::Join(group));
+                self.tries.retain(|it| it.question != Question::Join(group));
                 Err(Reply::Granted(Record::default()))
             }
         };
         match started.and_then(|started| started.map_err(|error| setback(&error, question))) {
-            Ok(id) => drop(self.tries.insert(id.raw, (id, number, question))),
-            Err(reply) => self.replies.push_back((number, reply)),
+            Ok(id) => self.tries.push(Try { id, number, question, restarts, asked_at }),
+            Err(reply) => self.reply(number, question, reply),
         }
     }
 
@@ -328,12 +382,15 @@ impl Source for ConnectionManager {
             while let Some(event) = self.next_event() {
                 self.on_event(event);
             }
+            let now = Instant::now();
+            self.tries.retain(|it| now - it.asked_at < LINGER);
         }
         self.replies.pop_front()
     }
 
     fn refresh(&mut self, port: &LocalPort) {
         self.port = port.clone();
+        self.tries.clear();
     }
 
     fn rest(&mut self) {

@@ -1,6 +1,7 @@
 //! Sending and receiving management datagrams.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_long, c_uint, c_void};
+use std::net::Ipv6Addr;
 use std::time::Duration;
 use std::{io, mem, ptr, slice};
 
@@ -9,6 +10,8 @@ use crate::subnet::question::{LocalPort, is_same_partition};
 
 const ACTIVE: c_uint = 4;
 const DEFAULT_PARTITION: u16 = 0x7fff;
+/// The administrator answers to this GUID in every subnet.
+const ADMINISTRATOR_GUID: u128 = 2;
 /// The queue pair of every port's management services, and its key.
 const SERVICES: c_int = 1;
 const SERVICES_QKEY: c_int = 0x8001_0000_u32.cast_signed();
@@ -18,7 +21,7 @@ struct RawPort {
     device: [u8; 20],
     number: c_int,
     lid: c_uint,
-    _lmc: c_uint,
+    lmc: c_uint,
     manager_lid: c_uint,
     manager_level: c_uint,
     state: c_uint,
@@ -27,6 +30,15 @@ struct RawPort {
     pkey_count: c_uint,
     pkeys: *mut u16,
     link_layer: [u8; 20],
+}
+
+/// `ib_mad_addr_t`.
+#[derive(Default)]
+#[repr(C, align(8))]
+struct RawAddress {
+    _local_route_and_limits: [u8; 16],
+    gid: [u8; 16],
+    _flow_and_partition: [u8; 16],
 }
 
 library! {
@@ -39,6 +51,7 @@ library! {
     umad_register(c_int, c_int, c_int, u8, *mut c_long) -> c_int;
     umad_get_mad(*mut c_void) -> *mut u8;
     umad_set_addr(*mut c_void, c_int, c_int, c_int, c_int) -> c_int;
+    umad_set_grh(*mut c_void, *mut RawAddress) -> c_int;
     umad_set_pkey(*mut c_void, c_int) -> c_int;
     umad_send(c_int, c_int, *mut c_void, c_int, c_int, c_int) -> c_int;
     umad_poll(c_int, c_int) -> c_int;
@@ -62,6 +75,7 @@ pub struct Manager {
 pub struct Facts {
     /// With no partition chosen.
     pub port: LocalPort,
+    pub lmc: u32,
     pub pkeys: Vec<u16>,
     pub manager: Manager,
 }
@@ -90,6 +104,7 @@ pub fn facts(device: Option<&str>, number: u8) -> Result<Facts, String> {
             .into(),
         number: raw.number as u8,
         lid: raw.lid as u16,
+        path_bits: 0,
         gid: <[u8; 16]>::into(zerocopy::transmute!(raw.gid)),
         pkey: 0,
     };
@@ -104,7 +119,7 @@ pub fn facts(device: Option<&str>, number: u8) -> Result<Facts, String> {
         service_level: raw.manager_level as u8,
         pkey_index: index.unwrap_or(0) as u16,
     };
-    Ok(Facts { port, pkeys, manager })
+    Ok(Facts { port, lmc: raw.lmc, pkeys, manager })
 }
 
 /// Room for the library's header, whose size varies, and then a datagram.
@@ -140,7 +155,14 @@ impl Agent {
         Ok(this)
     }
 
-    pub fn send(&self, to: Manager, bytes: &[u8; mad::LEN], timeout: Duration) -> io::Result<()> {
+    /// With `subnet`, which is any GID in it, the datagram has a global route header.
+    pub fn send(
+        &self,
+        to: Manager,
+        subnet: Option<Ipv6Addr>,
+        bytes: &[u8; mad::LEN],
+        timeout: Duration,
+    ) -> io::Result<()> {
         let Self { library, port, agent } = *self;
         let mut buffer: Buffer = [0; _];
         let buffer = buffer.as_mut_ptr().cast();
@@ -149,6 +171,10 @@ impl Agent {
             (library.umad_get_mad)(buffer).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             let (lid, level) = (to.lid.into(), to.service_level.into());
             (library.umad_set_addr)(buffer, lid, SERVICES, level, SERVICES_QKEY);
+            if let Some(subnet) = subnet {
+                let gid = (subnet.to_bits() >> 64 << 64 | ADMINISTRATOR_GUID).to_be_bytes();
+                (library.umad_set_grh)(buffer, &mut RawAddress { gid, ..RawAddress::default() });
+            }
             (library.umad_set_pkey)(buffer, to.pkey_index.into());
             (library.umad_send)(port, agent, buffer, mad::LEN as _, timeout.as_millis() as _, 0)
         };

@@ -308,7 +308,10 @@ impl Adapter {
         if port.gids.contains(&before.gid.gid) {
             port.gids = vec![before.gid.gid];
         }
-        let now = Local::new(&port, &self.options).ok().filter(|now| *now != before)?;
+        // Nor is a better partition.
+        let pkey = port.pkeys.contains(&before.endpoint.pkey).then_some(before.endpoint.pkey);
+        let options = Options { pkey: pkey.or(self.options.pkey), ..self.options.clone() };
+        let now = Local::new(&port, &options).ok().filter(|now| *now != before)?;
         *locked(&self.local) = now;
         self.state.set_pkey_index(now.pkey_index);
         locked(&self.cache).retire_all();

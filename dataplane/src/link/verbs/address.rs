@@ -10,6 +10,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Set in the P_Key of a partition's full members.
 pub(super) const FULL_MEMBER: u16 = 0x8000;
 const HOP_LIMIT: u8 = 64;
+/// The bits of a traffic class that ask switches to mark congestion, and ECT(0), one way to.
+const ECN: u8 = 0b11;
+const ECN_CAPABLE: u8 = 0b10;
 /// Datagrams to a group are addressed to this queue pair.
 pub(super) const GROUP_QUEUE_PAIR: u32 = 0xff_ffff;
 
@@ -133,6 +136,8 @@ pub struct Path {
     pub service_level: u8,
     /// Which of the port's LIDs to send from.
     pub source_path_bits: u8,
+    /// Which of the destination's LIDs to send to.
+    pub destination_path_bits: u8,
     /// An `ibv_rate`. Zero is no limit.
     pub static_rate: u8,
     pub traffic_class: u8,
@@ -173,8 +178,14 @@ impl Route {
     pub fn new(port: u8, gid_index: u8, local: &Endpoint, remote: &Endpoint, path: Path) -> Self {
         let is_roce = local.network != Network::InfiniBand;
         let gid_index = (is_roce || local.needs_grh || remote.needs_grh).then_some(gid_index);
-        let (lid, path) =
-            if is_roce { (0, Path { source_path_bits: 0, ..path }) } else { (remote.lid, path) };
+        let (lid, mut path) = match is_roce {
+            true => (0, Path { source_path_bits: 0, destination_path_bits: 0, ..path }),
+            false => (remote.lid, path),
+        };
+        // Linux does this for its own address handles, but libmlx5 copies the byte as it is.
+        if local.network == Network::RoceV2 && path.traffic_class & ECN == 0 {
+            path.traffic_class |= ECN_CAPABLE;
+        }
         Self { port, gid: remote.gid, lid, gid_index, hop_limit: HOP_LIMIT, path }
     }
 
@@ -182,8 +193,11 @@ impl Route {
         Self { hop_limit, ..self }
     }
 
-    /// Another route to the same port.
+    /// The route by another LID or path, if that is to the same one of the port's LIDs.
     pub fn by(self, lid: u16, path: Path) -> Self {
+        if path.destination_path_bits != self.path.destination_path_bits {
+            return self;
+        }
         Self { lid, path, ..self }
     }
 
@@ -196,7 +210,7 @@ impl Route {
                 hop_limit: self.hop_limit,
                 traffic_class: self.path.traffic_class,
             },
-            dlid: self.lid,
+            dlid: self.lid | u16::from(self.path.destination_path_bits),
             sl: self.path.service_level,
             src_path_bits: self.path.source_path_bits,
             static_rate: self.path.static_rate,
@@ -210,8 +224,13 @@ impl Route {
 mod tests {
     use super::*;
 
-    const PATH: Path =
-        Path { service_level: 5, source_path_bits: 3, static_rate: 16, traffic_class: 0x68 };
+    const PATH: Path = Path {
+        service_level: 5,
+        source_path_bits: 3,
+        destination_path_bits: 1,
+        static_rate: 16,
+        traffic_class: 0x68,
+    };
 
     fn endpoint(network: Network, gid: &str, lid: u16) -> Endpoint {
         let gid = gid.parse().unwrap();
@@ -238,8 +257,16 @@ mod tests {
     #[test]
     fn an_infiniband_route_carries_the_lid_and_the_path() {
         let made = Route::new(2, 0, &infiniband(4), &infiniband(40), PATH).attributes();
-        assert_eq!((made.port_num, made.dlid, made.is_global), (2, 40, 0));
+        assert_eq!((made.port_num, made.dlid, made.is_global), (2, 41, 0));
         assert_eq!((made.sl, made.src_path_bits, made.static_rate), (5, 3, 16));
+        assert_eq!(made.grh.traffic_class, 0x68);
+    }
+
+    #[test]
+    fn a_new_path_moves_only_the_routes_to_its_own_lid_of_the_port() {
+        let route = Route::new(1, 0, &infiniband(4), &infiniband(40), PATH);
+        assert_eq!(route.by(48, PATH).attributes().dlid, 49);
+        assert_eq!(route.by(48, Path { destination_path_bits: 2, ..PATH }), route);
     }
 
     #[test]
@@ -248,7 +275,7 @@ mod tests {
         for (local, remote) in [(plain, demanding), (demanding, plain)] {
             let route = Route::new(1, 0, &local, &remote, PATH);
             assert_eq!((route.gid_index, route.gid), (Some(0), remote.gid));
-            assert_eq!((route.attributes().is_global, route.attributes().dlid), (1, remote.lid));
+            assert_eq!((route.attributes().is_global, route.attributes().dlid), (1, 41));
         }
     }
 
@@ -259,7 +286,7 @@ mod tests {
         assert_eq!((made.is_global, made.dlid, made.src_path_bits), (1, 0, 0));
         assert_eq!(
             (made.grh.sgid_index, made.grh.hop_limit, made.grh.traffic_class),
-            (3, 64, 0x68)
+            (3, 64, 0x6a)
         );
     }
 

@@ -13,7 +13,8 @@ pub enum Error {
     NoLibrary(String),
     #[error(
         "this host has no RDMA device for InfiniBand or RoCE; check `ibv_devices`, that the \
-         ib_uverbs module is loaded and that /dev/infiniband is there, or use another link"
+         ib_uverbs module is loaded and that /dev/infiniband is there, or use another link \
+         (EFA and iWARP devices are not supported)"
     )]
     NoDevice,
     /// A setting does not fit this host.

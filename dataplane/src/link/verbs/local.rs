@@ -37,14 +37,16 @@ impl Local {
     }
 }
 
-/// The index and value of the wanted partition's entry, a full membership before a limited one.
+/// The index and value of the wanted partition's entry, or else of the first. A full membership
+/// comes before a limited one, as two limited members cannot talk.
 fn find_pkey(table: &[u16], wanted: Option<u16>) -> Result<(u16, u16), String> {
     let entries = || (0..).zip(table.iter().copied()).filter(|(_, pkey)| pkey & !FULL_MEMBER != 0);
-    let Some(wanted) = wanted else {
-        return entries().next().ok_or("it is in no partition; check the subnet manager".into());
-    };
-    let matches = entries().filter(|(_, pkey)| (pkey ^ wanted) & !FULL_MEMBER == 0);
+    let matches =
+        entries().filter(|(_, pkey)| wanted.is_none_or(|it| (pkey ^ it) & !FULL_MEMBER == 0));
     matches.min_by_key(|(_, pkey)| pkey & FULL_MEMBER == 0).ok_or_else(|| {
+        let Some(wanted) = wanted else {
+            return "it is in no partition; check the subnet manager".into();
+        };
         let known: Vec<_> = entries().map(|(_, pkey)| format!("{pkey:#06x}")).collect();
         format!(
             "it is not in the partition of P_Key {wanted:#06x}; have the subnet manager add it, \
@@ -61,7 +63,8 @@ mod tests {
     #[test]
     fn a_partition_is_found_by_value() {
         let table = [0x7fff, 0, 0x0012, 0x8000, 0x8012, 0x0034];
-        assert_eq!(find_pkey(&table, None), Ok((0, 0x7fff)));
+        assert_eq!(find_pkey(&table, None), Ok((4, 0x8012)));
+        assert_eq!(find_pkey(&table[..4], None), Ok((0, 0x7fff)));
         assert_eq!(find_pkey(&table, Some(0x0012)), Ok((4, 0x8012)));
         assert_eq!(find_pkey(&table, Some(0x8034)), Ok((5, 0x0034)));
         let error = find_pkey(&table, Some(0x8000)).unwrap_err();

@@ -5,7 +5,7 @@ use crate::base::MemoryOptions;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The partition, by value. Without one, the first in the port's table.
+    /// The partition, by value. Without one, the first of which the port is a full member.
     pub pkey: Option<u16>,
     pub qkey: u32,
     /// Without one, the most routable entry.

@@ -18,11 +18,17 @@ pub struct PortInfo {
     pub lid: u16,
     pub lmc: u8,
     pub needs_grh: bool,
+    pub has_multicast: bool,
     pub gids: Vec<Gid>,
     pub pkeys: Vec<u16>,
 }
 
 impl PortInfo {
+    /// Higher is better. A port of a lower class is usually for management or storage.
+    pub fn class(&self) -> (u32, bool) {
+        (self.megabits_per_s, self.is_infiniband)
+    }
+
     /// Whether `name` is this port's `device` or `device:port`.
     pub fn answers_to(&self, name: &str) -> bool {
         match name.split_once(':') {
@@ -55,15 +61,14 @@ pub fn survey() -> Result<Vec<PortInfo>, Error> {
 pub struct Selection {
     pub include: Vec<String>,
     pub exclude: Vec<String>,
-    pub max_ports: Option<usize>,
 }
 
-/// The active ports to use: in the order of inclusion, or else fastest first. There is at least one.
+/// The active ports to try: in the order of inclusion, or else fastest first. There is at least one.
 pub fn select<'a>(
     ports: &'a [PortInfo],
     selection: &Selection,
 ) -> Result<Vec<&'a PortInfo>, Error> {
-    let Selection { include, exclude, max_ports } = selection;
+    let Selection { include, exclude } = selection;
     let with_ports = |problem: &str| {
         let state = |port: &PortInfo| if port.is_active { "active" } else { "down" };
         let all: Vec<_> = ports.iter().map(|port| format!("{port} ({})", state(port))).collect();
@@ -82,8 +87,7 @@ pub fn select<'a>(
         .filter(|port| include.is_empty() || place(include, port).is_some())
         .filter(|port| place(exclude, port).is_none())
         .collect();
-    chosen.sort_by_key(|port| (place(include, port), Reverse(port.megabits_per_s)));
-    chosen.truncate(max_ports.unwrap_or(usize::MAX));
+    chosen.sort_by_key(|port| (place(include, port), Reverse(port.class())));
     if chosen.is_empty() {
         return Err(Error::Down(with_ports(
             "no active RDMA port is left to use; check the cables, the subnet manager and the \
@@ -97,7 +101,7 @@ pub fn select<'a>(
 mod tests {
     use super::*;
 
-    fn choose(include: &[&str], exclude: &[&str], max_ports: Option<usize>) -> String {
+    fn choose(include: &[&str], exclude: &[&str]) -> String {
         let ports =
             [("a", 1, true, 100), ("a", 2, true, 100), ("b", 1, true, 200), ("c", 1, false, 400)]
                 .map(|(device, number, is_active, megabits_per_s)| PortInfo {
@@ -108,7 +112,7 @@ mod tests {
                     ..PortInfo::default()
                 });
         let owned = |names: &[&str]| names.iter().map(ToString::to_string).collect();
-        let selection = Selection { include: owned(include), exclude: owned(exclude), max_ports };
+        let selection = Selection { include: owned(include), exclude: owned(exclude) };
         match select(&ports, &selection) {
             Ok(chosen) => chosen.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
             Err(error) => error.to_string(),
@@ -116,19 +120,18 @@ mod tests {
     }
 
     #[test]
-    fn lists_and_the_limit_narrow_the_active_ports() {
-        assert_eq!(choose(&[], &[], None), "b:1 a:1 a:2");
-        assert_eq!(choose(&[], &[], Some(1)), "b:1");
-        assert_eq!(choose(&["a:2", "b", "a"], &[], None), "a:2 b:1 a:1");
-        assert_eq!(choose(&[], &["a:1", "b", "elsewhere"], None), "a:2");
+    fn lists_narrow_the_active_ports() {
+        assert_eq!(choose(&[], &[]), "b:1 a:1 a:2");
+        assert_eq!(choose(&["a:2", "b", "a"], &[]), "a:2 b:1 a:1");
+        assert_eq!(choose(&[], &["a:1", "b", "elsewhere"]), "a:2");
     }
 
     #[test]
     fn a_selection_that_cannot_be_met_lists_the_ports() {
-        assert!(choose(&["a"], &["b"], None).contains("both included and excluded"));
-        assert!(choose(&[], &["a", "b"], None).contains("no active RDMA port is left"));
+        assert!(choose(&["a"], &["b"]).contains("both included and excluded"));
+        assert!(choose(&[], &["a", "b"]).contains("no active RDMA port is left"));
         for name in ["c", "a:3", "d"] {
-            let error = choose(&["a", name], &[], None);
+            let error = choose(&["a", name], &[]);
             assert!(
                 error.contains(&format!("{name:?}")) && error.contains("c:1 (down)"),
                 "{error}"

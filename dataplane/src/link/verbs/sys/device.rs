@@ -19,6 +19,7 @@ pub struct Device {
     name: String,
     port_count: u8,
     max_depth: usize,
+    has_multicast: bool,
 }
 
 /// The calls that only some providers have.
@@ -107,8 +108,9 @@ impl Device {
             limits
         };
         let (port_count, max_depth) = (limits.phys_port_cnt, limits.max_qp_wr.min(limits.max_cqe));
+        let (max_depth, has_multicast) = (max_depth as usize, limits.max_mcast_grp > 0);
         let device =
-            Self { library, context, name: name.into(), port_count, max_depth: max_depth as usize };
+            Self { library, context, name: name.into(), port_count, max_depth, has_multicast };
         set_nonblocking(device.as_fd())?;
         Ok(device)
     }
@@ -168,6 +170,7 @@ impl Device {
             lid: port.lid,
             lmc: port.lmc,
             needs_grh: port.flags & FLAG_GRH_REQUIRED != 0,
+            has_multicast: self.has_multicast,
             gids: self.gids(number, port.gid_tbl_len as usize)?,
             pkeys: (0..port.pkey_tbl_len).map(|index| self.pkey(number, index)).collect(),
         })
