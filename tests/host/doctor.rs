@@ -46,6 +46,17 @@ fn each_fault_of_an_untuned_server_has_its_exact_remedy() {
 }
 
 #[test]
+fn a_slower_port_takes_no_memory_unless_it_is_named() {
+    let tree = Tree::server();
+    tree.set(
+        "/sys/class/infiniband/mlx5_1/ports/1/state = 4: ACTIVE
+         /sys/class/infiniband/mlx5_1/ports/1/rate = 25 Gb/sec (1X EDR)",
+    );
+    tree.doctor("").says("locked_memory", "fail", &["12.2 MiB"]);
+    tree.doctor("--device mlx5_0 --device mlx5_1").says("locked_memory", "fail", &["24.4 MiB"]);
+}
+
+#[test]
 fn a_tuned_server_passes_all_that_a_recording_can_show() {
     let tree = Tree::server();
     tree.set(&format!(

@@ -15,7 +15,7 @@ impl Patient {
     /// The bytes of a worker's send buffers, and then of the receive buffers of each RDMA port.
     fn buffers(&self) -> Vec<usize> {
         let values = Values::of(&self.settings);
-        let ports = self.host.active_rdma_ports(values).len().min(values.max_ports);
+        let ports = self.host.preferred_rdma_ports(values).len().min(values.max_ports);
         let counts = [values.send_buffers].into_iter().chain(vec![values.receive_depth; ports]);
         counts.map(|count| count * Pool::STRIDE).collect()
     }

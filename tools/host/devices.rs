@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use itertools::Itertools;
 use spinwire::LinkKind;
 use spinwire_control::settings::Values;
 
@@ -67,6 +68,16 @@ impl Host {
         self.rdma_ports(values).into_iter().filter(RdmaPort::is_active).collect()
     }
 
+    /// The active ones that the settings name, or else those of the fastest class.
+    pub fn preferred_rdma_ports(&self, values: &Values) -> Vec<RdmaPort> {
+        let class = |port: &RdmaPort| {
+            let rate = self.text(&format!("{}/rate", port.folder)).unwrap_or_default();
+            let gigabits = rate.split([' ', '.']).next().and_then(|it| it.parse::<u32>().ok());
+            values.device.is_empty().then_some((gigabits, port.is_infiniband))
+        };
+        self.active_rdma_ports(values).into_iter().max_set_by_key(class)
+    }
+
     /// Those that the settings name, or else the hardware that is up.
     pub fn interfaces(&self, values: &Values) -> Vec<String> {
         let is_live_hardware = |name: &str| {
@@ -86,7 +97,7 @@ impl Host {
     /// The devices that carry messages to other hosts: the RDMA ones, or else the interfaces.
     pub fn attachments(&self, values: &Values) -> Vec<Attachment> {
         let mut devices: Vec<_> =
-            self.active_rdma_ports(values).into_iter().map(|port| (RDMA, port.device)).collect();
+            self.preferred_rdma_ports(values).into_iter().map(|port| (RDMA, port.device)).collect();
         devices.dedup();
         if devices.is_empty() {
             devices.extend(self.interfaces(values).into_iter().map(|name| (NET, name)));
