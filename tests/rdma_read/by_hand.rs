@@ -8,7 +8,7 @@ use spinwire_dataplane::base::NEVER;
 use spinwire_dataplane::conduit::Io;
 use spinwire_dataplane::conduit::datagram::{Arrival, Connection, Network};
 use spinwire_dataplane::link::Receiver;
-use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role, Terms};
+use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role};
 use spinwire_dataplane::wire::{Header, Kind, Packet, PairTerms, PartKey, PartRequest, Record};
 use spinwire_dataplane::worker::{Command, Route};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -111,27 +111,13 @@ impl ByHand {
         let (transmitter, to, mtu) = self.connection.rail(0, &self.io).unwrap();
         let path = transmitter.path_to(to, mtu).expect("not by verbs");
         let pair = ReliablePair::new(path, Role::Reader).unwrap();
-        self.send(Kind::READ_OPEN, &introduction(1, pair.terms()));
-        let theirs: PairTerms = self.expect(worker, Kind::READ_ACCEPT);
-        let (queue_pair, first_packet) = (theirs.queue_pair.get(), theirs.first_packet.get());
-        let ours = pair.terms();
-        pair.connect(Terms { queue_pair, first_packet, ..ours }).unwrap()
+        self.send(Kind::READ_OPEN, &PairTerms { pair: 1.into(), ..pair.terms() });
+        pair.connect(self.expect(worker, Kind::READ_ACCEPT)).unwrap()
     }
 
     pub fn borrow(&mut self, worker: &mut Worker, request: PartRequest) -> RemoteKey {
         self.send(Kind::READ_REQUEST, &request);
         let PartKey { address, key, .. } = self.expect(worker, Kind::READ_KEY);
         RemoteKey { address: address.get(), key: key.get() }
-    }
-}
-
-pub fn introduction(pair: u32, terms: Terms) -> PairTerms {
-    PairTerms {
-        pair: pair.into(),
-        queue_pair: terms.queue_pair.into(),
-        first_packet: terms.first_packet.into(),
-        longest: terms.longest.into(),
-        depth: terms.depth,
-        rail: 0,
     }
 }

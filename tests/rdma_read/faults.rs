@@ -4,13 +4,15 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp};
+use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule};
 use spinwire::{Buffer, Cause, Completion, Node, Operation, Outcome, Worker};
 
 use crate::support::{PATIENCE, counter, pattern, until, worker};
 use crate::{LARGE, Source, TAG, Went, how, on, pinned};
 
 /// Long enough to be still under way when a test has seen its first byte.
-const HUGE: usize = 64 << 20;
+pub const HUGE: usize = 64 << 20;
 const CHILD: &str = "SPINWIRE_TEST_CHILD";
 
 /// The calling test again, in a process that finds `word` in [`CHILD`].
@@ -20,8 +22,18 @@ fn again(word: &str) -> Command {
     command
 }
 
+fn passes(test: &mut Command) {
+    let output = test.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}
+
 /// Receives into `room` until READs are landing there.
-fn begin_receiving(receiver: &mut Worker, room: &mut [u8], mut turn: impl FnMut()) -> Operation {
+pub fn begin_receiving(
+    receiver: &mut Worker,
+    room: &mut [u8],
+    mut turn: impl FnMut(),
+) -> Operation {
     let (start, chunked) = (room.as_mut_ptr(), counter(receiver, "transfers_pipelined"));
     // SAFETY: the callers keep the room until the receive has completed.
     let buffer = unsafe { Buffer::borrowed(start, room.len()) };
@@ -37,7 +49,7 @@ fn begin_receiving(receiver: &mut Worker, room: &mut [u8], mut turn: impl FnMut(
 }
 
 #[track_caller]
-fn cause_of(completion: Completion) -> Cause {
+pub fn cause_of(completion: Completion) -> Cause {
     let Outcome::Failed(failure) = completion.outcome else { panic!("{completion:?}") };
     failure.cause()
 }
@@ -68,6 +80,20 @@ fn an_abort_at_either_end_returns_buffers_that_are_out_of_reach() {
         let late = if sender_aborts { 2 } else { 1 };
         assert!(!under_way.iter().step_by(4096).any(|&byte| byte == late));
     }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn nothing_lands_once_the_worker_has_gone() {
+    let (mut source, mut receiver) = Source::warm();
+    let mut room = vec![0; HUGE];
+    source.worker.post_send(source.peer, TAG, vec![1; HUGE]).unwrap();
+    begin_receiving(&mut receiver, &mut room, || _ = source.worker.poll());
+    drop(receiver);
+    let under_way = &mut room[..16 << 20];
+    under_way.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+    std::thread::sleep(Duration::from_millis(500));
+    assert!(under_way.iter().step_by(4096).all(|&byte| byte == 0));
 }
 
 #[test]
@@ -140,7 +166,12 @@ fn a_read_on_a_link_that_is_down_ends_in_chunks() {
         });
         // The key crosses the link, and the READ finds it down.
         holding_still(receiver, || {
+            let packets = counter(&mut source.worker, "packets_sent");
             pin_more(&mut source.worker, before);
+            until(|| {
+                source.worker.poll();
+                counter(&mut source.worker, "packets_sent") > packets
+            });
             std::thread::sleep(Duration::from_millis(200));
             set_link("down");
         });
@@ -169,18 +200,30 @@ fn a_memlock_limit_means_chunks_and_one_notice() {
     if std::env::var_os(CHILD).is_none() {
         // Root is exempt from the limit.
         limit_memlock(1 << 30);
-        let output = again("").uid(NOBODY).output().unwrap();
-        let text = String::from_utf8_lossy(&output.stdout);
-        return assert!(output.status.success() && text.contains("1 passed"), "{text}");
+        return passes(again("").uid(NOBODY));
     }
     let nodes = ["rxe1", "rxe0"].map(|device| Node::start(on(device)).unwrap());
     let [mut sender, mut receiver] = nodes.each_ref().map(|node| node.worker().unwrap());
     let mut source = Source { peer: sender.connect(&receiver.address()).unwrap(), worker: sender };
-    // The sender registers first. So it fails with no room, and the receiver with room for one.
-    for (room, failures) in [(0, [2, 0]), (LARGE * 3 / 2, [2, 1])] {
+    // The receiver's buffer lies on one page more than the sender's. So the sender fails with no
+    // room, and the receiver with room for the sender's.
+    let mut memory = vec![0_u8; 3 * LARGE];
+    let first = memory.as_ptr().align_offset(4096);
+    let places = [first, first + LARGE.next_multiple_of(4096) + 4095];
+    for (room, failures) in [(0, [2, 0]), (LARGE.next_multiple_of(4096), [2, 1])] {
         limit_memlock(pinned() + room);
         until(|| {
-            assert_eq!(source.send(&mut receiver, LARGE), Went::Chunks);
+            let bytes = pattern(counter(&mut receiver, "messages_received") as usize, LARGE);
+            memory[places[0]..][..LARGE].copy_from_slice(&bytes);
+            let start = memory.as_mut_ptr();
+            // SAFETY: the two do not overlap, and outlive their operations.
+            let [from, to] = places.map(|at| unsafe { Buffer::borrowed(start.add(at), LARGE) });
+            let went = how(&mut receiver, |receiver| {
+                let send = source.worker.post_send(source.peer, TAG, from).unwrap();
+                let receive = receiver.post_receive(TAG, to).unwrap();
+                assert_eq!(source.finish(receiver, [send, receive])[0].outcome, Outcome::Sent);
+            });
+            assert!(went == Went::Chunks && memory[places[1]..][..LARGE] == bytes);
             counter(&mut source.worker, "read_failures") >= failures[0]
                 && counter(&mut receiver, "read_failures") >= failures[1]
         });
@@ -190,4 +233,30 @@ fn a_memlock_limit_means_chunks_and_one_notice() {
     for notices in nodes.map(|node| node.notices()) {
         assert!(notices.len() == 1 && notices[0].contains("ulimit -l"), "{notices:?}");
     }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn where_a_fork_would_lose_lent_pages_none_are_lent() {
+    if std::env::var_os(CHILD).is_none() {
+        return passes(&mut again(""));
+    }
+    // Unable to ask the kernel, libibverbs takes it for one that does not copy pinned pages.
+    let protocol = libc::NETLINK_RDMA as u64;
+    let is_rdma = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, protocol);
+    let rules = [(libc::SYS_socket, vec![SeccompRule::new(vec![is_rdma.unwrap()]).unwrap()])];
+    let refuse = SeccompAction::Errno(libc::EPROTONOSUPPORT as u32);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(rules.into(), SeccompAction::Allow, refuse, architecture);
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+
+    let node = Node::start(on("rxe0")).unwrap();
+    let mut receiver = node.worker().unwrap();
+    let mut source = Source::new(on("rxe1"), &receiver);
+    until(|| {
+        assert_eq!(source.send(&mut receiver, LARGE), Went::Chunks);
+        counter(&mut receiver, "read_failures") >= 2
+    });
+    let notices = node.notices();
+    assert!(notices.len() == 1 && notices[0].contains("Linux 5.13"), "{notices:?}");
 }

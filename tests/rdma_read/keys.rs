@@ -2,18 +2,22 @@
 
 use std::time::Instant;
 
-use spinwire::{Cause, Event, Operation, Outcome, Worker};
-use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Terms};
+use spinwire::{Buffer, Cause, Event, Operation, Outcome, Worker};
+use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey};
 use spinwire_dataplane::wire::{Done, Kind, PairEnd, PairTerms, PartRequest, RequestToSend};
 use zerocopy::IntoBytes;
 
-use crate::by_hand::{ByHand, introduction};
+use crate::by_hand::ByHand;
 use crate::support::{counter, pattern, until, worker};
 use crate::{LARGE, Source, TAG, Went, on};
 
 const OFFSET: usize = 100;
 const LEN: usize = 10_000;
-const TERMS: Terms = Terms { queue_pair: 0xff_0000, first_packet: 0, depth: 1, longest: 1 << 20 };
+
+fn introduction(pair: u32) -> PairTerms {
+    let [pair, queue_pair, first_packet, longest] = [pair, 0xff_0000, 0, 1 << 20].map(Into::into);
+    PairTerms { pair, queue_pair, first_packet, longest, depth: 1, rail: 0 }
+}
 
 fn read(pair: &mut ReliablePair, key: RemoteKey) -> Option<Vec<u8>> {
     read_unless(pair, key, || false)
@@ -26,7 +30,7 @@ fn read_unless(
     is_in_vain: impl Fn() -> bool,
 ) -> Option<Vec<u8>> {
     let (mut bytes, mut ended) = (vec![0; LEN], None);
-    let room = pair.pin_room(&mut bytes).unwrap();
+    let room = pair.room(&mut bytes).pin().unwrap();
     pair.read(key, &room, 0).unwrap();
     until(|| {
         ended = pair.next_completion();
@@ -95,6 +99,31 @@ fn a_key_is_gone_when_the_buffer_is_back() {
 
 #[test]
 #[ignore = "needs the lab"]
+fn a_forked_child_has_the_pages_that_are_lent() {
+    let (mut sender, bytes) = (worker(on("rxe1")), pattern(5, LARGE));
+    let mut reader = ByHand::new(&mut sender);
+    // SAFETY: the bytes outlive the send, which the abort below ends.
+    let buffer = unsafe { Buffer::borrowed(bytes.as_ptr().cast_mut(), LARGE) };
+    sender.post_send(reader.peer, TAG, buffer).unwrap();
+    reader.expect::<RequestToSend>(&mut sender, Kind::TAGGED_REQUEST);
+    let mut pair = reader.open(&mut sender);
+    let key = reader.borrow(&mut sender, part(1));
+    let (expected, mut status) = (pattern(5, LARGE), -1);
+    // SAFETY: the child only compares memory and exits.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit((bytes != expected).into()),
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    let lent = read(&mut pair, key);
+    sender.abort(reader.peer);
+    assert_eq!(status, 0);
+    assert!(lent.unwrap() == expected[OFFSET..][..LEN]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn a_key_opens_one_part_to_one_peer() {
     let mut sender = worker(on("rxe1"));
     let (mut one, mut other) = (Loan::new(&mut sender), Loan::new(&mut sender));
@@ -134,7 +163,7 @@ fn while_the_cache_is_full_of_busy_connections_others_use_chunks() {
 fn a_flood_of_openings_is_refused_and_takes_one_place() {
     let mut sender = worker(on("rxe1").read_queue_pairs(2));
     let mut flooder = ByHand::new(&mut sender);
-    (0..100).for_each(|pair| flooder.send(Kind::READ_OPEN, &introduction(pair, TERMS)));
+    (0..100).for_each(|pair| flooder.send(Kind::READ_OPEN, &introduction(pair)));
     for pair in 0..99 {
         assert_eq!(flooder.expect::<PairEnd>(&mut sender, Kind::READ_REFUSE).pair.get(), pair);
     }
@@ -153,9 +182,9 @@ fn impossible_records_cut_the_peer_off() {
         |request: PartRequest, times| (Kind::READ_REQUEST, request.as_bytes().to_vec(), times);
     for (kind, body, times) in [
         (Kind::READ_KEY, vec![0; 3], 1),
-        open(PairTerms { rail: 1, ..introduction(2, TERMS) }),
-        open(introduction(2, Terms { queue_pair: 1, ..TERMS })),
-        open(introduction(2, Terms { longest: 0, ..TERMS })),
+        open(PairTerms { rail: 1, ..introduction(2) }),
+        open(PairTerms { queue_pair: 1.into(), ..introduction(2) }),
+        open(PairTerms { longest: 0.into(), ..introduction(2) }),
         ask(PartRequest { slot: 8.into(), ..part(0) }, 1),
         ask(PartRequest { len: u64::MAX.into(), ..part(0) }, 1),
         ask(part(0), 9),

@@ -2,8 +2,12 @@
 #![allow(unsafe_code, reason = "the tests lend memory and set limits")]
 
 mod by_hand;
+#[path = "../support/cables.rs"]
+mod cables;
+mod calls;
 mod faults;
 mod keys;
+mod rails;
 #[path = "../support/mod.rs"]
 mod support;
 mod transfers;
@@ -18,6 +22,7 @@ const THRESHOLD: usize = 64 << 10;
 const LARGE: usize = THRESHOLD + 4321;
 const TAG: u64 = 7;
 
+/// The settings that every node of these tests starts from.
 fn on(device: &str) -> Settings {
     assert!(std::env::var_os("SOFT_ROCE_LAB").is_some(), "use tests/lab/run");
     let settings = support::settings("verbs").device([device]).read_threshold(THRESHOLD);

@@ -229,8 +229,8 @@ settings! {
     receive_depth: usize [usize => same] = 1024, Number(64..=1 << 15);
     /// Verbs: whether the queues of an mlx5 adapter are written directly, and not through libibverbs.
     mlx5_direct: bool [bool => same] = true, Flag;
-    /// Verbs: the reliable queue pairs that a worker keeps for RDMA READ. A peer takes one for each
-    /// direction. With 0, large messages go in chunks.
+    /// Verbs: the reliable queue pairs that a worker keeps on each port for RDMA READ. A peer takes one
+    /// for each direction. With 0, large messages go in chunks.
     read_queue_pairs: usize [usize => same] = Limits::default().read_queue_pairs, Number(0..=1024);
     /// Verbs: the smallest message that is received by RDMA READ. Below it, registering the memory
     /// costs more than copying it.

@@ -23,6 +23,7 @@ pub struct SystemHost {
     pub(super) finished: VecDeque<(Key, Result<Prepared, String>)>,
     notices: Notices,
     pub(super) blocking: BlockingPool,
+    pub(super) registering: BlockingPool,
     pub(super) recorder: Option<Recorder>,
 }
 
@@ -33,8 +34,8 @@ impl SystemHost {
         notices: Notices,
         recorder: Option<Recorder>,
     ) -> Self {
-        let (monitors, finished, blocking) = Default::default();
-        Self { sockets, inbox, monitors, finished, notices, blocking, recorder }
+        let (monitors, finished, blocking, registering) = Default::default();
+        Self { sockets, inbox, monitors, finished, notices, blocking, registering, recorder }
     }
 
     fn carry_out(&mut self, job: Job) {
@@ -115,7 +116,7 @@ impl Host for SystemHost {
 impl Drop for SystemHost {
     /// This also runs if the thread panics.
     fn drop(&mut self) {
-        drop(std::mem::take(&mut self.blocking));
+        drop([&mut self.blocking, &mut self.registering].map(std::mem::take));
         self.inbox.close();
     }
 }

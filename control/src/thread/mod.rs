@@ -243,6 +243,7 @@ impl ControlThread {
             }
             Request::Discard(thing) => drop(thing),
             Request::Run(task) => self.engine.host.blocking.run(task),
+            Request::Register(task) => self.engine.host.registering.run(task),
             Request::Watch { port } => {
                 if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
                     monitor.watch(port, self.epoll.as_fd());

@@ -21,7 +21,7 @@ pub struct Limits {
     pub direct_copy: bool,
     /// The smallest message that is so copied on one host.
     pub direct_threshold: usize,
-    /// Reliable queue pairs for RDMA READ. A peer takes one for each direction.
+    /// Reliable queue pairs for RDMA READ, on each port. A peer takes one for each direction.
     pub read_queue_pairs: usize,
     /// The smallest message that is received by RDMA READ.
     pub read_threshold: usize,

@@ -20,6 +20,8 @@ pub enum Request {
     Discard(Box<dyn Send>),
     /// Run this soon on a helper thread: it may block for seconds.
     Run(Box<dyn FnOnce() + Send>),
+    /// The same for a call that registers or deregisters memory, which must not wait behind those.
+    Register(Box<dyn FnOnce() + Send>),
     /// The worker has stopped polling a port: ring for it, once, when its descriptor is readable.
     Watch { port: usize },
     /// A rail from this port has been found down, or is back. The user should hear of it.

@@ -10,6 +10,5 @@ mod tiling;
 
 pub use bounce::{BouncePool, Budget, Loan, charge};
 pub use buffer::Buffer;
-pub use cross_memory::PendingWrite;
-pub use mover::{Means, Mover, Transfer, Turn};
+pub use mover::{Means, Mover, Reach, Transfer, Turn};
 pub use rdma_read::Reads;

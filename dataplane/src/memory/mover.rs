@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::Buffer;
 use super::cross_memory::{self, Copied, Copying, PendingWrite, SHARE_FROM};
-use super::rdma_read::{Reading, Reads};
+use super::rdma_read::{Pin, Reading, Reads};
 use super::tiling::Tiling;
 use crate::base::{Counter, Peer, Request};
 use crate::conduit::{Conduit, Io};
@@ -43,9 +43,25 @@ pub struct Transfer {
     address: u64,
     /// How many are wanted.
     pub len: usize,
+    /// Declared, and so dropped, before the buffer that it has registered.
+    stage: Stage,
     pub buffer: Buffer,
     pub was_resent: bool,
-    stage: Stage,
+}
+
+/// What can still reach a buffer whose transfer is over. Dropping this waits for the device, but not
+/// for a peer's write.
+#[derive(Default)]
+pub struct Reach {
+    pub write: Option<PendingWrite>,
+    pub pins: Vec<Pin>,
+}
+
+impl Reach {
+    pub fn is_over(&mut self) -> bool {
+        self.pins.retain(|pin| !pin.is_gone());
+        self.pins.is_empty() && self.write.as_mut().is_none_or(PendingWrite::is_over)
+    }
 }
 
 enum Stage {
@@ -125,10 +141,9 @@ impl Mover {
         if let (Stage::Reading(reading), Some(room)) =
             (&mut transfer.stage, transfer.buffer.contiguous_mut())
         {
-            match means.reads.step(means.peer, reading, transfer.message, &mut room[..transfer.len])
-            {
-                Some(landed) if landed < transfer.len => {}
-                Some(_) => {
+            match reading.step(transfer.message, &mut room[..transfer.len], means) {
+                Some(false) => {}
+                Some(true) => {
                     means.io.counters.bump(Counter::TransfersRead);
                     transfer.stage = Stage::Landed;
                 }
@@ -167,7 +182,7 @@ impl Mover {
                 Stage::Copying(copying)
             }
             None if is_direct && len >= limits.read_threshold => {
-                let reading = means.reads.begin(means.peer, means.conduit, means.io);
+                let reading = means.reads.begin(means.peer, len, means.conduit, means.io);
                 reading.map_or(Stage::Asking, Stage::Reading)
             }
             _ => Stage::Asking,
@@ -205,15 +220,17 @@ impl Mover {
         true
     }
 
-    /// Gives up a transfer on a connection that is ending. Its buffer is not free while a write is pending.
-    pub fn cancel(&self, transfer: Transfer) -> (Buffer, Option<PendingWrite>) {
-        let pending = match (transfer.stage, &self.remote) {
+    /// Gives up a transfer on a connection that is ending.
+    pub fn cancel(&self, transfer: Transfer, io: &Io) -> (Reach, Buffer) {
+        let mut reach = Reach::default();
+        match (transfer.stage, &self.remote) {
             (Stage::Copying(Copying::Shared(sharing)), Some(remote)) => {
-                PendingWrite::after_revoking(sharing, remote)
+                reach.write = PendingWrite::after_revoking(sharing, remote);
             }
-            _ => None,
-        };
-        (transfer.buffer, pending)
+            (Stage::Reading(reading), _) => reach.pins = reading.cancel(io),
+            _ => {}
+        }
+        (reach, transfer.buffer)
     }
 
     /// Whether to heed a request for help with a direct copy.

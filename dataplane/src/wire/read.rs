@@ -17,6 +17,18 @@ pub struct PairTerms {
     pub rail: u8,
 }
 
+impl PairTerms {
+    /// Packet and queue pair numbers have 24 bits.
+    pub const LAST_NUMBER: u32 = 0xff_ffff;
+
+    pub fn is_sound(&self) -> bool {
+        (2..Self::LAST_NUMBER).contains(&self.queue_pair.get())
+            && self.first_packet.get() <= Self::LAST_NUMBER
+            && self.depth > 0
+            && self.longest.get() >= 256
+    }
+}
+
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct PairEnd {

@@ -147,7 +147,7 @@ impl Core {
                     session.is_settled()
                 },
             is_closing: drain >= Drain::Closing,
-            is_moving: session.sends.is_pushing() || session.receives.is_moving(),
+            is_moving: session.sends.has_work() || session.receives.is_moving(),
             failure,
             was_up: session.is_up || conduit.is_proven(),
             is_known: true,

@@ -200,6 +200,7 @@ impl Driver {
     pub fn disconnect(&mut self, peer: Peer, failure: Failure) {
         self.engine.run(|engine| {
             lifecycle::end(&mut engine.core, peer, failure, None, true);
+            engine.core.cx.quarantine.unpin(&mut engine.core.cx.operations);
             engine.finish_endings();
         });
     }

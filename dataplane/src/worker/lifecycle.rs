@@ -164,8 +164,8 @@ pub fn end(
         }
         // Before any buffer is given back, so that a peer which is reading one can tell.
         session.endpoint.close(failure.cause() == Cause::Closed, cx);
-        cx.reads.end(peer, &cx.io);
         session.sends.fail(peer, &failure, cx);
+        cx.reads.end(peer, &cx.io);
         let (failure, last_word) = (failure.clone(), last_word.unwrap_or(0));
         session.ending =
             Some(Ending { failure, last_word, stuck_since: None, is_announced: false });
@@ -187,6 +187,11 @@ pub fn cut_off(core: &mut Core, peer: Peer, Violation(what): Violation) {
 /// for each port that it used.
 pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
     let (tagged, cx) = (&mut core.tagged, &mut core.cx);
+    // Buffers come back before the news, and deregistering them takes only moments.
+    if cx.quarantine.has_pins() {
+        cx.quarantine.review(&mut cx.operations);
+        return None;
+    }
     let session = core.peers.session(peer)?;
     let (Progress { sent, handled }, untaken) =
         (session.progress(), session.inbox.waiting() as u64);
@@ -260,6 +265,7 @@ pub fn end_all(core: &mut Core, is_orderly: bool) {
             let cause =
                 if is_orderly && session.is_settled() { Cause::Closed } else { Cause::Aborted };
             end(core, peer, dropped(cause), None, true);
+            core.cx.quarantine.unpin(&mut core.cx.operations);
             finish(core, peer, true);
         }
     }

@@ -9,8 +9,8 @@ use super::dispatch::Handler;
 use super::engine::Engine;
 use super::gaps::Gaps;
 use super::gate::Visitor;
-use super::{Rescue, Rescued};
-use crate::base::{Counter, NEVER, Nanos};
+use super::{Core, Rescue, Rescued};
+use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
 use crate::link::shm::Doorbell;
 
 /// Polls in one visit, so that heartbeats are not held up.
@@ -96,12 +96,20 @@ pub fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
     engine.attendance.answered.store(owner_answered, Relaxed);
     engine.mailbox.doorbell().ring_for_mail();
     let deadline = if io.network.timed.is_empty() { NEVER } else { io.network.next_deadline };
-    let deadline = deadline.min(engine.core.groups.next_rescue(io.now));
+    let mut deadline = deadline.min(engine.core.groups.next_rescue(io.now));
+    // Neither a helper thread nor a READ that has ended calls anyone.
+    let Core { busy, peers, cx, .. } = &mut engine.core;
+    if busy.iter().any(|&peer| {
+        let is_receiving = peers.session(peer).is_some_and(|it| it.receives.is_moving());
+        cx.reads.is_busy(peer) || is_receiving && cx.reads.is_open(peer)
+    }) {
+        deadline = deadline.min(cx.io.now + MILLISECOND);
+    }
     if !exhausted {
         Rescued::Busy(Duration::ZERO)
     } else if deadline == NEVER {
         Rescued::Idle
     } else {
-        Rescued::Busy(Duration::from_nanos(deadline.saturating_sub(io.now)))
+        Rescued::Busy(Duration::from_nanos(deadline.saturating_sub(cx.io.now)))
     }
 }

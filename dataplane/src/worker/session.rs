@@ -106,7 +106,7 @@ impl Session {
         // Nothing calls a worker to a side ring.
         let reads_answers = matches!(conduit, Conduit::Ring(_)) && !self.sends.is_empty();
         let transfers = reads_answers
-            || self.sends.is_pushing()
+            || self.sends.has_work()
             || !self.receives.is_empty()
             || cx.reads.is_busy(self.endpoint.peer);
         let has_backlog =
@@ -167,7 +167,7 @@ impl Session {
                 self.heed_signals(tagged, cx)?;
                 is_sound
             }
-            _ => cx.reads.on_record(endpoint.peer, record, &endpoint.conduit, &cx.io),
+            _ => cx.reads.on_record(endpoint.peer, record, &endpoint.conduit, &cx.io).is_some(),
         };
         if is_allowed { Ok(()) } else { Err("a part of a transfer that is not under way".into()) }
     }

@@ -28,5 +28,5 @@ pub use gid::{Gid, GidChoice};
 pub use options::Options;
 pub use receive::Receiver;
 pub use survey::{PortInfo, Selection, select, survey};
-pub use sys::{PathAttributes, Pinned, ReliablePair, RemoteKey, Role, Terms};
+pub use sys::{Extent, PathAttributes, Pinned, ReliablePair, RemoteKey, Role};
 pub use transmit::{Destination, Transmitter};

@@ -1,10 +1,29 @@
 //! What stands in for RDMA READ in a build without verbs: nothing is ever read.
 
+use super::Means;
 use crate::base::Peer;
 use crate::conduit::{Conduit, Io};
 use crate::wire::Record;
 
+pub enum Pin {}
+
+impl Pin {
+    pub fn is_gone(&self) -> bool {
+        match *self {}
+    }
+}
+
 pub enum Reading {}
+
+impl Reading {
+    pub fn step(&mut self, _: u64, _: &mut [u8], _: &mut Means) -> Option<bool> {
+        match *self {}
+    }
+
+    pub fn cancel(self, _: &Io) -> Vec<Pin> {
+        match self {}
+    }
+}
 
 #[derive(Default)]
 pub struct Reads {
@@ -20,15 +39,13 @@ impl Reads {
         false
     }
 
-    pub fn begin(&mut self, _: Peer, _: &Conduit, _: &Io) -> Option<Reading> {
+    pub fn begin(&mut self, _: Peer, _: usize, _: &Conduit, _: &Io) -> Option<Reading> {
         None
     }
 
-    pub fn step(&mut self, _: Peer, reading: &mut Reading, _: u64, _: &mut [u8]) -> Option<usize> {
-        match *reading {}
+    pub fn revoke(&mut self, _: Peer, _: u64, _: &Io) -> Vec<Pin> {
+        Vec::new()
     }
-
-    pub fn revoke(&mut self, _: Peer, _: u64) {}
 
     pub fn advance<'a>(
         &mut self,
@@ -40,8 +57,8 @@ impl Reads {
         0
     }
 
-    pub fn on_record(&mut self, _: Peer, _: Record, _: &Conduit, _: &Io) -> bool {
-        false
+    pub fn on_record(&mut self, _: Peer, _: Record, _: &Conduit, _: &Io) -> Option<()> {
+        None
     }
 
     pub fn stop_reading(&mut self, _: Peer, _: &Io) {}

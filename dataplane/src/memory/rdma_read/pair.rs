@@ -1,92 +1,73 @@
 //! One end of a reliable connection, which is either here or away with a helper thread.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
-use super::Outbox;
-use crate::base::{Counter, Nanos};
+use super::reader::Slot;
+use super::{Outbox, SLOTS};
+use crate::base::{Counter, Nanos, Peer};
 use crate::conduit::Io;
-use crate::link::verbs::{CallError, ReliablePair, Terms};
-use crate::wire::PairTerms;
+use crate::link::verbs::{CallError, ReliablePair, Role};
+use crate::wire::{Kind, PairTerms, PartRequest};
 
 /// A queue pair that a helper thread is making or connecting.
 pub type Job = Receiver<Result<ReliablePair, CallError>>;
 
-/// Why a connection is given up.
-pub enum Fault {
-    Call(CallError),
-    /// A READ failed, or a part was asked for that cannot be lent.
-    Transfer,
-}
+/// Why a connection is given up: a call, or else a READ that failed or a part that cannot be lent.
+pub type Fault = Option<CallError>;
 
-impl From<CallError> for Fault {
-    fn from(error: CallError) -> Self {
-        Self::Call(error)
-    }
+/// Each rail and direction has its own, so the two ends never race to open one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub peer: Peer,
+    pub role: Role,
+    pub rail: u8,
+    pub port: usize,
 }
 
 pub struct Pair {
+    pub place: Place,
     pub id: u32,
     pub used_at: Nanos,
-    rail: u8,
-    job: Option<Job>,
-    queue: Option<ReliablePair>,
+    pub job: Option<Job>,
+    pub queue: Option<ReliablePair>,
+    /// A reader's parts, whether any has ever landed, and what stopped one from being posted.
+    pub slots: [Slot; SLOTS],
+    pub has_read: bool,
+    pub error: Option<CallError>,
+    /// What a lender has been asked for, and not begun to register.
+    pub requests: VecDeque<PartRequest>,
 }
 
 impl Pair {
-    pub fn new(id: u32, rail: u8, job: Job, now: Nanos) -> Self {
-        Self { id, used_at: now, rail, job: Some(job), queue: None }
+    pub fn new(place: Place, id: u32, job: Job, used_at: Nanos) -> Self {
+        let (slots, has_read, error, requests) = Default::default();
+        Self { place, id, used_at, job: Some(job), queue: None, slots, has_read, error, requests }
     }
 
-    pub fn is_away(&self) -> bool {
-        self.job.is_some()
+    pub fn is(&self, peer: Peer, role: Role) -> bool {
+        (self.place.peer, self.place.role) == (peer, role)
     }
 
-    pub fn connected(&mut self) -> Option<&mut ReliablePair> {
-        self.queue.as_mut().filter(|queue| queue.is_connected())
+    pub fn connected(&self) -> Option<&ReliablePair> {
+        self.queue.as_ref().filter(|queue| queue.is_connected())
     }
 
-    pub fn take_unconnected(&mut self) -> Option<ReliablePair> {
-        self.queue.take_if(|queue| !queue.is_connected())
-    }
-
-    pub fn await_job(&mut self, job: Job) {
-        self.job = Some(job);
-    }
-
-    /// Takes the queue pair back if the helper has finished with it, and says whether it has.
-    pub fn collect(&mut self, io: &Io) -> Result<bool, Fault> {
+    /// Takes the queue pair back if the helper has finished with it, and tells the peer how to
+    /// connect to it.
+    pub fn collect(&mut self, outbox: &mut Outbox, io: &Io) -> Result<(), Fault> {
         let queue = match self.job.as_ref().map(Receiver::try_recv) {
-            None | Some(Err(TryRecvError::Empty)) => return Ok(false),
-            Some(Err(TryRecvError::Disconnected)) => return Err(Fault::Transfer),
-            Some(Ok(made)) => made?,
+            None | Some(Err(TryRecvError::Empty)) => return Ok(()),
+            Some(made) => made.map_err(|_| Fault::None)??,
         };
         io.counters.add(Counter::ReadPairsConnected, queue.is_connected().into());
+        let record = PairTerms { pair: self.id.into(), rail: self.place.rail, ..queue.terms() };
+        match self.place.role {
+            Role::Reader if queue.is_connected() => {}
+            Role::Reader => outbox.push(Kind::READ_OPEN, &record),
+            Role::Lender => outbox.push(Kind::READ_ACCEPT, &record),
+        }
         (self.job, self.queue, self.used_at) = (None, Some(queue), io.now);
-        Ok(true)
+        Ok(())
     }
-
-    /// Tells the peer how to connect to this end.
-    pub fn introduce(&self, kind: u8, outbox: &mut Outbox) {
-        let Some(terms) = self.queue.as_ref().map(ReliablePair::terms) else { return };
-        let record = PairTerms {
-            pair: self.id.into(),
-            queue_pair: terms.queue_pair.into(),
-            first_packet: terms.first_packet.into(),
-            longest: terms.longest.into(),
-            depth: terms.depth,
-            rail: self.rail,
-        };
-        outbox.push(kind, &record);
-    }
-}
-
-/// The peer's terms, unless they are impossible.
-pub fn terms_in(record: &PairTerms) -> Option<Terms> {
-    let terms = Terms {
-        queue_pair: record.queue_pair.get(),
-        first_packet: record.first_packet.get(),
-        depth: record.depth,
-        longest: record.longest.get(),
-    };
-    terms.is_sound().then_some(terms)
 }

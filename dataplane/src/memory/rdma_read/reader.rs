@@ -1,160 +1,137 @@
-//! The receiver's end: it asks for each part's key, registers the part's room, and reads.
+//! The receiver's end: it asks for each part's key, has the part's room registered, and reads.
 
 use std::ops::Range;
 
 use super::pair::{Fault, Pair};
-use super::{Outbox, PART, SLOTS};
+use super::{PART, Pin, SLOTS, is_up};
 use crate::base::{MILLISECOND, Nanos};
 use crate::conduit::Io;
-use crate::link::verbs::{CallError, Pinned, RemoteKey};
+use crate::link::verbs::{RemoteKey, Role};
+use crate::memory::Means;
 use crate::wire::{Kind, PartKey, PartRequest};
 
-/// The slots that one transfer may have, so that a long one leaves some for those behind it.
+/// The parts that one transfer may await on a rail, so that a long one leaves slots for others.
 const AHEAD: usize = SLOTS / 2;
 /// A device gives up on a READ well before this, unless it is the device that has failed.
 const PATIENCE: Nanos = 10_000 * MILLISECOND;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Slot {
+    #[default]
+    Free,
+    Asked,
+    Keyed(RemoteKey),
+    Posted,
+    Landed,
+}
+
 /// How far one transfer has come.
 pub struct Reading {
-    pair: u32,
-    transfer: u32,
-    asked: usize,
-    landed: usize,
+    parts: Vec<Part>,
+    /// What is yet to be asked for.
+    missing: Vec<Range<usize>>,
+    /// The longest part, which gives each rail a share of a short message.
+    share: usize,
 }
 
 struct Part {
-    transfer: u32,
+    room: Pin,
     range: Range<usize>,
-    key: Option<RemoteKey>,
-    room: Option<Pinned>,
-    is_posted: bool,
-    has_landed: bool,
+    pair: u32,
+    slot: usize,
 }
 
-pub struct Reader {
-    parts: [Option<Part>; SLOTS],
-    pub pair: Pair,
-    pub has_read: bool,
-    last_transfer: u32,
-    /// The outcome of this poll's one registration.
-    registered: Option<Result<(), CallError>>,
-}
-
-impl Reader {
-    pub fn new(pair: Pair) -> Self {
-        let parts = Default::default();
-        Self { parts, pair, has_read: false, last_transfer: 0, registered: None }
+impl Reading {
+    pub(super) fn new(len: usize, rails: usize) -> Self {
+        let share = len.div_ceil(rails).next_multiple_of(4096).min(PART);
+        Self { parts: Vec::new(), missing: std::iter::once(0..len).collect(), share }
     }
 
-    /// Deregisters every part.
-    pub fn into_pair(self) -> Pair {
-        self.pair
-    }
-
-    pub fn idle_since(&self) -> Option<Nanos> {
-        self.parts.iter().all(Option::is_none).then_some(self.pair.used_at)
-    }
-
-    pub fn begin(&mut self, now: Nanos) -> Option<Reading> {
-        self.pair.connected()?;
-        self.pair.used_at = now;
-        self.last_transfer = self.last_transfer.wrapping_add(1);
-        Some(Reading { pair: self.pair.id, transfer: self.last_transfer, asked: 0, landed: 0 })
-    }
-
-    pub fn carries(&self, reading: &Reading) -> bool {
-        reading.pair == self.pair.id
-    }
-
-    /// Returns the bytes that have landed.
-    pub fn step(
-        &mut self,
-        reading: &mut Reading,
-        message: u64,
-        to: &mut [u8],
-        outbox: &mut Outbox,
-    ) -> usize {
-        let queue = self.pair.connected().expect("connected since the reading began");
-        let mut under_way = 0;
-        for slot in &mut self.parts {
-            let Some(part) = slot.as_mut().filter(|part| part.transfer == reading.transfer) else {
-                continue;
+    /// Says whether all has landed, or nothing if no rail is left to read on. After anything but
+    /// false, no READ can write to `to`.
+    pub fn step(&mut self, message: u64, to: &mut [u8], means: &mut Means) -> Option<bool> {
+        let (peer, pairs, io) = (means.peer, &mut means.reads.pairs, &*means.io);
+        self.parts.retain_mut(|Part { room, range, pair: id, slot }| {
+            let Some(pair) = pairs.iter_mut().find(|it| it.is(peer, Role::Reader) && it.id == *id)
+            else {
+                room.release(io);
+                return room.is_gone().then(|| self.missing.push(range.clone())).is_none();
             };
-            if part.has_landed {
-                reading.landed += part.range.len();
-                *slot = None;
-                continue;
+            match (pair.slots[*slot], &mut pair.queue) {
+                (Slot::Keyed(key), Some(queue)) => {
+                    match room.with(|room| queue.read(key, room, *slot)).and_then(Option::transpose)
+                    {
+                        Ok(None) => {}
+                        Ok(Some(())) => (pair.slots[*slot], pair.used_at) = (Slot::Posted, io.now),
+                        Err(error) => pair.error = Some(error),
+                    }
+                }
+                (Slot::Landed, _) if room.is_gone() => pair.slots[*slot] = Slot::Free,
+                (Slot::Landed, _) => room.release(io),
+                _ => {}
             }
-            under_way += 1;
-            // A poll after the request has left, so that both ends register at the same time.
-            if part.room.is_none() && self.registered.is_none() {
-                let pinned = queue.pin_room(&mut to[part.range.clone()]);
-                self.registered = Some(pinned.map(|room| part.room = Some(room)));
-            }
-        }
-        let longest = PART.min(queue.terms().longest as usize);
-        let free = (0u32..).zip(&mut self.parts).filter(|(_, slot)| slot.is_none());
-        for (index, slot) in free.take(AHEAD - under_way) {
-            let range = reading.asked..to.len().min(reading.asked + longest);
-            if range.is_empty() {
-                break;
-            }
+            pair.slots[*slot] != Slot::Free
+        });
+        let Some(missing) = self.missing.last_mut() else { return Some(self.parts.is_empty()) };
+        let is_ahead = |pair: &Pair| {
+            self.parts.iter().filter(|it| it.pair == pair.id && !it.room.is_released).count()
+                >= AHEAD
+        };
+        let least_busy = (pairs.iter_mut())
+            .filter(|it| it.is(peer, Role::Reader) && it.connected().is_some())
+            .filter(|it| is_up(means.conduit, it.place.rail))
+            .min_by_key(|it| {
+                (is_ahead(it), it.slots.iter().filter(|&&it| it != Slot::Free).count())
+            });
+        let Some(pair) = least_busy else { return (!self.parts.is_empty()).then_some(false) };
+        if let Some(slot) = pair.slots.iter().position(|&slot| slot == Slot::Free)
+            && let Some(queue) = pair.connected().filter(|_| !is_ahead(pair))
+            && let Some(state) = means.reads.peers.get_mut(&peer)
+        {
+            let len = missing.len().min(self.share).min(queue.terms().longest.get() as usize);
+            let range = missing.start..missing.start + len;
+            missing.start = range.end;
+            self.missing.pop_if(|missing| missing.start == missing.end);
             let request = PartRequest {
-                pair: reading.pair.into(),
-                slot: index.into(),
+                pair: pair.id.into(),
+                slot: (slot as u32).into(),
                 message: message.into(),
                 offset: (range.start as u64).into(),
-                len: (range.len() as u64).into(),
+                len: (len as u64).into(),
             };
-            outbox.push(Kind::READ_REQUEST, &request);
-            reading.asked = range.end;
-            *slot = Some(Part {
-                transfer: reading.transfer,
-                range,
-                key: None,
-                room: None,
-                is_posted: false,
-                has_landed: false,
-            });
+            state.outbox.push(Kind::READ_REQUEST, &request);
+            let room = Pin::new(queue.room(&mut to[range.clone()]), io);
+            self.parts.push(Part { room, range, pair: pair.id, slot });
+            pair.slots[slot] = Slot::Asked;
         }
-        reading.landed
+        Some(false)
     }
 
-    /// Nothing if no part waits for this key.
-    pub fn on_key(&mut self, record: &PartKey) -> Option<()> {
-        let slot = self.parts.get_mut(record.slot.get() as usize)?;
-        let part = slot.as_mut().filter(|part| part.key.is_none())?;
-        part.key = Some(RemoteKey { address: record.address.get(), key: record.key.get() });
-        Some(())
+    /// Gives up. The buffer is free when these are gone.
+    pub fn cancel(mut self, io: &Io) -> Vec<Pin> {
+        self.parts.iter_mut().for_each(|part| part.room.release(io));
+        self.parts.into_iter().map(|part| part.room).collect()
     }
+}
 
-    /// Posts the READs that have both key and room, and takes one completion.
-    pub fn advance(&mut self, outbox: &mut Outbox, io: &Io) -> Result<usize, Fault> {
-        if self.pair.collect(io)? && self.pair.connected().is_none() {
-            self.pair.introduce(Kind::READ_OPEN, outbox);
+/// Nothing if no part waits for this key.
+pub fn on_key(pair: &mut Pair, record: &PartKey) -> Option<()> {
+    let slot = pair.slots.get_mut(record.slot.get() as usize).filter(|it| **it == Slot::Asked)?;
+    *slot = Slot::Keyed(RemoteKey { address: record.address.get(), key: record.key.get() });
+    Some(())
+}
+
+/// Takes one completion.
+pub fn advance(pair: &mut Pair, is_up: bool, io: &Io) -> Result<usize, Fault> {
+    pair.error.take().map_or(Ok(()), Err)?;
+    let is_reading = pair.slots.contains(&Slot::Posted);
+    let Some(queue) = pair.queue.as_mut().filter(|_| is_reading) else { return Ok(0) };
+    match queue.next_completion() {
+        Some((slot, true)) => {
+            (pair.slots[slot], pair.has_read, pair.used_at) = (Slot::Landed, true, io.now);
+            Ok(1)
         }
-        let mut work = usize::from(self.registered.take().transpose()?.is_some());
-        let Some(queue) = self.pair.connected() else { return Ok(work) };
-        let mut is_reading = false;
-        for (label, slot) in self.parts.iter_mut().enumerate() {
-            if let Some(Part { key: Some(key), room: Some(room), is_posted, .. }) = slot {
-                is_reading = true;
-                if !std::mem::replace(is_posted, true) {
-                    queue.read(*key, room, label)?;
-                    work += 1;
-                }
-            }
-        }
-        if let Some((label, succeeded)) = is_reading.then(|| queue.next_completion()).flatten() {
-            let part = self.parts[label].as_mut().filter(|_| succeeded).ok_or(Fault::Transfer)?;
-            (part.room, part.has_landed, self.has_read) = (None, true, true);
-            work += 1;
-        }
-        if work > 0 {
-            self.pair.used_at = io.now;
-        } else if is_reading && io.now > self.pair.used_at + PATIENCE {
-            return Err(Fault::Transfer);
-        }
-        Ok(work)
+        None if is_up && io.now <= pair.used_at + PATIENCE => Ok(0),
+        _ => Err(None),
     }
 }

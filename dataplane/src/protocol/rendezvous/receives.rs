@@ -8,7 +8,7 @@ use super::PER_CHANNEL;
 use crate::base::Failure;
 use crate::memory::{Buffer, Loan, Means, Mover, Transfer, Turn};
 use crate::protocol::tagged::Tagged;
-use crate::protocol::{Context, Endpoint};
+use crate::protocol::{Context, Endpoint, Outcome};
 use crate::wire::{ChunkHeader, Done, Drain, Kind, RequestToSend};
 
 /// Transfers under way past which no tagged one starts, and no active one.
@@ -232,7 +232,9 @@ impl RendezvousReceives {
                     &mut cx.operations,
                 ),
             };
-            cx.quarantine.release(mover.cancel(transfer), receive, failure, &mut cx.operations);
+            let (held, outcome) =
+                (mover.cancel(transfer, &cx.io), Outcome::Failed(failure.clone()));
+            cx.quarantine.release(held, receive, outcome, &mut cx.operations);
         }
     }
 

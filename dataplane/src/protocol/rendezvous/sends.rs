@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::PER_CHANNEL;
 use crate::base::{Failure, MILLISECOND, Nanos, Peer};
-use crate::memory::{Buffer, Loan, Mover};
+use crate::memory::{Buffer, Loan, Mover, Reach};
 use crate::protocol::{Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError};
 use crate::wire::{ClearToSend, Drain, Kind, RequestToSend, Stream};
 
@@ -35,6 +35,8 @@ enum Owner {
 pub struct RendezvousSends {
     /// In order of their numbers.
     waiting: VecDeque<Send>,
+    /// Those that are done, while helper threads deregister their buffers.
+    unpinning: Vec<(Reach, Send)>,
     /// The channel of each that is active, and whether it is a copy.
     active: Vec<(u8, bool)>,
     tagged_copies: usize,
@@ -50,15 +52,16 @@ pub struct RendezvousSends {
 
 impl RendezvousSends {
     pub fn len(&self) -> usize {
-        self.waiting.len()
+        self.waiting.len() + self.unpinning.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
+        self.len() == 0
     }
 
-    pub fn is_pushing(&self) -> bool {
-        !self.pushes.is_empty()
+    /// Whether [`Self::advance`] has something to do or to look for.
+    pub fn has_work(&self) -> bool {
+        !(self.pushes.is_empty() && self.unpinning.is_empty())
     }
 
     pub fn has_copies(&self) -> bool {
@@ -196,15 +199,22 @@ impl RendezvousSends {
             return self.most_handled.is_some();
         };
         self.pushes.retain(|(request, _)| request.message.get() != message);
-        cx.reads.revoke(endpoint.peer, message);
-        self.end(send, Outcome::Sent, cx);
-        if endpoint.signals().drain == Drain::Copies && !self.has_copies() {
-            endpoint.signal(&mut cx.io, |signals| signals.drain = Drain::None);
+        let reach = revoke(endpoint.peer, &send, cx);
+        match reach.pins.is_empty() {
+            true => self.complete(send, endpoint, cx),
+            false => self.unpinning.push((reach, send)),
         }
         true
     }
 
-    fn end(&mut self, send: Send, outcome: Outcome, cx: &mut Context) {
+    fn complete(&mut self, send: Send, endpoint: &mut Endpoint, cx: &mut Context) {
+        self.end((Reach::default(), send), Outcome::Sent, cx);
+        if endpoint.signals().drain == Drain::Copies && !self.has_copies() {
+            endpoint.signal(&mut cx.io, |signals| signals.drain = Drain::None);
+        }
+    }
+
+    fn end(&mut self, (reach, mut send): (Reach, Send), outcome: Outcome, cx: &mut Context) {
         let is_copy = matches!(send.owner, Owner::Library(_));
         match send.stream.channel() {
             Some(channel) => {
@@ -213,36 +223,44 @@ impl RendezvousSends {
             }
             None => self.tagged_copies -= usize::from(is_copy),
         }
-        match send.owner {
-            Owner::Program(operation) => {
-                cx.operations.complete_with(operation, send.buffer, outcome)
-            }
+        let operation = match send.owner {
+            Owner::Program(operation) => Some(operation),
             Owner::Library(loan) => {
-                cx.copies.give_back(loan, &mut self.copied_bytes, send.buffer.into_vec());
+                let spare = if reach.pins.is_empty() { send.buffer.take_vec() } else { Vec::new() };
+                cx.copies.give_back(loan, &mut self.copied_bytes, spare);
+                None
             }
-        }
+        };
+        cx.quarantine.release((reach, send.buffer), operation, outcome, &mut cx.operations);
     }
 
-    /// Ends every send. The peer must be unable to read their buffers, or able to tell that it has.
+    /// Ends every send. A peer on this host must be able to tell that it has read a buffer too late.
     pub fn fail(&mut self, peer: Peer, failure: &Failure, cx: &mut Context) {
         self.pushes.clear();
+        while let Some(done) = self.unpinning.pop() {
+            self.end(done, Outcome::Sent, cx);
+        }
         while let Some(send) = self.waiting.pop_front() {
-            cx.reads.revoke(peer, send.message);
             let most = self.most_handled.get_or_insert(u64::MAX);
             if send.stream == Stream::TAGGED {
                 *most = (send.message - 1).min(*most);
             }
-            self.end(send, Outcome::Failed(failure.clone()), cx);
+            self.end((revoke(peer, &send, cx), send), Outcome::Failed(failure.clone()), cx);
         }
     }
 
-    /// Sends one burst of the transfer whose turn it is.
+    /// Completes a send that has been deregistered, or sends a burst of the transfer whose turn it is.
     pub fn advance(
         &mut self,
         mover: &mut Mover,
         endpoint: &mut Endpoint,
         cx: &mut Context,
     ) -> usize {
+        if let Some(place) = self.unpinning.iter_mut().position(|(reach, _)| reach.is_over()) {
+            let (_, send) = self.unpinning.remove(place);
+            self.complete(send, endpoint, cx);
+            return 1;
+        }
         let Some(&(request, start)) = self.pushes.front() else { return 0 };
         let send =
             &self.waiting[self.place(request.message.get()).expect("a push ends with its send")];
@@ -255,6 +273,10 @@ impl RendezvousSends {
         }
         work
     }
+}
+
+fn revoke(peer: Peer, send: &Send, cx: &mut Context) -> Reach {
+    Reach { write: None, pins: cx.reads.revoke(peer, send.message, &cx.io) }
 }
 
 /// Sends the request to send, and returns the message's number.

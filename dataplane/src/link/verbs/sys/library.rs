@@ -24,12 +24,18 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// Whether a forked child gets its own copy of registered pages.
+            pub is_fork_safe: bool,
         }
 
         impl Library {
             fn find(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each signature is the header's, and the library is never unloaded.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* }) }
+                unsafe {
+                    let status = library.get::<unsafe extern "C" fn() -> u32>(b"ibv_is_fork_initialized");
+                    let is_fork_safe = status.is_ok_and(|status| status() == IBV_FORK_UNNEEDED);
+                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* is_fork_safe })
+                }
             }
         }
     };
@@ -79,10 +85,13 @@ impl Library {
         // SAFETY: the library's initialisers have no preconditions.
         let library = unsafe { libloading::Library::new("libibverbs.so.1") }?;
         let functions = Self::find(Box::leak(Box::new(library)))?;
-        // It does nothing where the kernel makes forks safe itself. It fails only if the host has
-        // registered memory already, and our own buffers are left out of a fork in any case.
-        // SAFETY: it has no preconditions.
-        unsafe { (functions.ibv_fork_init)() };
+        // It hides registered pages from children, and in older libraries even where the kernel
+        // copies them. It fails only if the host has registered memory already, and our own buffers
+        // are left out of a fork in any case.
+        if !functions.is_fork_safe {
+            // SAFETY: it has no preconditions.
+            unsafe { (functions.ibv_fork_init)() };
+        }
         Ok(functions)
     }
 }

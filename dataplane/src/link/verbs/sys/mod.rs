@@ -18,5 +18,5 @@ pub use mlx5::is_mlx5;
 pub use objects::{AddressHandle, Channel, Domain, Registration};
 pub use queue_pair::{QueuePair, State};
 pub use receive_queue::ReceiveQueue;
-pub use reliable::{PathAttributes, Pinned, ReliablePair, RemoteKey, Role, Terms};
+pub use reliable::{Extent, PathAttributes, Pinned, ReliablePair, RemoteKey, Role};
 pub use send_queue::{Outgoing, Refused, SendQueue, Target};

@@ -62,6 +62,23 @@ impl ThreadDomain {
     }
 }
 
+/// Registers memory with relaxed PCIe ordering. That is safe while nothing reads what the device
+/// writes before its completion, which still follows the bytes.
+pub(super) fn register(
+    library: &Library,
+    protection: &Owned<ibv_pd>,
+    (start, len): (*mut u8, usize),
+    access: u32,
+) -> Result<Owned<ibv_mr>, CallError> {
+    // SAFETY: the kernel checks the range, and pins its pages until they are deregistered.
+    let attempt = |access: u32| unsafe {
+        let raw = (library.ibv_reg_mr)(protection.raw(), start.cast(), len, access as _);
+        Owned::new("register memory", raw, library.ibv_dereg_mr)
+    };
+    // A driver should ignore the flag if it lacks the feature, but some versions refuse it.
+    attempt(access | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0).or_else(|_| attempt(access))
+}
+
 pub struct Registration {
     raw: Owned<ibv_mr>,
     _domain: Arc<Domain>,
@@ -77,12 +94,8 @@ impl Registration {
         region: &Region,
         access: u32,
     ) -> Result<Self, CallError> {
-        let (library, start, len) = (domain.library(), region.as_ptr(), region.bytes().len());
-        // SAFETY: the range is mapped, and the kernel pins its pages until they are deregistered.
-        let raw = unsafe {
-            let raw = (library.ibv_reg_mr)(domain.raw.raw(), start.cast(), len, access as _);
-            Owned::new("register memory", raw, library.ibv_dereg_mr)
-        }?;
+        let memory = (region.as_ptr(), region.bytes().len());
+        let raw = register(domain.library(), &domain.raw, memory, access)?;
         Ok(Self { raw, _domain: domain.clone() })
     }
 

@@ -3,22 +3,23 @@
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
+use zerocopy::FromZeros;
 
 use super::completion_queue::CompletionQueue;
 use super::library::{Owned, check};
+use super::objects::register;
 use super::queue_pair::{create, enter};
 use super::{Domain, Target};
 use crate::link::verbs::CallError;
+use crate::wire::PairTerms;
 
 /// An unanswered READ is tried again after 4 µs × 2^16, or 268 ms, and fails at the eighth try.
 const TIMEOUT: u8 = 16;
 const RETRIES: u8 = 7;
-/// Packet and queue pair numbers have 24 bits.
-const NUMBER_MASK: u32 = 0xff_ffff;
 
 /// The path that a rail's datagrams take.
 pub struct PathAttributes {
@@ -43,27 +44,8 @@ pub enum Role {
     Lender,
 }
 
-/// What the other end needs in order to connect.
-#[derive(Clone, Copy, Debug)]
-pub struct Terms {
-    pub queue_pair: u32,
-    pub first_packet: u32,
-    /// The most READs on the wire at a time, and the longest.
-    pub depth: u8,
-    pub longest: u32,
-}
-
-impl Terms {
-    pub fn is_sound(&self) -> bool {
-        (2..NUMBER_MASK).contains(&self.queue_pair)
-            && self.first_packet <= NUMBER_MASK
-            && self.depth > 0
-            && self.longest >= 256
-    }
-}
-
 /// What opens lent memory to the other end.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteKey {
     pub address: u64,
     pub key: u32,
@@ -72,7 +54,25 @@ pub struct RemoteKey {
 /// A protection domain for one queue pair, so that its keys are of no use to any other peer.
 struct Protection {
     raw: Owned<ibv_pd>,
-    _device: Arc<Domain>,
+    device: Arc<Domain>,
+}
+
+/// Memory that is yet to be registered. Its holder keeps it mapped for as long as this.
+pub struct Extent {
+    protection: Arc<Protection>,
+    start: usize,
+    len: usize,
+    access: ibv_access_flags,
+}
+
+impl Extent {
+    /// This sleeps for the device, and so does dropping the result.
+    pub fn pin(&self) -> Result<Pinned, CallError> {
+        let Self { protection, start, len, access } = self;
+        let memory = (ptr::with_exposed_provenance_mut(*start), *len);
+        let raw = register(protection.device.library(), &protection.raw, memory, access.0)?;
+        Ok(Pinned { raw, _protection: protection.clone() })
+    }
 }
 
 /// Memory that the device can reach until this is dropped, and from then on cannot: a READ that is
@@ -96,7 +96,7 @@ pub struct ReliablePair {
     completions: CompletionQueue,
     protection: Arc<Protection>,
     path: PathAttributes,
-    terms: Terms,
+    terms: PairTerms,
     is_connected: bool,
 }
 
@@ -106,6 +106,13 @@ impl ReliablePair {
 
     pub fn new(path: PathAttributes, role: Role) -> Result<Self, CallError> {
         let (library, context) = (path.domain.library(), path.domain.device().context.raw());
+        if !library.is_fork_safe {
+            let source = io::Error::other("that takes Linux 5.13 and rdma-core 35");
+            return Err(CallError {
+                action: "keep a fork from losing pages that are lent",
+                source,
+            });
+        }
         let port_number = path.attributes.port_num;
         // SAFETY: the context is open, and all zeros are valid values for the calls to fill in.
         let (device, port) = unsafe {
@@ -121,14 +128,16 @@ impl ReliablePair {
         // SAFETY: the object is alive.
         let queue_pair = unsafe { (*raw.raw()).qp_num };
         let depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
-        let terms = Terms {
-            queue_pair,
-            // Random, so that packets for an earlier queue pair of this number are refused.
-            first_packet: RandomState::new().hash_one(queue_pair) as u32 & NUMBER_MASK,
+        // Random, so that packets for an earlier queue pair of this number are refused.
+        let first_packet = RandomState::new().hash_one(queue_pair) as u32 & PairTerms::LAST_NUMBER;
+        let terms = PairTerms {
+            queue_pair: queue_pair.into(),
+            first_packet: first_packet.into(),
             depth: depth.clamp(1, Self::DEPTH as c_int) as u8,
-            longest: port.max_msg_sz,
+            longest: port.max_msg_sz.into(),
+            ..PairTerms::new_zeroed()
         };
-        let protection = Arc::new(Protection { raw: protection, _device: path.domain.clone() });
+        let protection = Arc::new(Protection { raw: protection, device: path.domain.clone() });
         let pair = Self { raw, completions, protection, path, terms, is_connected: false };
         let given = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, given, |attributes| {
@@ -141,7 +150,7 @@ impl ReliablePair {
     }
 
     /// On RoCE this waits for the neighbour's answer, for about a second if there is none.
-    pub fn connect(mut self, theirs: Terms) -> Result<Self, CallError> {
+    pub fn connect(mut self, theirs: PairTerms) -> Result<Self, CallError> {
         self.terms.depth = self.terms.depth.min(theirs.depth);
         self.terms.longest = self.terms.longest.min(theirs.longest);
         let to_receive = Mask::IBV_QP_AV
@@ -154,7 +163,8 @@ impl ReliablePair {
             attributes.ah_attr = self.path.attributes;
             // 1 stands for 256 bytes, and 5 for 4096.
             attributes.path_mtu = self.path.mtu.clamp(256, 4096).ilog2() - 7;
-            (attributes.dest_qp_num, attributes.rq_psn) = (theirs.queue_pair, theirs.first_packet);
+            (attributes.dest_qp_num, attributes.rq_psn) =
+                (theirs.queue_pair.get(), theirs.first_packet.get());
             attributes.max_dest_rd_atomic = self.terms.depth;
         })?;
         let to_send = Mask::IBV_QP_SQ_PSN
@@ -163,7 +173,7 @@ impl ReliablePair {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY;
         self.enter(ibv_qp_state::IBV_QPS_RTS, to_send, |attributes| {
-            attributes.sq_psn = self.terms.first_packet;
+            attributes.sq_psn = self.terms.first_packet.get();
             attributes.max_rd_atomic = self.terms.depth;
             (attributes.timeout, attributes.retry_cnt) = (TIMEOUT, RETRIES);
         })?;
@@ -180,8 +190,8 @@ impl ReliablePair {
         enter(self.path.domain.library(), &self.raw, state, given, fill)
     }
 
-    /// Once connected, the limits are the lesser of the two ends'.
-    pub fn terms(&self) -> Terms {
+    /// What the other end needs in order to connect. Once connected, the limits are the lesser of the two ends'.
+    pub fn terms(&self) -> PairTerms {
         self.terms
     }
 
@@ -189,24 +199,23 @@ impl ReliablePair {
         self.is_connected
     }
 
-    /// Lets the other end read `bytes`, and nothing else.
-    pub fn lend(&self, bytes: &[u8]) -> Result<Pinned, CallError> {
-        self.pin(bytes.as_ptr().cast_mut(), bytes.len(), ibv_access_flags::IBV_ACCESS_REMOTE_READ)
+    /// Once pinned, it lets the other end read `bytes`, and nothing else.
+    pub fn loan(&self, bytes: &[u8]) -> Extent {
+        self.extent(bytes.as_ptr(), bytes.len(), ibv_access_flags::IBV_ACCESS_REMOTE_READ)
     }
 
-    /// Lets our own READs land in `room`. The other end cannot reach it.
-    pub fn pin_room(&self, room: &mut [u8]) -> Result<Pinned, CallError> {
-        self.pin(room.as_mut_ptr(), room.len(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
+    /// Once pinned, it lets our own READs land in `room`. The other end cannot reach it.
+    pub fn room(&self, room: &mut [u8]) -> Extent {
+        self.extent(room.as_mut_ptr(), room.len(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
     }
 
-    fn pin(&self, at: *mut u8, len: usize, access: ibv_access_flags) -> Result<Pinned, CallError> {
-        let (library, protection) = (self.path.domain.library(), self.protection.clone());
-        // SAFETY: the range is mapped, and the kernel pins its pages until they are deregistered.
-        let raw = unsafe {
-            let raw = (library.ibv_reg_mr)(protection.raw.raw(), at.cast(), len, access.0 as c_int);
-            Owned::new("register memory", raw, library.ibv_dereg_mr)
-        }?;
-        Ok(Pinned { raw, _protection: protection })
+    fn extent(&self, start: *const u8, len: usize, access: ibv_access_flags) -> Extent {
+        Extent {
+            protection: self.protection.clone(),
+            start: start.expose_provenance(),
+            len,
+            access,
+        }
     }
 
     /// Starts to fill all of `room`. The completion gives `label` back.
