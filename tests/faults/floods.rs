@@ -87,7 +87,7 @@ fn at_the_cap_on_headers_the_heaviest_is_named_and_all_else_still_flows() {
             let behind = Selector::new(LAST).source(peers[HEAVIEST]);
             let behind = receiver.post_receive(behind, vec![0; LEN]).unwrap();
             receiver.has_one_notice(&["unexpected_messages", "post receives"]);
-            says(&receiver.node.notices()[0], &[&peers[HEAVIEST].to_string()]);
+            says(&receiver.notices()[0], &[&peers[HEAVIEST].to_string()]);
             assert_eq!(receiver.count("unexpected_heaviest_peer"), peers[HEAVIEST].index() as u64);
 
             receiver.turn_for(TIMEOUT);

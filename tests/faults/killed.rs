@@ -125,7 +125,7 @@ fn a_peer_killed_in_mid_rendezvous_fails_the_transfers_in_both_directions() {
             }
             assert!(failed > 0);
             scene.check_aftermath(&[]);
-            assert_eq!(scene.survivor.node.notices(), [""; 0]);
+            assert_eq!(scene.survivor.notices(), [""; 0]);
             assert_eq!(scene.survivor.count("direct_copy_refused"), 0);
         }
     });

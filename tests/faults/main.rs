@@ -40,14 +40,22 @@ fn settings(link: &str) -> Settings {
     with(support::settings(link), &[("mtu", "1472"), ("idle", "spin")]).key(process::KEY)
 }
 
-/// Runs `test` on shared memory and on UDP at once, as most of it is waiting.
+/// Runs `test` on shared memory and on UDP at once, as most of it is waiting. Under the software
+/// adapter, where `tests/lab/run` runs these tests again, it takes the two data paths of verbs.
 fn on_each_link(test: impl Fn(Settings) + Sync) {
+    // That adapter has no subnet manager, and no reliable connections.
+    let on_model = [("service_level", "0"), ("read_queue_pairs", "0"), ("huge_pages", "false")];
+    let verbs = |direct| with(settings("verbs"), &on_model).mlx5_direct(direct);
+    let links = match std::env::var_os("SPINWIRE_TEST_VERBS") {
+        Some(_) => [("mlx5", verbs(true)), ("libibverbs", verbs(false))],
+        None => ["shm", "udp"].map(|link| (link, settings(link))),
+    };
     std::thread::scope(|scope| {
-        for link in ["shm", "udp"] {
+        for (link, settings) in links {
             let test = &test;
             let name = format!("{} on {link}", std::thread::current().name().unwrap());
             let thread = std::thread::Builder::new().name(name);
-            thread.spawn_scoped(scope, move || test(settings(link))).unwrap();
+            thread.spawn_scoped(scope, move || test(settings)).unwrap();
         }
     });
 }

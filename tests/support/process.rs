@@ -158,6 +158,11 @@ pub fn alone(settings: &Settings, test: fn(Stage)) {
 
 /// Ends this process as `kill -9` does.
 pub fn die() -> ! {
+    // A card sends what is posted, but the software adapter would die with its process.
+    // SAFETY: the name ends with a zero, and is that of a function without arguments, or of nothing.
+    let step: Option<extern "C" fn()> =
+        unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"soft_mlx5_step".as_ptr())) };
+    step.inspect(|step| step());
     kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
     unreachable!()
 }

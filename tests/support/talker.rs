@@ -167,11 +167,16 @@ impl Talker {
         completion.unwrap()
     }
 
+    /// The node's notices, but for the one that says that a test has turned the direct path off.
+    pub fn notices(&self) -> Vec<String> {
+        self.node.notices().into_iter().filter(|it| !it.ends_with("mlx5_direct is false")).collect()
+    }
+
     /// The node has exactly one notice, and it has all of `parts`.
     #[track_caller]
     pub fn has_one_notice(&mut self, parts: &[&str]) {
-        self.until(|this| !this.node.notices().is_empty());
-        let [notice] = &self.node.notices()[..] else { panic!("{:?}", self.node.notices()) };
+        self.until(|this| !this.notices().is_empty());
+        let [notice] = &self.notices()[..] else { panic!("{:?}", self.notices()) };
         says(notice, parts);
     }
 }

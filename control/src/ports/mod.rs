@@ -112,6 +112,16 @@ pub trait Device: Send + Sync {
 
     /// Frees what connections that have ended left behind, and adds to the node's counters.
     fn tidy(&self, counters: &Counters);
+
+    /// What earlier faults and changes have left to be done.
+    fn repairs(&self, notices: &Notices) -> Repairs;
+}
+
+pub struct Repairs {
+    /// Whether workers should poll their ports, to try again what has failed.
+    pub needs_workers: bool,
+    /// For a thread that may block.
+    pub task: Option<Box<dyn FnOnce() + Send>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -13,7 +13,9 @@ use spinwire_dataplane::link::{Destination, LinkKind, Port};
 
 use super::paths::{Paths, Remote};
 use super::rdma::{Choice, Skipped};
-use super::{Context, Device, DeviceNews, JobGuard, NetworkPort, Obstacle, Opened, Resolved};
+use super::{
+    Context, Device, DeviceNews, JobGuard, NetworkPort, Obstacle, Opened, Repairs, Resolved,
+};
 use crate::PortInfo;
 use crate::address::WorkerId;
 use crate::notices::Notices;
@@ -182,6 +184,21 @@ impl Device for VerbsDevice {
     fn tidy(&self, counters: &Counters) {
         self.paths.count(counters);
         self.adapter.sweep(Instant::now());
+    }
+
+    fn repairs(&self, notices: &Notices) -> Repairs {
+        if self.adapter.take_replaced() {
+            notices.add(format!(
+                "RDMA port {} has replaced a queue pair that could not be restarted; its \
+                 connections may have to be made again",
+                self.name()
+            ));
+        }
+        let stale = self.adapter.has_stale_destinations().then(|| self.adapter.clone());
+        Repairs {
+            needs_workers: self.adapter.awaits_repair(),
+            task: stale.map(|adapter| Box::new(move || adapter.renew_destinations()) as _),
+        }
     }
 }
 

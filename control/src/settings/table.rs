@@ -223,7 +223,7 @@ settings! {
     gid_index: Option<u8> [u8 => Some] = None, Auto(Number(0..=255));
     /// Verbs: the queue pairs that send, on each port. A peer's traffic stays on one.
     send_queues: usize [usize => same] = 1, Number(1..=16);
-    /// Verbs: the sends that each of those can have posted.
+    /// Verbs: the sends that each of those can have posted. An adapter may allow fewer, as ConnectX does over 8192.
     send_depth: usize [usize => same] = 256, Number(32..=1 << 15);
     /// Verbs: the receive buffers posted on each port.
     receive_depth: usize [usize => same] = 1024, Number(64..=1 << 15);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::event::epoll;
 use spinwire_dataplane::base::{Counters, MILLISECOND, Nanos};
 
-use super::Source;
+use super::{Source, SystemHost, WorkerMonitor};
 use crate::notices::Notices;
 use crate::ports::{Device, DeviceNews};
 
@@ -38,11 +38,17 @@ impl Devices {
     }
 
     /// Returns whether it was due.
-    pub(super) fn tidy(&mut self, now: Nanos) -> bool {
+    pub(super) fn tidy(&mut self, now: Nanos, host: &mut SystemHost) -> bool {
         let is_due = now >= self.next_tidy;
         if is_due {
             self.next_tidy = now + TIDY_INTERVAL;
             self.all.iter().for_each(|device| device.tidy(&self.counters));
+            for repairs in self.all.iter().map(|device| device.repairs(&self.notices)) {
+                repairs.task.into_iter().for_each(|task| host.blocking.run(task));
+                if repairs.needs_workers {
+                    host.monitors.values_mut().for_each(WorkerMonitor::ring_for_verbs);
+                }
+            }
         }
         is_due
     }

@@ -141,7 +141,7 @@ impl ControlThread {
             events.iter().for_each(|event| self.serve(Source::from_code(event.data.u64())));
             has_backlog = self.drain_inbox();
             self.look_at_workers();
-            if self.devices.tidy(self.engine.now()) {
+            if self.devices.tidy(self.engine.now(), &mut self.engine.host) {
                 let monitors = self.engine.host.monitors.values();
                 monitors.flat_map(|it| it.ports.network()).for_each(|port| port.tidy());
                 self.groups.tidy();

@@ -75,6 +75,7 @@ static int attach(const struct ib_uverbs_attach_mcast *asked, int is_attaching) 
     struct port *port = q->context->port;
     struct group none = {0}, group = {.lid = asked->mlid};
     memcpy(&group.gid, asked->gid, sizeof group.gid);
+    if (port->no_multicast) return EOPNOTSUPP;
     if (!port->is_roce && (asked->gid[0] != 0xff || group.lid < 0xc000 || group.lid == 0xffff)) return EINVAL;
     if (is_attaching && swap_group(q, group, group)) return 0;
     if (!(is_attaching ? swap_group(q, none, group) : swap_group(q, group, none))) return is_attaching ? ENOMEM : EINVAL;
@@ -125,6 +126,7 @@ int obey(struct context *context, int command, int extended, char *in, char *out
         struct ib_uverbs_global_route *route = &AS(ib_uverbs_create_ah, in)->attr.grh;
         struct mlx5_ib_create_ah_resp *own = (void *)(out + sizeof(struct ib_uverbs_create_ah_resp));
         if (route->sgid_index >= COUNT(port->gids) || IN6_IS_ADDR_UNSPECIFIED(&port->gids[route->sgid_index].address)) return ENODATA;
+        if (port->refuse_handles && port->refuse_handles--) return ETIMEDOUT;
         own->dmac[0] = 2, memcpy(own->dmac + 2, route->dgid + 12, 4);
         return 0;
     }

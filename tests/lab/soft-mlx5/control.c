@@ -9,13 +9,12 @@
 #define NUMBER(field) {#field, offsetof(struct port, field)}
 
 static const struct { const char *name; size_t offset; } numbers[] = {
-    NUMBER(lid), NUMBER(lmc), NUMBER(mtu), NUMBER(needs_grh), NUMBER(no_multicast),
-    NUMBER(loss), NUMBER(late), NUMBER(hold), NUMBER(fail_send),
-    NUMBER(fail_receive), NUMBER(fail_one_in), NUMBER(refuse_reset), NUMBER(refuse_create), NUMBER(sent), NUMBER(received),
-    NUMBER(errors), NUMBER(queries), NUMBER(resets), NUMBER(created), NUMBER(attached)};
+    NUMBER(lid), NUMBER(lmc), NUMBER(mtu), NUMBER(needs_grh), NUMBER(no_multicast), NUMBER(loss), NUMBER(late), NUMBER(hold),
+    NUMBER(fail_send), NUMBER(fail_receive), NUMBER(fail_one_in), NUMBER(refuse_reset), NUMBER(refuse_create), NUMBER(refuse_handles),
+    NUMBER(sent), NUMBER(received), NUMBER(errors), NUMBER(queries), NUMBER(resets), NUMBER(created), NUMBER(attached)};
 static const struct { const char *name; uint32_t kind; } events[] = {
     {"reregister", IBV_EVENT_CLIENT_REREGISTER}, {"sm_change", IBV_EVENT_SM_CHANGE}, {"gid_change", IBV_EVENT_GID_CHANGE},
-    {"device_fatal", IBV_EVENT_DEVICE_FATAL}, {"qp_fatal", FAIL_PAIRS}, {"qp_fatal_unreported", FAIL_PAIRS_SILENTLY}};
+    {"device_fatal", IBV_EVENT_DEVICE_FATAL}};
 static const struct { uint32_t gbits, width, speed; } rates[] = {
     {10, 2, 1}, {25, 1, 32}, {40, 2, 4}, {56, 2, 16}, {100, 2, 32}, {200, 2, 64}, {400, 2, 128}};
 
@@ -93,6 +92,8 @@ static void set_gids(struct port *port, char *list) {
 static int set(struct port *port, const char *key, char *value) {
     if (!strcmp(key, "state")) return (port->is_up = !strcmp(value, "up")) ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR;
     if (!strcmp(key, "gids")) return set_gids(port, value), IBV_EVENT_GID_CHANGE;
+    if (!strcmp(key, "break")) return FAIL_PAIR + (strcmp(value, "all") ? (uint16_t)number(value) : 0);
+    if (!strcmp(key, "break_silently")) return FAIL_PAIR_SILENTLY + (strcmp(value, "all") ? (uint16_t)number(value) : 0);
     if (!strcmp(key, "guid")) return port->guid = number(value), -1;
     if (!strcmp(key, "link")) return port->is_roce = !strcmp(value, "roce"), port->lid *= !port->is_roce, -1;
     if (!strcmp(key, "pkeys")) {

@@ -21,9 +21,9 @@ static void put_async(struct context *context, uint64_t element, uint32_t kind) 
     put(&context->events, &event, sizeof event);
 }
 
-static void fail_pairs(struct context *context, int is_silent) {
+static void fail_pairs(struct context *context, uint16_t number, int is_silent) {
     for (struct qp *q = all.qps; q < all.qps + all.qps_used; q++) {
-        if (q->context != context || q->state == IBV_QPS_RESET || q->state == IBV_QPS_ERR) continue;
+        if (q->context != context || (number && q->number != number) || q->state == IBV_QPS_RESET || q->state == IBV_QPS_ERR) continue;
         q->state = IBV_QPS_ERR;
         if (!is_silent) q->events++, put_async(context, q->handle, IBV_EVENT_QP_FATAL);
     }
@@ -33,7 +33,7 @@ void raise_events(void) {
     for (struct context *it = all.contexts + 1; it <= all.contexts + all.contexts_used; it++)
         while (it->port && it->events_seen != it->port->event_count) {
             uint32_t kind = it->port->events[it->events_seen++ % COUNT(it->port->events)];
-            if (kind >= FAIL_PAIRS) fail_pairs(it, kind == FAIL_PAIRS_SILENTLY);
+            if (kind >= FAIL_PAIR) fail_pairs(it, kind, kind >= FAIL_PAIR_SILENTLY);
             else put_async(it, 1, kind);
         }
     for (struct cq *cq = all.cqs; cq < all.cqs + all.cqs_used; cq++) {

@@ -14,16 +14,16 @@
 #define FAIL(...) (fprintf(stderr, "soft-mlx5: " __VA_ARGS__), fputc('\n', stderr), abort())
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* Events that are not the kernel's: every queue pair fails, with an event each or with none. */
-enum { FAIL_PAIRS = 100, FAIL_PAIRS_SILENTLY };
+/* Events that are not the kernel's. A queue pair fails, with its number added, or all do for number 0. */
+enum { FAIL_PAIR = 1 << 16, FAIL_PAIR_SILENTLY = 2 << 16 };
 
 struct port {
     char name[64];
     uint64_t guid;
-    uint32_t is_up, is_roce, lid, lmc, mtu, width, speed, needs_grh;
+    uint32_t is_up, is_roce, lid, lmc, mtu, width, speed, needs_grh, no_multicast;
     struct gid { struct in6_addr address; uint32_t is_v2; } gids[8];
     uint16_t pkeys[8];
-    _Atomic uint32_t loss, late, hold, fail_send, fail_receive, fail_one_in, refuse_reset, refuse_create, no_multicast;
+    _Atomic uint32_t loss, late, hold, fail_send, fail_receive, fail_one_in, refuse_reset, refuse_create, refuse_handles;
     _Atomic uint32_t sent, received, errors, queries, resets, created, attached;
     _Atomic uint32_t event_count, events[256];
 };

@@ -8,16 +8,16 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Instant;
 
 use super::address::{GROUP_QUEUE_PAIR, Route};
-use super::cache::Cache;
+use super::cache::{Cache, Move};
 use super::error::CallError;
 use super::local::Local;
-use super::recovery::AdapterState;
+use super::recovery::{AdapterState, PairStatus};
 use super::sys::{
     AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue, is_mlx5,
 };
 use super::{
-    DataPath, Destination, Endpoint, Error, GidChoice, Network, Options, Path, PortInfo, Receiver,
-    Transmitter,
+    DataPath, Destination, Endpoint, Error, Gid, GidChoice, Network, Options, Path, PortInfo,
+    Receiver, Transmitter,
 };
 use crate::base::{Counters, MemoryError, Pool, Region};
 use crate::link::{self, Capabilities, LinkKind, Port};
@@ -31,9 +31,13 @@ pub struct Adapter {
     domain: Arc<Domain>,
     state: Arc<AdapterState>,
     local: Mutex<Local>,
+    /// The GID that it was opened with, and the table at the last event.
+    first_gid: Gid,
+    gids: Mutex<Vec<Gid>>,
     cache: Mutex<Cache>,
     attachments: Mutex<Vec<Weak<Attachment>>>,
     destinations_made: AtomicUsize,
+    renewals: AtomicUsize,
     data_path: OnceLock<DataPath>,
 }
 
@@ -57,7 +61,8 @@ pub enum Event {
 pub struct Handle {
     adapter: Arc<Adapter>,
     channel: Arc<Channel>,
-    queue_pair: u32,
+    /// Of the queue pair that receives.
+    status: Arc<PairStatus>,
     mtu: u16,
     /// Whether reserved huge pages back the receive buffers.
     pub has_huge_pages: bool,
@@ -69,10 +74,10 @@ impl Handle {
         &self.adapter
     }
 
-    /// What to tell a peer.
+    /// What to tell a peer. A queue pair that has been made anew has another number.
     pub fn endpoint(&self) -> Endpoint {
         let now = self.adapter.endpoint();
-        Endpoint { queue_pair: self.queue_pair, mtu: now.mtu.min(self.mtu), ..now }
+        Endpoint { queue_pair: self.status.number(), mtu: now.mtu.min(self.mtu), ..now }
     }
 }
 
@@ -82,7 +87,7 @@ impl AsFd for Handle {
     }
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -100,9 +105,12 @@ impl Adapter {
             domain: Domain::new(device, options.extensions).map_err(|error| error.at(port))?,
             state: Arc::new(AdapterState::new(port.number, local.pkey_index, options.qkey)),
             local: Mutex::new(local),
+            first_gid: local.gid.gid,
+            gids: Mutex::default(),
             cache: Mutex::default(),
             attachments: Mutex::default(),
             destinations_made: AtomicUsize::new(0),
+            renewals: AtomicUsize::new(0),
             data_path: OnceLock::new(),
         });
         adapter.data_path.get_or_init(|| match is_mlx5(&adapter.domain) {
@@ -158,12 +166,13 @@ impl Adapter {
         let queue =
             ReceiveQueue::new(domain, &channel, buffers, options.receive_depth, options.direct)
                 .map_err(explain)?;
-        let (queue_pair, capacity) = (queue.pair().number(), queue.capacity());
+        let capacity = queue.capacity();
         let receiver = Receiver::new(queue, state, counters.clone()).map_err(explain)?;
         let transmitter = Transmitter::new(domain, state, options, mtu.into(), pool, counters)
             .map_err(explain)?;
         let is_direct = [receiver.queue.is_direct(), transmitter.is_direct()];
         let data_path = DataPath::of_port(self.data_path.get(), is_direct);
+        let status = receiver.recovery.status.clone();
         let port = Port {
             transmitter: link::Transmitter::Verbs(transmitter),
             receiver: link::Receiver::Verbs(receiver),
@@ -176,7 +185,7 @@ impl Adapter {
         };
         Ok((
             port,
-            Handle { adapter: self.clone(), channel, queue_pair, mtu, has_huge_pages, data_path },
+            Handle { adapter: self.clone(), channel, status, mtu, has_huge_pages, data_path },
         ))
     }
 
@@ -215,7 +224,9 @@ impl Adapter {
         };
         let mut attachments = locked(&self.attachments);
         attachments.retain(|attachment| attachment.strong_count() > 0);
-        attachments.push(receiver.queue.attach(gid, lid).map_err(|error| error.at(&self.name))?);
+        attachments.push(
+            receiver.queue.pair_mut().attach(gid, lid).map_err(|error| error.at(&self.name))?,
+        );
         Ok(())
     }
 
@@ -236,20 +247,47 @@ impl Adapter {
     /// group, to another LID or path.
     pub fn redirect(&self, gid: Ipv6Addr, lid: u16, path: Path) -> Result<(), Error> {
         let mut cache = locked(&self.cache);
-        for (before, handle) in cache.leading_to(gid) {
-            let route = before.by(lid, path);
-            if route != before {
-                let made = AddressHandle::new(&self.domain, route.attributes());
-                let successor = cache.share(route, made.map_err(|error| error.at(&self.name))?);
-                // It is never offered again, so no chain of successors can close into a ring.
-                cache.retire(before);
-                let _ = handle.successor.set(successor);
-            }
+        for it in cache.moves(|route| (route.gid == gid).then(|| route.by(lid, path))) {
+            let made = AddressHandle::new(&self.domain, it.to.attributes());
+            cache.complete(it, made.map_err(|error| error.at(&self.name))?);
         }
         drop(cache);
         let attachments = locked(&self.attachments);
         let mut attached = attachments.iter().filter_map(Weak::upgrade).filter(|it| it.gid == gid);
         attached.try_for_each(|it| it.move_to(Some(lid))).map_err(|error| error.at(&self.name))
+    }
+
+    /// A handle holds the index of its source GID, and an address that is removed and added again,
+    /// as when the network restarts, gets another index.
+    fn stale_handles(&self) -> Vec<Move> {
+        let table = locked(&self.gids).clone();
+        locked(&self.cache).moves(|route| route.moved_in(&table))
+    }
+
+    pub fn has_stale_destinations(&self) -> bool {
+        !self.stale_handles().is_empty()
+    }
+
+    /// Gives those new handles, and stops at the first neighbour that does not answer, which takes
+    /// about a second. Each call starts further on, so that one that is gone holds up no other.
+    pub fn renew_destinations(&self) {
+        let mut stale = self.stale_handles();
+        let first = self.renewals.fetch_add(1, Relaxed) % stale.len().max(1);
+        stale.rotate_left(first);
+        for it in stale {
+            let Ok(made) = AddressHandle::new(&self.domain, it.to.attributes()) else { return };
+            locked(&self.cache).complete(it, made);
+        }
+    }
+
+    /// Whether a queue pair waits for its worker to poll, as after a repair that has failed.
+    pub fn awaits_repair(&self) -> bool {
+        self.state.awaits_repair()
+    }
+
+    /// Whether a queue pair has been made anew since the last call.
+    pub fn take_replaced(&self) -> bool {
+        self.state.has_replaced.swap(false, Relaxed)
     }
 
     fn route(&self, remote: &Endpoint, path: Path) -> Result<Route, Error> {
@@ -282,7 +320,10 @@ impl Adapter {
                 AsyncEvent::PortChanged(port) if port == self.number => {
                     events.extend(self.refresh().into_iter().chain(self.subnet_change()));
                 }
-                AsyncEvent::QueueFailed => events.push(Event::QueueFailed),
+                AsyncEvent::QueueFailed(number) => {
+                    self.state.suspect(Some(number));
+                    events.push(Event::QueueFailed);
+                }
                 AsyncEvent::Fatal => {
                     events.push(Event::Lost);
                     break;
@@ -290,8 +331,9 @@ impl Adapter {
                 _ => {}
             }
         }
-        if !events.is_empty() {
-            self.state.announce_event();
+        // Soft-RoCE stops the queue pairs of a port that goes down, with no event of their own.
+        if events.contains(&Event::Down) || events.contains(&Event::Up) {
+            self.state.suspect(None);
         }
         events
     }
@@ -304,16 +346,21 @@ impl Adapter {
     fn refresh(&self) -> Option<Event> {
         let mut port = self.domain.device().port(self.number).ok()?;
         let before = *locked(&self.local);
-        // Peers know the present GID, so a better one is no reason to move.
-        if port.gids.contains(&before.gid.gid) {
-            port.gids = vec![before.gid.gid];
+        locked(&self.gids).clone_from(&port.gids);
+        let mut options = self.options.clone();
+        if let Some(gid) = self.first_gid.to_keep(before.gid.gid, &port.gids) {
+            (port.gids, options.gid_index) = (vec![gid], options.gid_index.and(Some(gid.index)));
         }
-        // Nor is a better partition.
-        let pkey = port.pkeys.contains(&before.endpoint.pkey).then_some(before.endpoint.pkey);
-        let options = Options { pkey: pkey.or(self.options.pkey), ..self.options.clone() };
-        let now = Local::new(&port, &options).ok().filter(|now| *now != before)?;
+        // Peers know the present partition, too.
+        if port.pkeys.contains(&before.endpoint.pkey) {
+            options.pkey = Some(before.endpoint.pkey);
+        }
+        let now = Local::new(&port, &options).ok()?;
         *locked(&self.local) = now;
         self.state.set_pkey_index(now.pkey_index);
+        if now.endpoint == before.endpoint {
+            return None;
+        }
         locked(&self.cache).retire_all();
         Some(Event::Readdressed)
     }

@@ -7,6 +7,8 @@ use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::Gid;
+
 /// Set in the P_Key of a partition's full members.
 pub(super) const FULL_MEMBER: u16 = 0x8000;
 const HOP_LIMIT: u8 = 64;
@@ -16,7 +18,7 @@ const ECN_CAPABLE: u8 = 0b10;
 /// Datagrams to a group are addressed to this queue pair.
 pub(super) const GROUP_QUEUE_PAIR: u32 = 0xff_ffff;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Network {
     InfiniBand = 0,
     RoceV1 = 1,
@@ -168,8 +170,8 @@ pub(super) struct Route {
     port: u8,
     pub gid: Ipv6Addr,
     lid: u16,
-    /// The source's index, if packets carry a global route header.
-    gid_index: Option<u8>,
+    /// If packets carry a global route header.
+    source: Option<Gid>,
     hop_limit: u8,
     path: Path,
 }
@@ -177,7 +179,8 @@ pub(super) struct Route {
 impl Route {
     pub fn new(port: u8, gid_index: u8, local: &Endpoint, remote: &Endpoint, path: Path) -> Self {
         let is_roce = local.network != Network::InfiniBand;
-        let gid_index = (is_roce || local.needs_grh || remote.needs_grh).then_some(gid_index);
+        let source = Gid { index: gid_index, network: local.network, address: local.gid };
+        let source = (is_roce || local.needs_grh || remote.needs_grh).then_some(source);
         let (lid, mut path) = match is_roce {
             true => (0, Path { source_path_bits: 0, destination_path_bits: 0, ..path }),
             false => (remote.lid, path),
@@ -186,7 +189,7 @@ impl Route {
         if local.network == Network::RoceV2 && path.traffic_class & ECN == 0 {
             path.traffic_class |= ECN_CAPABLE;
         }
-        Self { port, gid: remote.gid, lid, gid_index, hop_limit: HOP_LIMIT, path }
+        Self { port, gid: remote.gid, lid, source, hop_limit: HOP_LIMIT, path }
     }
 
     pub fn within(self, hop_limit: u8) -> Self {
@@ -201,12 +204,18 @@ impl Route {
         Self { lid, path, ..self }
     }
 
+    /// The route to take instead, if its source has another index in `table`.
+    pub fn moved_in(self, table: &[Gid]) -> Option<Self> {
+        let source = Some(self.source?.find_in(table)?);
+        (source != self.source).then_some(Self { source, ..self })
+    }
+
     pub fn attributes(&self) -> ibv_ah_attr {
         ibv_ah_attr {
             grh: ibv_global_route {
                 dgid: ibv_gid { raw: self.gid.octets() },
                 flow_label: 0,
-                sgid_index: self.gid_index.unwrap_or(0),
+                sgid_index: self.source.map_or(0, |gid| gid.index),
                 hop_limit: self.hop_limit,
                 traffic_class: self.path.traffic_class,
             },
@@ -214,7 +223,7 @@ impl Route {
             sl: self.path.service_level,
             src_path_bits: self.path.source_path_bits,
             static_rate: self.path.static_rate,
-            is_global: self.gid_index.is_some().into(),
+            is_global: self.source.is_some().into(),
             port_num: self.port,
         }
     }
@@ -274,7 +283,7 @@ mod tests {
         let (plain, demanding) = (infiniband(4), Endpoint { needs_grh: true, ..infiniband(40) });
         for (local, remote) in [(plain, demanding), (demanding, plain)] {
             let route = Route::new(1, 0, &local, &remote, PATH);
-            assert_eq!((route.gid_index, route.gid), (Some(0), remote.gid));
+            assert_eq!((route.source.map(|it| it.index), route.gid), (Some(0), remote.gid));
             assert_eq!((route.attributes().is_global, route.attributes().dlid), (1, 41));
         }
     }

@@ -1,7 +1,6 @@
 //! One address handle for each destination port, shared by all that send there.
 
 use std::collections::HashMap;
-use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +16,12 @@ pub struct Cache {
     shared: HashMap<Route, Arc<AddressHandle>>,
     /// With the time at which each was first found unused.
     retired: Vec<(Route, Arc<AddressHandle>, Option<Instant>)>,
+}
+
+pub struct Move {
+    handle: Arc<AddressHandle>,
+    from: Route,
+    pub to: Route,
 }
 
 fn is_used(handle: &Arc<AddressHandle>) -> bool {
@@ -44,17 +49,23 @@ impl Cache {
         self.retired.extend(self.shared.drain().map(|(route, handle)| (route, handle, None)));
     }
 
-    /// The handles in use that lead to `gid`, but for those that have a successor.
-    pub fn leading_to(&self, gid: Ipv6Addr) -> Vec<(Route, Arc<AddressHandle>)> {
+    /// The handles in use, but for those that have a successor, to which `change` gives another route.
+    pub fn moves(&self, change: impl Fn(Route) -> Option<Route>) -> Vec<Move> {
         let all = self.shared.iter().chain(self.retired.iter().map(|(route, it, _)| (route, it)));
-        all.filter(|(route, it)| route.gid == gid && is_used(it) && it.successor.get().is_none())
-            .map(|(route, handle)| (*route, handle.clone()))
+        all.filter(|(_, handle)| is_used(handle) && handle.successor.get().is_none())
+            .filter_map(|(&from, handle)| {
+                let to = change(from).filter(|to| *to != from)?;
+                Some(Move { handle: handle.clone(), from, to })
+            })
             .collect()
     }
 
-    /// Offers the handle of `route` no more.
-    pub fn retire(&mut self, route: Route) {
-        self.retired.extend(self.shared.remove(&route).map(|handle| (route, handle, None)));
+    /// Has all that send by the move's handle take `made`.
+    pub fn complete(&mut self, Move { handle, from, to }: Move, made: AddressHandle) {
+        let successor = self.share(to, made);
+        // It is never offered again, so no chain of successors can close into a ring.
+        self.retired.extend(self.shared.remove(&from).map(|handle| (from, handle, None)));
+        let _ = handle.successor.set(successor);
     }
 
     /// Destroys what has long been unused, and returns how many handles are left.

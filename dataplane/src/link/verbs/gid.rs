@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::Network;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Gid {
     pub index: u8,
     pub network: Network,
@@ -13,6 +13,19 @@ pub struct Gid {
 }
 
 impl Gid {
+    /// The same address, wherever `table` has it.
+    pub(super) fn find_in(&self, table: &[Self]) -> Option<Self> {
+        let same =
+            table.iter().filter(|it| (it.network, it.address) == (self.network, self.address));
+        same.min_by_key(|it| it.index != self.index).copied()
+    }
+
+    /// Peers know this first GID, or else the `present` one, so a better one is no reason to move.
+    /// But a worse one has only stood in while the interface had no address.
+    pub(super) fn to_keep(self, present: Self, table: &[Self]) -> Option<Self> {
+        self.find_in(table).or(present.find_in(table).filter(|it| it.merit().0 <= self.merit().0))
+    }
+
     /// Lower is better.
     fn merit(&self) -> (u8, &'static str) {
         match (self.network, self.address.to_canonical()) {
@@ -95,6 +108,15 @@ mod tests {
             chosen(6).to_string(),
             "GID 9 (192.0.2.1, RoCE v2), because it is RoCE v2 with a routable IPv4 address"
         );
+    }
+
+    #[test]
+    fn the_first_address_is_kept_and_a_worse_one_only_stands_in() {
+        let table = table();
+        let kept =
+            |first: Gid, present: usize| first.to_keep(table[present], &table).map(|it| it.index);
+        let gone = Gid { address: "::ffff:192.0.2.9".parse().unwrap(), ..table[5] };
+        assert_eq!([kept(table[1], 5), kept(gone, 5), kept(gone, 1)], [Some(1), Some(9), None]);
     }
 
     #[test]

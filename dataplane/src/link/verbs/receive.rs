@@ -16,7 +16,7 @@ pub struct Receiver {
     /// One while datagrams come alone, which spares each the empty poll after it. A full batch is
     /// tried again whenever buffers are reposted.
     batch: usize,
-    recovery: QueuePairRecovery,
+    pub(super) recovery: QueuePairRecovery,
 }
 
 impl Receiver {
@@ -33,7 +33,10 @@ impl Receiver {
     #[cold]
     fn repost(&mut self) {
         self.batch = BATCH;
-        if self.queue.post_group().is_err() {
+        // A failed queue pair flushes all that is posted, so its polls might never come up empty.
+        self.recover_if_needed();
+        let is_wanted = self.queue.has_spent_group() && !self.recovery.is_due();
+        if is_wanted && self.queue.post_group().is_err() {
             self.recovery.report(Health::Bad);
         }
     }
@@ -41,7 +44,7 @@ impl Receiver {
     #[inline]
     fn recover_if_needed(&mut self) {
         if self.recovery.is_due()
-            && self.recovery.repair(self.queue.pair()) == Repair::Done
+            && self.recovery.repair(self.queue.pair_mut()) == Repair::Done
             && self.queue.post_all().is_err()
         {
             self.recovery.report(Health::Bad);

@@ -48,7 +48,7 @@ impl Transmitter {
         let queue = |_| {
             let queue =
                 SendQueue::new(domain, &memory, depth, options.inline.min(mtu), options.direct)?;
-            TransmitQueue::new(queue, adapter, depth, mtu, pool.capacity(), counters.clone())
+            TransmitQueue::new(queue, adapter, mtu, pool.capacity(), counters.clone())
         };
         let queues = (0..options.send_queues).map(queue).collect::<Result<_, _>>()?;
         Ok(Self { queues, polls_until_reap: 0, queued: 0 })

@@ -34,13 +34,12 @@ impl TransmitQueue {
     pub fn new(
         queue: SendQueue,
         adapter: &Arc<AdapterState>,
-        depth: usize,
         mtu: usize,
         backlog: usize,
         counters: Counters,
     ) -> Result<Self, CallError> {
         let recovery = QueuePairRecovery::start(queue.pair(), adapter, counters.clone())?;
-        let (slots, waiting) = (Slots::new(depth), VecDeque::with_capacity(backlog));
+        let (slots, waiting) = (Slots::new(queue.pair().sends()), VecDeque::with_capacity(backlog));
         Ok(Self { queue, slots, waiting, mtu, recovery, counters })
     }
 
@@ -180,7 +179,7 @@ impl TransmitQueue {
 
     #[cold]
     fn recover(&mut self, pool: &mut Pool) {
-        match self.recovery.repair(self.queue.pair()) {
+        match self.recovery.repair(self.queue.pair_mut()) {
             Repair::NotNeeded => {}
             Repair::Done => {
                 self.queue.restart();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use rdma_sys::{ibv_gid, ibv_qp};
 
 use super::QueuePair;
-use super::library::{Library, check};
+use super::library::{Library, Owned, check};
 use crate::link::verbs::error::CallError;
 
 /// It must be dropped before its queue pair, which cannot be destroyed while it is attached.
@@ -39,6 +39,14 @@ impl Attached {
         Ok(attached)
     }
 
+    /// Puts `pair` in the place of the present queue pair, unless it fails.
+    pub fn transfer(&self, pair: &Owned<ibv_qp>) -> Result<(), CallError> {
+        let mut state = self.0.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next = State { pair: NonNull::new(pair.raw()), lid: None };
+        state.lid.map_or(Ok(()), |lid| self.0.place(&mut next, Some(lid)))?;
+        self.0.place(&mut std::mem::replace(&mut state, next), None)
+    }
+
     pub fn share(&self) -> Weak<Attachment> {
         Arc::downgrade(&self.0)
     }
@@ -56,7 +64,10 @@ impl Drop for Attached {
 impl Attachment {
     /// `None` detaches for good.
     pub fn move_to(&self, lid: Option<u16>) -> Result<(), CallError> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.place(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner), lid)
+    }
+
+    fn place(&self, state: &mut State, lid: Option<u16>) -> Result<(), CallError> {
         let Some(pair) = state.pair else { return Ok(()) };
         let (library, gid) = (self.library, ibv_gid { raw: self.gid.octets() });
         // A device may go by the GID alone, so the old attachment is undone first.

@@ -39,7 +39,8 @@ pub enum AsyncEvent {
     PortDown(u8),
     /// Its LID, its tables or its subnet manager.
     PortChanged(u8),
-    QueueFailed,
+    /// With its number.
+    QueueFailed(u32),
     Fatal,
     Other,
 }
@@ -211,17 +212,20 @@ impl Device {
 
     pub fn next_event(&self) -> Option<AsyncEvent> {
         use ibv_event_type::*;
+        let of_pairs = [IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];
         // SAFETY: all zeros is a valid value for the call to fill in, and any bits are a number.
         // Destroying an object waits until its events are acknowledged.
-        let (kind, port) = unsafe {
+        let (kind, port, pair) = unsafe {
             let mut event: RawEvent = mem::zeroed();
             if (self.library.ibv_get_async_event)(self.context.raw(), &mut event) != 0 {
                 // A device that has been removed stays readable, with an error.
                 let is_gone = io::Error::last_os_error().raw_os_error() == Some(libc::EIO);
                 return is_gone.then_some(AsyncEvent::Fatal);
             }
+            let names_pair = of_pairs.map(|it| it as u32).contains(&event.kind);
+            let pair = names_pair.then(|| (*event.element.qp).qp_num);
             (self.library.ibv_ack_async_event)(&mut event);
-            (event.kind, event.element.port_num as u8)
+            (event.kind, event.element.port_num as u8, pair)
         };
         let is = |kinds: &[ibv_event_type]| kinds.iter().any(|&known| known as u32 == kind);
         Some(if is(&[IBV_EVENT_PORT_ACTIVE]) {
@@ -232,8 +236,8 @@ impl Device {
             || is(&[IBV_EVENT_SM_CHANGE, IBV_EVENT_CLIENT_REREGISTER])
         {
             AsyncEvent::PortChanged(port)
-        } else if is(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]) {
-            AsyncEvent::QueueFailed
+        } else if let Some(number) = pair {
+            AsyncEvent::QueueFailed(number)
         } else if is(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR]) {
             AsyncEvent::Fatal
         } else {

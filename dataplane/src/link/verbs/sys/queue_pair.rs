@@ -1,17 +1,23 @@
 //! A datagram queue pair with a completion queue of its own, and the moves between its states.
 
 use std::ffi::c_int;
+use std::io::ErrorKind;
 use std::mem;
-use std::sync::Arc;
+use std::net::Ipv6Addr;
+use std::sync::{Arc, Weak};
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
 
+use super::attachment::{Attached, Attachment};
 use super::completion_queue::CompletionQueue;
 use super::library::{Library, Owned, check};
 use super::objects::ThreadDomain;
 use super::{Channel, Domain};
 use crate::link::verbs::error::CallError;
+
+/// No device finds a send queue this deep too large.
+const SURE_DEPTH: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -21,9 +27,13 @@ pub enum State {
 }
 
 pub struct QueuePair {
+    // Declared first, so that it is dropped before the queue pair.
+    group: Option<Attached>,
     pub(super) raw: Owned<ibv_qp>,
     pub(super) completions: CompletionQueue,
     pub(super) thread_domain: Option<ThreadDomain>,
+    sends: usize,
+    receives: usize,
     pub(super) inline_limit: usize,
     pub(super) channel: Option<Arc<Channel>>,
     pub(super) domain: Arc<Domain>,
@@ -72,11 +82,12 @@ pub(super) fn enter(
 }
 
 impl QueuePair {
-    /// Asks for less inline room until the device agrees.
+    /// Asks for less until the device agrees: fewer sends if those are too many for this much inline
+    /// room, as over 8,192 are on mlx5, and else less of that room.
     pub(super) fn new(
         domain: &Arc<Domain>,
         channel: Option<&Arc<Channel>>,
-        sends: usize,
+        mut sends: usize,
         receives: usize,
         mut inline: usize,
     ) -> Result<Self, CallError> {
@@ -87,24 +98,57 @@ impl QueuePair {
         // Doorbell registers are few, and a pair that receives rings none.
         let thread_domain = (sends > receives).then(|| ThreadDomain::new(domain)).flatten();
         let protection = thread_domain.as_ref().map_or(&domain.raw, |it| &it.parent);
-        loop {
-            let kind = ibv_qp_type::IBV_QPT_UD;
-            match create(library, protection, &completions, kind, [sends, receives, inline]) {
-                Ok((raw, inline_limit)) => {
-                    let (channel, domain) = (channel.cloned(), domain.clone());
-                    return Ok(Self {
-                        raw,
-                        completions,
-                        thread_domain,
-                        inline_limit,
-                        channel,
-                        domain,
-                    });
+        let attempt =
+            |size| create(library, protection, &completions, ibv_qp_type::IBV_QPT_UD, size);
+        let (raw, inline_limit) = loop {
+            match attempt([sends, receives, inline]) {
+                Ok(made) => break made,
+                Err(error)
+                    if error.source.kind() == ErrorKind::InvalidInput
+                        && sends > SURE_DEPTH
+                        && attempt([SURE_DEPTH, receives, inline]).is_ok() =>
+                {
+                    sends = sends.next_power_of_two() / 2;
                 }
                 Err(_) if inline > 0 => inline = inline.saturating_sub(32),
                 Err(error) => return Err(error),
             }
-        }
+        };
+        let (group, channel, domain) = (None, channel.cloned(), domain.clone());
+        Ok(Self {
+            group,
+            raw,
+            completions,
+            thread_domain,
+            sends,
+            receives,
+            inline_limit,
+            channel,
+            domain,
+        })
+    }
+
+    /// Puts a new queue pair, in the reset state and with another number, in this one's place and
+    /// group. If that fails, nothing has changed.
+    pub fn replace(&mut self) -> Result<(), CallError> {
+        let protection = self.thread_domain.as_ref().map_or(&self.domain.raw, |it| &it.parent);
+        let (kind, size) =
+            (ibv_qp_type::IBV_QPT_UD, [self.sends, self.receives, self.inline_limit]);
+        let (raw, _) = create(self.domain.library(), protection, &self.completions, kind, size)?;
+        self.group.iter().try_for_each(|group| group.transfer(&raw))?;
+        self.raw = raw;
+        Ok(())
+    }
+
+    /// Has a group's datagrams arrive here too.
+    pub fn attach(&mut self, gid: Ipv6Addr, lid: u16) -> Result<Weak<Attachment>, CallError> {
+        let attached = Attached::new(self, gid, lid)?;
+        Ok(self.group.insert(attached).share())
+    }
+
+    /// How many sends may be incomplete.
+    pub fn sends(&self) -> usize {
+        self.sends
     }
 
     pub fn number(&self) -> u32 {

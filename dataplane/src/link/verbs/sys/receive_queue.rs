@@ -3,13 +3,11 @@
 //! Receives complete in the order that they were posted. So each buffer's work request is built
 //! once, chained to the others of its group, and a group is posted again with one call.
 
-use std::net::Ipv6Addr;
 use std::ptr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::attachment::{Attached, Attachment};
 use super::completion_queue::Completion;
 use super::library::check;
 use super::mlx5::ReceiveRing;
@@ -35,8 +33,6 @@ struct Request {
 pub struct Failed;
 
 pub struct ReceiveQueue {
-    // Declared before the queue pair, so that it is dropped first.
-    group: Option<Attached>,
     pair: QueuePair,
     /// The direct path, which takes the place of `requests`.
     ring: Option<ReceiveRing>,
@@ -85,7 +81,6 @@ impl ReceiveQueue {
             });
         }
         Ok(Self {
-            group: None,
             pair: QueuePair::new(domain, Some(channel), 1, depth, 0)?,
             ring: None,
             wants_ring: is_direct,
@@ -101,13 +96,12 @@ impl ReceiveQueue {
         &self.pair
     }
 
-    pub fn is_direct(&self) -> bool {
-        self.ring.is_some()
+    pub fn pair_mut(&mut self) -> &mut QueuePair {
+        &mut self.pair
     }
 
-    /// Has a group's datagrams arrive here too.
-    pub fn attach(&mut self, gid: Ipv6Addr, lid: u16) -> Result<Weak<Attachment>, CallError> {
-        Ok(self.group.insert(Attached::new(&self.pair, gid, lid)?).share())
+    pub fn is_direct(&self) -> bool {
+        self.ring.is_some()
     }
 
     /// How many buffers are always posted between two polls.

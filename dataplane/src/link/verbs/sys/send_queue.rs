@@ -93,7 +93,6 @@ pub struct SendQueue {
     /// Those that staged requests point to.
     handles: Vec<Arc<AddressHandle>>,
     staged: usize,
-    depth: usize,
     wants_ring: bool,
     memory: Arc<Registration>,
 }
@@ -133,7 +132,6 @@ impl SendQueue {
             requests,
             handles: Vec::with_capacity(Self::CHAIN),
             staged: 0,
-            depth,
             wants_ring: is_direct,
             memory: memory.clone(),
         };
@@ -144,13 +142,17 @@ impl SendQueue {
     /// Goes on from where a repair has left the queue pair, and discards its completions.
     pub fn restart(&mut self) {
         // SAFETY: the pair is ours, and our caller keeps to the depth.
-        let ring = || unsafe { SendRing::new(&self.pair, self.depth, self.memory.key()) };
+        let ring = || unsafe { SendRing::new(&self.pair, self.pair.sends(), self.memory.key()) };
         self.ring = self.wants_ring.then(ring).flatten();
         while self.poll().is_some() {}
     }
 
     pub fn pair(&self) -> &QueuePair {
         &self.pair
+    }
+
+    pub fn pair_mut(&mut self) -> &mut QueuePair {
+        &mut self.pair
     }
 
     pub fn is_direct(&self) -> bool {
