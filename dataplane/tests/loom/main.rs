@@ -7,6 +7,7 @@
 #![allow(dead_code)]
 #![allow(clippy::arc_with_non_send_sync, reason = "loom's threads need not be sent")]
 
+extern crate rustix as real_rustix;
 extern crate self as rustix;
 extern crate self as std;
 extern crate std as real;
@@ -35,4 +36,5 @@ mod stand_ins;
 
 use control_block::ControlBlock;
 use real::{boxed, hint, marker, mem, ops, ptr, slice, time};
-use stand_ins::{base, cell, os, param, sync, thread, wire};
+use real_rustix::param;
+use stand_ins::{base, cell, os, sync, thread, wire};

@@ -74,17 +74,13 @@ pub mod base {
     use super::sync::atomic::{AtomicU32, AtomicU64};
     use super::{Cell, MEMORY, Memory, Rc, WORDS, memory};
     use crate::os::fd::OwnedFd;
+    pub use spinwire_dataplane::base::MemoryError;
 
     pub struct Limits;
 
     impl Limits {
         /// So that a ring of four lines is allowed, and wraps within a few records.
         pub const MAX_EAGER: usize = 0;
-    }
-
-    #[derive(Debug)]
-    pub enum MemoryError {
-        Foreign(&'static str),
     }
 
     /// The start of the model's region. Nothing may run over its end, as it is mapped only once.
@@ -106,12 +102,8 @@ pub mod base {
         }
 
         pub fn at(&self, position: u64) -> *mut u8 {
-            self.0
-                .words
-                .as_ptr()
-                .cast_mut()
-                .cast::<u8>()
-                .wrapping_add(position as usize % Self::SIZE)
+            let start: *mut u8 = self.0.words.as_ptr().cast_mut().cast();
+            start.wrapping_add(position as usize % Self::SIZE)
         }
     }
 
@@ -312,35 +304,15 @@ pub mod wire {
     }
 }
 
-pub mod param {
-    pub fn page_size() -> usize {
-        4096
-    }
-}
-
 pub mod thread {
+    pub use real_rustix::thread::MembarrierCommand;
+
     /// Without a time limit, so that a lost wakeup is a deadlock.
     pub mod futex {
+        pub use real_rustix::thread::futex::{Flags, Timespec};
+
         use super::super::memory;
         use crate::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-        pub struct Timespec;
-
-        impl TryFrom<real::time::Duration> for Timespec {
-            type Error = ();
-
-            fn try_from(_: real::time::Duration) -> Result<Self, ()> {
-                Err(())
-            }
-        }
-
-        pub struct Flags;
-
-        impl Flags {
-            pub fn empty() -> Self {
-                Self
-            }
-        }
 
         pub fn wait(word: &AtomicU32, _: Flags, expected: u32, _: Option<&Timespec>) -> bool {
             let (lock, queue) = &memory().futex;
@@ -352,11 +324,6 @@ pub mod thread {
             let (lock, queue) = &memory().futex;
             lock.lock().map(|_guard| queue.notify_one()).is_ok()
         }
-    }
-
-    pub enum MembarrierCommand {
-        RegisterPrivateExpedited,
-        PrivateExpedited,
     }
 
     pub fn membarrier(_: MembarrierCommand) -> Result<(), ()> {
