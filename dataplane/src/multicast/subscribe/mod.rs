@@ -54,6 +54,7 @@ pub struct Subscription {
 impl Subscription {
     pub fn new(with: Resources<Prepared>, start: Start) -> Self {
         let (cx, receiver) = Context::new(with);
+        let calls = cx.feeds.ports.iter().any(|port| port.to.is_some());
         Self {
             publishers: Publishers::new(start),
             receiver,
@@ -61,11 +62,7 @@ impl Subscription {
             has_warned: false,
             ticked_at: cx.now,
             hot_until: 0,
-            call_at: if cx.feeds.ports.iter().any(|port| port.to.is_some()) {
-                cx.now
-            } else {
-                NEVER
-            },
+            call_at: if calls { cx.now } else { NEVER },
             traffic_at: cx.now,
             cx,
         }

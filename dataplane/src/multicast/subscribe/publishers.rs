@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::buffer::ReceiveBuffer;
 use super::context::Context;
 use super::local::Local;
 use super::remote::Remote;
@@ -23,15 +22,6 @@ const MOST_PAST: usize = 1024;
 const SHORT_PATIENCE: Nanos = 5;
 /// A candidate that is silent for this long may be a recording, and gives up its memory.
 const CANDIDATE_PATIENCE: Nanos = 1000 * MILLISECOND;
-/// How long the ring of a publisher on this host is waited for, before the network will have to do.
-const RING_FIRST: Nanos = 500 * MILLISECOND;
-
-/// A publisher that has yet to admit us.
-struct Candidate {
-    source: Source,
-    /// When to have its buffer made, until that has been asked for.
-    prepare_at: Option<Nanos>,
-}
 
 struct Past {
     epoch: u64,
@@ -45,7 +35,8 @@ pub struct Publishers {
     pub streams: Vec<Stream>,
     /// The stream that was last asked for a delivery.
     turn: usize,
-    candidates: Vec<Candidate>,
+    /// Those that have yet to admit us.
+    candidates: Vec<Source>,
     past: VecDeque<Past>,
     start: Start,
 }
@@ -74,9 +65,7 @@ impl Publishers {
 
     fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
         let streams = self.streams.iter_mut().map(|it| &mut it.source);
-        streams
-            .chain(self.candidates.iter_mut().map(|it| &mut it.source))
-            .filter_map(Source::remote)
+        streams.chain(&mut self.candidates).filter_map(Source::remote)
     }
 
     fn remote(&mut self, epoch: u64) -> Option<&mut Remote> {
@@ -115,11 +104,10 @@ impl Publishers {
     }
 
     pub fn deadline(&self) -> Nanos {
-        let streams = self.streams.iter().map(|it| (&it.source, None));
-        let all = streams.chain(self.candidates.iter().map(|it| (&it.source, it.prepare_at)));
-        all.fold(NEVER, |earliest, (source, prepare_at)| match source {
-            Source::Remote(it) if it.reception.buffer.is_some() => earliest.min(it.deadline()),
-            _ => earliest.min(prepare_at.unwrap_or(NEVER)),
+        let all = self.streams.iter().map(|it| &it.source).chain(&self.candidates);
+        all.fold(NEVER, |earliest, source| match source {
+            Source::Remote(remote) => earliest.min(remote.deadline()),
+            Source::Local(_) => earliest,
         })
     }
 
@@ -136,10 +124,7 @@ impl Publishers {
                 ));
             } else if self.candidates.len() < MOST_CANDIDATES && self.past(epoch) != Some(None) {
                 let remote = Remote::new(epoch, *beacon, self.past(epoch).is_none(), cx);
-                let is_near = cx.place != 0 && cx.place == beacon.place.get();
-                let prepare_at = Some(cx.now + if is_near { RING_FIRST } else { 0 });
-                self.candidates
-                    .push(Candidate { source: Source::Remote(remote.into()), prepare_at });
+                self.candidates.push(Source::Remote(remote.into()));
             }
         }
         if let Some(remote) = self.remote(epoch) {
@@ -160,7 +145,7 @@ impl Publishers {
             return cx.feeds.counters.bump(Counter::GroupMalformed);
         };
         let candidates = self.candidates.iter_mut().enumerate();
-        let mut remotes = candidates.filter_map(|(index, it)| Some((index, it.source.remote()?)));
+        let mut remotes = candidates.filter_map(|(index, it)| Some((index, it.remote()?)));
         let Some((index, remote)) = remotes.find(|(_, it)| it.epoch == header.epoch()) else {
             return;
         };
@@ -179,7 +164,7 @@ impl Publishers {
             remote.leave(cx, start, 0);
             cx.notice(format!("publisher {name} is ignored, as it publishes to another group"));
             self.remember(Past { epoch: header.epoch(), name: "".into(), next: None });
-            return cx.discard(self.candidates.remove(index).source);
+            return cx.discard(self.candidates.remove(index));
         }
         remote.reception.see(feed, header.position.get(), cx.now);
         remote.reception.jump(start);
@@ -190,8 +175,7 @@ impl Publishers {
     pub fn on_prepared(&mut self, cx: &mut Context, prepared: Prepared) {
         match prepared {
             Prepared::Local(publisher) => {
-                let source = Source::Local(Local::new(publisher, &cx.liveness));
-                self.candidates.push(Candidate { source, prepare_at: None });
+                self.candidates.push(Source::Local(Local::new(publisher, &cx.liveness)));
             }
             Prepared::Buffer { buffer: None, .. } => {
                 cx.notice("there is no memory for a publisher's history; lower its size");
@@ -224,11 +208,10 @@ impl Publishers {
     #[inline]
     pub fn advance_joins(&mut self, cx: &mut Context) -> usize {
         let (before, mut index) = (self.streams.len(), 0);
-        while let Some(epoch) = self.candidates.get(index).map(|it| it.source.epoch()) {
+        while let Some(epoch) = self.candidates.get(index).map(Source::epoch) {
             self.count_remotes(cx);
             let wanted = self.past(epoch).flatten().unwrap_or(first_wanted(self.start));
-            let Candidate { source, prepare_at } = &mut self.candidates[index];
-            match source {
+            match &mut self.candidates[index] {
                 Source::Local(local) => {
                     if let Some((start, flags)) = local.admission(cx.id) {
                         let name = local.publisher.name.clone();
@@ -236,14 +219,7 @@ impl Publishers {
                         continue;
                     }
                 }
-                Source::Remote(it) if it.reception.buffer.is_some() => it.request_join(cx, wanted),
-                Source::Remote(remote) => {
-                    if prepare_at.take_if(|due| cx.now >= *due).is_some() {
-                        let size = remote.reception.beacon.history_size();
-                        let make = move || size.and_then(ReceiveBuffer::new);
-                        cx.prepare(move || Prepared::Buffer { epoch, buffer: make() });
-                    }
-                }
+                Source::Remote(remote) => remote.request_join(cx, wanted),
             }
             index += 1;
         }
@@ -252,7 +228,7 @@ impl Publishers {
 
     /// Makes a stream of a candidate. `flags` are those of its [`Admission`].
     fn admit(&mut self, cx: &Context, index: usize, name: Arc<str>, start: Point, flags: u8) {
-        let Candidate { source, .. } = self.candidates.remove(index);
+        let source = self.candidates.remove(index);
         let (epoch, is_early) = (source.epoch(), flags & Admission::EARLY != 0);
         let past = self.past(epoch);
         if past == Some(None) || self.streams.iter().any(|stream| stream.epoch == epoch) {
@@ -318,15 +294,15 @@ impl Publishers {
             }
             cx.discard(stream.source);
         }
-        let is_lost = |candidate: &mut Candidate| {
-            let is_silent = match &candidate.source {
+        let is_lost = |candidate: &mut Source| {
+            let is_silent = match &*candidate {
                 // It may have come and gone, and left its messages behind.
                 Source::Local(it) => it.is_gone() && it.admission(cx.id).is_none(),
                 Source::Remote(it) => cx.liveness.now() - it.heard_at >= CANDIDATE_PATIENCE,
             };
-            is_silent || self.streams.iter().any(|stream| stream.epoch == candidate.source.epoch())
+            is_silent || self.streams.iter().any(|stream| stream.epoch == candidate.epoch())
         };
-        self.candidates.extract_if(.., is_lost).for_each(|lost| cx.discard(lost.source));
+        self.candidates.extract_if(.., is_lost).for_each(|lost| cx.discard(lost));
         self.start_successors();
         self.count_remotes(cx);
     }
@@ -334,7 +310,7 @@ impl Publishers {
     pub fn leave(&mut self, cx: &mut Context) {
         let streams = self.streams.iter().map(|it| (&it.source, it.at, it.missed));
         // We may have been admitted without having heard of it.
-        let candidates = self.candidates.iter().map(|it| (&it.source, Point::FIRST, 0));
+        let candidates = self.candidates.iter().map(|it| (it, Point::FIRST, 0));
         for (source, at, missed) in streams.chain(candidates) {
             match source {
                 Source::Local(local) if local.admission(cx.id).is_some() => local.leave(),

@@ -8,6 +8,7 @@ use std::ops::Range;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Prepared;
+use super::buffer::ReceiveBuffer;
 use super::context::Context;
 use super::reception::Reception;
 use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
@@ -31,9 +32,13 @@ const MOST_ASKED: u64 = 128 << 10;
 const LEAVING_REPORTS: usize = 3;
 /// What a report's age allows for its own trip.
 const LONGEST_TRIP: Nanos = 50 * MILLISECOND;
+/// How long the ring of a publisher on this host is waited for, before the network will have to do.
+const RING_FIRST: Nanos = 500 * MILLISECOND;
 
 #[derive(Default)]
 struct Timers {
+    /// When to have the buffer made. Never, once that has been asked for.
+    prepare_at: Nanos,
     report_at: Nanos,
     ask_at: Nanos,
     /// Whether `ask_at` is for a hole that has not been asked for.
@@ -63,13 +68,15 @@ pub struct Remote {
 impl Remote {
     pub fn new(epoch: u64, beacon: Beacon, is_first_contact: bool, cx: &Context) -> Self {
         let (ask_at, skewed_at, retry) = (NEVER, NEVER, FIRST_JOIN_RETRY);
+        let is_near = cx.place != 0 && cx.place == beacon.place.get();
+        let prepare_at = cx.now + if is_near { RING_FIRST } else { 0 };
         Self {
             epoch,
             reception: Reception::new(beacon, cx.feeds.ports.len()),
             heard_at: cx.liveness.now(),
             began_after: cx.count,
             may_be_early: is_first_contact,
-            timers: Timers { ask_at, skewed_at, retry, ..Timers::default() },
+            timers: Timers { prepare_at, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
             freed: 0,
             asked_until: 0,
@@ -78,7 +85,12 @@ impl Remote {
     }
 
     pub fn deadline(&self) -> Nanos {
-        self.timers.report_at.min(self.timers.ask_at).min(self.timers.skewed_at)
+        let Timers { prepare_at, report_at, ask_at, skewed_at, .. } = self.timers;
+        if self.reception.buffer.is_some() {
+            report_at.min(ask_at).min(skewed_at)
+        } else {
+            prepare_at
+        }
     }
 
     /// The program has taken all before the position `taken`.
@@ -155,9 +167,18 @@ impl Remote {
         self.timers.report_at = self.timers.report_at.min(cx.now + self.backoff(cx));
     }
 
-    /// Asks to be admitted at `wanted`, when that is due.
+    /// Has the buffer made, and then asks to be admitted at `wanted`, each when it is due.
     pub fn request_join(&mut self, cx: &mut Context, wanted: u64) {
-        if cx.now >= self.timers.report_at {
+        if self.reception.buffer.is_none() {
+            if cx.now >= self.timers.prepare_at {
+                self.timers.prepare_at = NEVER;
+                let (epoch, size) = (self.epoch, self.reception.beacon.history_size());
+                cx.prepare(move || Prepared::Buffer {
+                    epoch,
+                    buffer: size.and_then(ReceiveBuffer::new),
+                });
+            }
+        } else if cx.now >= self.timers.report_at {
             self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, 0, &[]);
             // Many may be joining at once, of whom the audience says nothing yet.
             let retry = self.next_retry(cx);
