@@ -19,7 +19,9 @@ use crate::protocol::{Directory, Engine, Profile};
 use crate::record::Recorder;
 use crate::settings::{Values, format_size};
 use crate::text::printable;
-use crate::thread::{ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost};
+use crate::thread::{
+    ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost, WorkerShared,
+};
 use crate::{Address, Error, Inventory, Opener, Settings};
 
 /// A node runs until its last clone, [`WorkerLink`](crate::WorkerLink) and [`CoreClaim`] are dropped. That last drop
@@ -170,16 +172,21 @@ impl Node {
         let worker = self.0.next_worker.fetch_add(1, Relaxed);
         let mailbox = Mailbox::new(view.doorbell().clone());
         let directory = Arc::new(Mutex::new(Directory::new(values.max_peers)));
-        let shared = (mailbox.clone(), directory.clone(), counters.clone());
-        self.0
-            .inbox
-            .call(move |thread| thread.attach(worker, view, shared.0, shared.1, shared.2))?;
+        let (surveys, clock) = (Arc::default(), self.0.clock.clone());
+        let shared = WorkerShared {
+            mailbox: mailbox.clone(),
+            surveys: Arc::clone(&surveys),
+            directory: directory.clone(),
+            counters: counters.clone(),
+            clock: clock.clone(),
+        };
+        self.0.inbox.call(move |thread| thread.attach(worker, view, shared))?;
 
         let address =
             Address::new(Identity { node: self.0.id, worker }, self.0.locator, self.0.secret);
         let control = Box::new(Requests { worker, inbox: self.0.inbox.clone() });
-        let (limits, clock) = (values.limits(), self.0.clock.clone());
-        let parts = Parts { limits, clock, counters, ports, pool, mailbox, control };
+        let limits = values.limits();
+        let parts = Parts { limits, clock, counters, ports, pool, mailbox, surveys, control };
         Ok(OpenedWorker { parts, address, directory, devices })
     }
 

@@ -74,6 +74,7 @@ impl Host {
             ports,
             pool: Pool::new(setup.buffers, MemoryOptions::default()).expect("a pool"),
             mailbox: mailbox.clone(),
+            surveys: Default::default(),
             control: Box::new(Requests(sender)),
         })
         .expect("a worker");

@@ -218,7 +218,7 @@ impl World {
         let (now, timeout) = (self.now, self.timeout);
         self.next_look = now.saturating_add(timeout / 10);
         for host in &mut self.hosts {
-            host.rescue.is_attended();
+            host.rescue.ring();
             host.wake_by(now);
         }
         for (&(own, other), end) in &mut self.ends {

@@ -8,8 +8,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MILLISECOND, Nanos, Request};
-use spinwire_dataplane::link::shm::{ControlBlock, Doorbell};
-use spinwire_dataplane::multicast::{Inbox, LocalSubscriber};
+use spinwire_dataplane::link::shm::{ControlBlock, Doorbell, Mailbox};
+use spinwire_dataplane::multicast::LocalSubscriber;
 use spinwire_dataplane::wire::group::name_from;
 
 use super::socket::{
@@ -32,7 +32,7 @@ pub struct PublisherInfo {
     /// When it started, on `CLOCK_MONOTONIC`.
     pub since: Nanos,
     pub files: [OwnedFd; 2],
-    pub inbox: Inbox<LocalSubscriber>,
+    pub inbox: Mailbox<LocalSubscriber>,
     pub requests: Box<dyn Control>,
 }
 

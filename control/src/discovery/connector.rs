@@ -8,8 +8,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MemoryError, Request};
-use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock};
-use spinwire_dataplane::multicast::{Inbox, LocalPublisher, Prepared};
+use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Mailbox};
+use spinwire_dataplane::multicast::{LocalPublisher, Prepared};
 use spinwire_dataplane::wire::group::name_from;
 
 use super::socket::{
@@ -25,7 +25,7 @@ pub struct SubscriberInfo {
     pub request: JoinRequest,
     pub doorbell: File,
     pub lock_memory: bool,
-    pub inbox: Inbox<Prepared>,
+    pub inbox: Mailbox<Prepared>,
     pub requests: Box<dyn Control>,
     pub notices: Notices,
 }

@@ -16,9 +16,9 @@ use rustix::io::Errno;
 use spinwire_dataplane::base::{Clock, Counters, MemoryOptions, Nanos, Pool};
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Role};
-use spinwire_dataplane::link::shm::Doorbell;
+use spinwire_dataplane::link::shm::{Doorbell, Mailbox};
 use spinwire_dataplane::multicast::{
-    History, Inbox, Publication, PublisherConfig, Resources, Subscription, first_wanted,
+    History, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
 use spinwire_dataplane::protocol::TimeSource;
 use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
@@ -195,7 +195,7 @@ impl Opener<'_> {
             place: if values.allows(LinkKind::Shm) { place(key) } else { 0 },
             feeds: opened,
             pool,
-            inbox: Inbox::new(self.doorbell.clone()),
+            inbox: Mailbox::new(self.doorbell.clone()),
             control: Box::new(GroupHandle {
                 registration: registration.clone(),
                 memberships,

@@ -21,7 +21,7 @@ pub struct Observer {
     pub counters: Counters,
     /// The peers whose programs have not polled for the peer timeout.
     pub stalled: HashSet<base::Peer>,
-    surveys: Surveys,
+    surveys: Arc<Surveys>,
     directory: Arc<Mutex<Directory>>,
     attention: Attention,
     has_asked: bool,
@@ -42,7 +42,11 @@ pub fn worker_counters() -> impl Iterator<Item = Counter> {
 }
 
 impl Observer {
-    pub fn new(counters: Counters, surveys: Surveys, directory: Arc<Mutex<Directory>>) -> Self {
+    pub fn new(
+        counters: Counters,
+        surveys: Arc<Surveys>,
+        directory: Arc<Mutex<Directory>>,
+    ) -> Self {
         Self {
             counters,
             stalled: HashSet::new(),

@@ -97,7 +97,7 @@ impl Recorder {
         &mut self,
         worker: WorkerId,
         counters: Counters,
-        surveys: Surveys,
+        surveys: Arc<Surveys>,
         directory: Arc<Mutex<Directory>>,
     ) {
         self.workers.insert(worker, Observer::new(counters, surveys, directory));

@@ -4,6 +4,7 @@ mod affinity;
 mod blocking;
 mod devices;
 mod exit;
+mod gaps;
 mod host;
 mod inbox;
 mod monitor;
@@ -26,8 +27,8 @@ use monitor::WorkerMonitor;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use sockets::Icmp;
 pub use sockets::{LocalSocket, Sockets, canonical};
-use spinwire_dataplane::base::{Counters, MILLISECOND, NEVER, Nanos};
-use spinwire_dataplane::worker::{Mailbox, Request, Rescue};
+use spinwire_dataplane::base::{Clock, Counters, MILLISECOND, NEVER, Nanos};
+use spinwire_dataplane::worker::{Mailbox, Request, Rescue, Surveys};
 
 use crate::address::WorkerId;
 use crate::discovery::GroupReactor;
@@ -75,6 +76,15 @@ impl Source {
             _ => Self::Port(code as u32, (code >> 32) as usize - 1),
         }
     }
+}
+
+/// What a worker and the control thread both hold.
+pub struct WorkerShared {
+    pub mailbox: Mailbox,
+    pub surveys: Arc<Surveys>,
+    pub directory: Arc<Mutex<Directory>>,
+    pub counters: Counters,
+    pub clock: Clock,
 }
 
 pub struct ControlThread {
@@ -269,8 +279,7 @@ impl ControlThread {
             let before = monitor.attention;
             monitor.look(now, interval, self.epoll.as_fd());
             if let Some(recorder) = &mut self.engine.host.recorder {
-                let gap = monitor.rescue.as_mut().map_or(0, |rescue| rescue.take_longest_gap());
-                recorder.looked_at(worker, monitor.attention, gap);
+                recorder.looked_at(worker, monitor.attention, monitor.gaps.take_longest());
             }
             changes.extend((monitor.attention != before).then_some((worker, monitor.attention)));
         }
@@ -279,18 +288,13 @@ impl ControlThread {
             .for_each(|(worker, attention)| self.engine.set_attention(worker, attention));
     }
 
-    pub fn attach(
-        &mut self,
-        worker: WorkerId,
-        ports: Ports,
-        mailbox: Mailbox,
-        directory: Arc<Mutex<Directory>>,
-        counters: Counters,
-    ) {
+    pub fn attach(&mut self, worker: WorkerId, ports: Ports, shared: WorkerShared) {
+        let WorkerShared { mailbox, surveys, directory, counters, clock } = shared;
         if let Some(recorder) = &mut self.engine.host.recorder {
-            recorder.attach(worker, counters, mailbox.surveys.clone(), directory.clone());
+            recorder.attach(worker, counters, surveys, directory.clone());
         }
-        let monitor = WorkerMonitor::new(worker, Arc::new(ports), mailbox, self.engine.now());
+        let monitor =
+            WorkerMonitor::new(worker, Arc::new(ports), mailbox, clock, self.engine.now());
         self.engine.host.monitors.insert(worker, monitor);
         self.engine.attach(worker, directory);
     }

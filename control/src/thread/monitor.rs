@@ -4,10 +4,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use spinwire_dataplane::base::{MILLISECOND, Nanos};
+use spinwire_dataplane::base::{Clock, MILLISECOND, Nanos};
 use spinwire_dataplane::worker::{Command, Mailbox, Rescue, Rescued};
 
 use super::Source;
+use super::gaps::Gaps;
 use crate::address::WorkerId;
 use crate::ports::Ports;
 use crate::protocol::Attention;
@@ -18,6 +19,7 @@ pub struct WorkerMonitor {
     pub ports: Arc<Ports>,
     mailbox: Mailbox,
     pub rescue: Option<Box<dyn Rescue>>,
+    pub gaps: Gaps,
     pub attention: Attention,
     looked_at: Nanos,
     pub next_look: Nanos,
@@ -32,13 +34,21 @@ pub struct WorkerMonitor {
 }
 
 impl WorkerMonitor {
-    pub fn new(id: WorkerId, ports: Arc<Ports>, mailbox: Mailbox, now: Nanos) -> Self {
+    /// `clock` is the worker's.
+    pub fn new(
+        id: WorkerId,
+        ports: Arc<Ports>,
+        mailbox: Mailbox,
+        clock: Clock,
+        now: Nanos,
+    ) -> Self {
         let attention = Attention::default();
         Self {
             id,
             ports,
             mailbox,
             rescue: None,
+            gaps: Gaps::new(clock),
             attention,
             looked_at: now,
             next_look: now,
@@ -60,13 +70,23 @@ impl WorkerMonitor {
         }
     }
 
+    /// Whether the owner has polled since the last look, or sleeps until there is work.
+    fn is_attended(&mut self) -> bool {
+        let Some(rescue) = &mut self.rescue else { return false };
+        if rescue.is_parked() {
+            self.gaps.excuse();
+            return true;
+        }
+        self.gaps.ring(|| rescue.ring())
+    }
+
     /// Rescues the worker if its owner has not polled since the last look.
     pub fn look(&mut self, now: Nanos, interval: Nanos, epoll: BorrowedFd<'_>) {
         let previous = std::mem::replace(&mut self.looked_at, now);
         self.mailbox.doorbell().beat();
         // On a grid, so that one wake serves every worker; but not so soon that none could poll.
         self.next_look = (now + interval / 2).next_multiple_of(interval);
-        if self.rescue.as_mut().is_some_and(|rescue| rescue.is_attended()) {
+        if self.is_attended() {
             self.attention = Attention::default();
         } else {
             let outcome = self.rescue.as_mut().map_or(Rescued::Occupied, |rescue| rescue.rescue());

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use spinwire_dataplane::base::Nanos;
 use spinwire_dataplane::worker::{Request, Rescue, Rescued};
 
 use crate::stand_in::{StandIn, eventually, udp};
@@ -19,10 +20,14 @@ struct Record {
 }
 
 impl Rescue for Owner {
-    fn is_attended(&mut self) -> bool {
+    fn is_parked(&self) -> bool {
+        false
+    }
+
+    fn ring(&mut self) -> Option<Nanos> {
         let mut record = self.0.lock().unwrap();
         record.looks += 1;
-        record.is_polling
+        record.is_polling.then_some(0)
     }
 
     fn rescue(&mut self) -> Rescued {

@@ -13,10 +13,10 @@ mod subscribe;
 
 pub use groups::{Groups, Publisher};
 pub use publish::{
-    History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, Refusal,
-    SubscriberEvent, SubscriberInfo,
+    History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, SubscriberEvent,
+    SubscriberInfo,
 };
-pub use resources::{GroupControl, Inbox, Resources};
+pub use resources::{GroupControl, Resources};
 pub use subscribe::{
     Delivery, LocalPublisher, Prepared, Start, Subscriber, Subscription, Taken, first_wanted,
 };

@@ -3,11 +3,9 @@
 use std::net::SocketAddrV4;
 use std::sync::Arc;
 
-use crossbeam_queue::SegQueue;
-
 use crate::base::{Clock, Control, Counters, Nanos, Pool};
 use crate::link::group::Feed;
-use crate::link::shm::Doorbell;
+use crate::link::shm::Mailbox;
 use crate::wire::group::Key;
 
 pub struct Resources<T> {
@@ -24,7 +22,7 @@ pub struct Resources<T> {
     pub feeds: Vec<Feed>,
     /// The buffers that the feeds send from.
     pub pool: Pool,
-    pub inbox: Inbox<T>,
+    pub inbox: Mailbox<T>,
     pub control: Box<dyn GroupControl>,
     pub clock: Clock,
     pub counters: Counters,
@@ -34,36 +32,4 @@ pub struct Resources<T> {
 pub trait GroupControl: Control {
     /// Has the worker's doorbell rung, once, when one of the feeds is readable.
     fn watch(&self);
-}
-
-/// From the control and helper threads to a publisher or subscriber.
-pub struct Inbox<T> {
-    queue: Arc<SegQueue<T>>,
-    doorbell: Doorbell,
-}
-
-impl<T> Inbox<T> {
-    /// `doorbell` is the worker's.
-    pub fn new(doorbell: Doorbell) -> Self {
-        Self { queue: Arc::default(), doorbell }
-    }
-
-    pub fn post(&self, item: T) {
-        self.queue.push(item);
-        self.doorbell.ring_for_mail();
-    }
-
-    pub fn doorbell(&self) -> &Doorbell {
-        &self.doorbell
-    }
-
-    pub(super) fn take(&self) -> Option<T> {
-        self.queue.pop()
-    }
-}
-
-impl<T> Clone for Inbox<T> {
-    fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), doorbell: self.doorbell.clone() }
-    }
 }

@@ -172,8 +172,6 @@ pub struct Beacon {
 }
 
 impl Beacon {
-    /// Sent as zero, and ignored.
-    pub const RESERVED: u8 = 1;
     /// The publisher waits for the slowest.
     pub const WAITS: u8 = 1 << 1;
     /// It is held up, and wants a report from everyone.

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::gaps::Gaps;
 use super::gate::{Owner, gate};
 use super::rescue::{Attendance, Rescuer};
 use super::{Core, Parts, Rescue, Sender, datagrams, lifecycle, upkeep};
@@ -29,16 +28,11 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(parts: Parts) -> Result<(Self, Box<dyn Rescue>), MemoryError> {
-        let gaps = Gaps::new(parts.clock.clone());
         let engine = Engine::new(parts);
         let (attendance, doorbell) = (engine.attendance.clone(), engine.mailbox.doorbell().clone());
         let (owner, visitor) = gate(engine)?;
-        let rescuer = Rescuer {
-            engine: visitor,
-            attendance: attendance.clone(),
-            doorbell: doorbell.clone(),
-            gaps,
-        };
+        let rescuer =
+            Rescuer { engine: visitor, attendance: attendance.clone(), doorbell: doorbell.clone() };
         let handlers = Box::new([const { None }; 256]);
         Ok((
             Self { engine: owner, handlers, doorbell, attendance, refusal: SendError::Unusable },

@@ -7,7 +7,7 @@ use super::inlets::Inlets;
 use super::ports::Ports;
 use super::rescue::Attendance;
 use super::upkeep::{self, Upkeep};
-use super::{Command, Core, Mailbox, Parts, Route, Sender, Survey, datagrams, lifecycle};
+use super::{Command, Core, Mailbox, Parts, Route, Sender, Survey, Surveys, datagrams, lifecycle};
 use crate::base::{MICROSECOND, NEVER, Nanos, Peer, Request};
 use crate::conduit::Io;
 use crate::conduit::datagram::Network;
@@ -30,13 +30,14 @@ pub struct Engine {
     /// Whether the groups have yet to hear of that.
     is_rung: bool,
     upkeep: Upkeep,
+    surveys: Arc<Surveys>,
     /// One that is partly filled in.
     survey: Option<Box<Survey>>,
 }
 
 impl Engine {
     pub fn new(parts: Parts) -> Self {
-        let Parts { limits, clock, counters, ports, pool, mailbox, control } = parts;
+        let Parts { limits, clock, counters, ports, pool, mailbox, surveys, control } = parts;
         let halves = ports
             .into_iter()
             .map(|it| ((it.transmitter, it.capabilities), (it.receiver, it.capabilities)));
@@ -51,6 +52,7 @@ impl Engine {
             was_called: false,
             is_rung: false,
             upkeep: Upkeep::default(),
+            surveys,
             survey: None,
         }
     }
@@ -127,7 +129,7 @@ impl Engine {
     fn do_upkeep(&mut self, handler: &mut Handler) {
         self.upkeep.run(&mut self.core, &mut self.inlets);
         self.ports.cool_silent(&mut self.core, !self.inlets.is_empty(), handler);
-        self.mailbox.surveys.answer(&mut self.survey, &mut self.core, &self.inlets);
+        self.surveys.answer(&mut self.survey, &mut self.core, &self.inlets);
     }
 
     /// Gives each busy peer one bounded step.

@@ -12,17 +12,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crossbeam_utils::CachePadded;
+
 #[repr(C, align(64))]
 struct Slot<T> {
     /// One more than the position of the last item that was put here.
     filled: AtomicU64,
     item: UnsafeCell<MaybeUninit<T>>,
 }
-
-/// Prefetchers pull cache lines in pairs.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 #[derive(Default)]
 struct Claims {
@@ -35,9 +32,9 @@ struct Queue<T> {
     /// A power of two of them, and at least `capacity`.
     slots: Box<[Slot<T>]>,
     capacity: u64,
-    claims: Apart<Claims>,
+    claims: CachePadded<Claims>,
     /// Items that the reader has moved out.
-    taken: Apart<AtomicU64>,
+    taken: CachePadded<AtomicU64>,
 }
 
 // SAFETY: a slot's item belongs to the writer that claimed it until `filled` is stored, and then to
@@ -53,7 +50,7 @@ impl<T> Queue<T> {
     /// The oldest item, which only the reader may touch.
     #[inline(always)]
     fn first(&self) -> Option<*mut T> {
-        let position = self.taken.0.load(Relaxed);
+        let position = self.taken.load(Relaxed);
         let slot = self.slot(position);
         (slot.filled.load(Acquire) == position + 1).then(|| slot.item.get().cast())
     }
@@ -65,7 +62,7 @@ impl<T> Queue<T> {
     unsafe fn pop(&self) -> Option<T> {
         // SAFETY: the slot is filled, and is not looked at again once `taken` has moved on.
         let item = unsafe { self.first()?.read() };
-        self.taken.0.store(self.taken.0.load(Relaxed) + 1, Release);
+        self.taken.store(self.taken.load(Relaxed) + 1, Release);
         Some(item)
     }
 }
@@ -87,8 +84,8 @@ pub fn handoff<T>(capacity: usize) -> (Writer<T>, Reader<T>) {
     let queue = Arc::new(Queue {
         slots: (0..capacity.next_power_of_two()).map(empty).collect(),
         capacity: capacity as u64,
-        claims: Apart::default(),
-        taken: Apart::default(),
+        claims: CachePadded::default(),
+        taken: CachePadded::default(),
     });
     (Writer(queue.clone()), Reader(queue))
 }
@@ -97,10 +94,10 @@ impl<T> Writer<T> {
     /// Adds `item`, or gives it back if the queue is full.
     #[inline]
     pub fn push(&self, item: T) -> Result<(), T> {
-        let (queue, Claims { next, limit }) = (&*self.0, &self.0.claims.0);
+        let (queue, Claims { next, limit }) = (&*self.0, &*self.0.claims);
         let is_free = |position| {
             position < limit.load(Acquire) || {
-                let now = queue.taken.0.load(Acquire) + queue.capacity;
+                let now = queue.taken.load(Acquire) + queue.capacity;
                 limit.store(now, Release);
                 position < now
             }

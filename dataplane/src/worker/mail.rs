@@ -6,53 +6,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_queue::SegQueue;
-
 use super::Surveys;
 use crate::base::{Clock, Control, Counters, Failure, Limits, Nanos, Peer, Pool, Vitals};
 use crate::conduit::datagram::NetworkRoute;
 use crate::link::Port;
-use crate::link::shm::{Attachment, Doorbell};
+use crate::link::shm::{self, Attachment};
 
 /// What a worker is made from.
 pub struct Parts {
     pub limits: Limits,
     pub clock: Clock,
     pub counters: Counters,
-    /// At most [`Doorbell::MAX_PORTS`]. They start out unpolled and unwatched.
+    /// At most [`shm::Doorbell::MAX_PORTS`]. They start out unpolled and unwatched.
     pub ports: Vec<Port>,
     pub pool: Pool,
     pub mailbox: Mailbox,
+    pub surveys: Arc<Surveys>,
     pub control: Box<dyn Control>,
 }
 
 /// Commands on their way to a worker. A peer has only a few waiting, which bounds the queue.
-#[derive(Clone)]
-pub struct Mailbox {
-    commands: Arc<SegQueue<Command>>,
-    doorbell: Doorbell,
-    pub surveys: Surveys,
-}
-
-impl Mailbox {
-    pub fn new(doorbell: Doorbell) -> Self {
-        Self { commands: Arc::default(), doorbell, surveys: Surveys::default() }
-    }
-
-    pub fn post(&self, command: Command) {
-        self.commands.push(command);
-        self.doorbell.ring_for_mail();
-    }
-
-    pub fn take(&self) -> Option<Command> {
-        self.commands.pop()
-    }
-
-    #[inline]
-    pub fn doorbell(&self) -> &Doorbell {
-        &self.doorbell
-    }
-}
+pub type Mailbox = shm::Mailbox<Command>;
 
 /// From the control thread to a worker. One about a peer that the worker has released is ignored.
 pub enum Command {
@@ -74,16 +48,14 @@ pub enum Route {
 
 /// The control thread's way into a worker whose owner is not polling it.
 pub trait Rescue: Send {
-    /// Whether the owner has polled since the last call, or sleeps until there is work.
-    fn is_attended(&mut self) -> bool;
+    /// Whether the owner sleeps until there is work.
+    fn is_parked(&self) -> bool;
+
+    /// Rings the doorbell. Gives the time at which the owner answered, if it has since the last call.
+    fn ring(&mut self) -> Option<Nanos>;
 
     /// Polls the worker, but runs none of its handlers.
     fn rescue(&mut self) -> Rescued;
-
-    /// The longest that the owner has been seen to go without polling, since the last call.
-    fn take_longest_gap(&mut self) -> Nanos {
-        0
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

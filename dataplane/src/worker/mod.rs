@@ -5,7 +5,6 @@ mod datagrams;
 mod dispatch;
 mod driver;
 mod engine;
-mod gaps;
 mod gate;
 pub mod handoff;
 mod idle;

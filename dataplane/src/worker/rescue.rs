@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::dispatch::Handler;
 use super::engine::Engine;
-use super::gaps::Gaps;
 use super::gate::Visitor;
 use super::{Core, Rescue, Rescued};
 use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
@@ -45,25 +44,18 @@ pub struct Rescuer {
     pub engine: Visitor<Engine>,
     pub attendance: Arc<Attendance>,
     pub doorbell: Doorbell,
-    pub gaps: Gaps,
 }
 
 impl Rescue for Rescuer {
-    fn is_attended(&mut self) -> bool {
-        if self.attendance.parked.load(Relaxed) {
-            self.gaps.excuse();
-            return true;
-        }
-        self.gaps.ring(|| {
-            let answered_at = self.attendance.answered_at.load(Relaxed);
-            let answered = self.attendance.answered.swap(false, Relaxed);
-            self.doorbell.ring_for_mail();
-            answered.then_some(answered_at)
-        })
+    fn is_parked(&self) -> bool {
+        self.attendance.parked.load(Relaxed)
     }
 
-    fn take_longest_gap(&mut self) -> Nanos {
-        self.gaps.take_longest()
+    fn ring(&mut self) -> Option<Nanos> {
+        let answered_at = self.attendance.answered_at.load(Relaxed);
+        let answered = self.attendance.answered.swap(false, Relaxed);
+        self.doorbell.ring_for_mail();
+        answered.then_some(answered_at)
     }
 
     fn rescue(&mut self) -> Rescued {

@@ -3,7 +3,7 @@
 use super::Core;
 use crate::base::{Cause, Failure, Peer, new_failure};
 use crate::memory::Buffer;
-use crate::multicast::{self, Publisher};
+use crate::multicast::Publisher;
 use crate::protocol::{
     Envelope, Message, Operation, Outgoing, Refusal, Rejected, SendError, TimeSource,
 };
@@ -304,10 +304,10 @@ fn apart(sent: Result<u64, SendError>) -> Result<u64, SendError> {
 #[cold]
 #[inline(never)]
 fn refusal_to_publish(core: &mut Core, publisher: Publisher, size: usize) -> SendError {
-    match core.groups.publication(publisher).map(|it| it.refusal(size)) {
-        Some(multicast::Refusal::Busy) => SendError::Busy,
-        Some(multicast::Refusal::TooLarge { limit }) => SendError::ExceedsHistory { size, limit },
-        Some(multicast::Refusal::Closed) | None => publisher_closed().into(),
+    match core.groups.publication(publisher).and_then(|it| it.limit()) {
+        Some(limit) if size > limit => SendError::ExceedsHistory { size, limit },
+        Some(_) => SendError::Busy,
+        None => publisher_closed().into(),
     }
 }
 

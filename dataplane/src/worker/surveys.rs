@@ -1,35 +1,25 @@
 //! How surveys pass between the control thread, which makes and frees them, and a worker.
 
-use std::sync::Arc;
-
-use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::atomic::AtomicCell;
 
 use super::inlets::Inlets;
 use super::{Core, Survey};
 
 /// One survey is out at a time: ask again only when the last has been collected.
-#[derive(Clone)]
-pub struct Surveys(Arc<Queues>);
-
-struct Queues {
-    blank: ArrayQueue<Box<Survey>>,
-    complete: ArrayQueue<Box<Survey>>,
-}
-
-impl Default for Surveys {
-    fn default() -> Self {
-        Self(Arc::new(Queues { blank: ArrayQueue::new(1), complete: ArrayQueue::new(1) }))
-    }
+#[derive(Default)]
+pub struct Surveys {
+    blank: AtomicCell<Option<Box<Survey>>>,
+    complete: AtomicCell<Option<Box<Survey>>>,
 }
 
 impl Surveys {
     /// The worker starts on it at its next upkeep, be that its owner's or a rescue's.
     pub fn ask(&self, rows: usize) {
-        self.0.blank.force_push(Survey::blank(rows));
+        self.blank.store(Some(Survey::blank(rows)));
     }
 
     pub fn collect(&self) -> Option<Box<Survey>> {
-        self.0.complete.pop()
+        self.complete.take()
     }
 
     /// Takes a step of the survey that is `under_way`, or of one that has been asked for.
@@ -39,10 +29,10 @@ impl Surveys {
         core: &mut Core,
         inlets: &Inlets,
     ) {
-        let Some(mut survey) = under_way.take().or_else(|| self.0.blank.pop()) else { return };
+        let Some(mut survey) = under_way.take().or_else(|| self.blank.take()) else { return };
         if survey.step(core, |index| inlets.has_records(index)) {
             survey.thread = THREAD.with(|thread| *thread);
-            self.0.complete.force_push(survey);
+            self.complete.store(Some(survey));
         } else {
             *under_way = Some(survey);
         }

@@ -30,6 +30,7 @@ fn parts(ended: u32, control: impl Fn() + Send + 'static) -> Parts {
         ports: Vec::new(),
         pool: Pool::new(8, MemoryOptions::default()).unwrap(),
         mailbox,
+        surveys: Arc::default(),
         control: Box::new(OnRequest(control)),
     }
 }

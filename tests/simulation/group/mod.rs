@@ -15,11 +15,11 @@ use spinwire_dataplane::base::{
 };
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Reach};
-use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Doorbell};
+use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Doorbell, Mailbox};
 use spinwire_dataplane::link::sim::{self, Cable};
 use spinwire_dataplane::multicast::{
-    History, Inbox, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication,
-    PublisherConfig, PublisherInfo, Resources, Start, Subscription, first_wanted,
+    History, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication, PublisherConfig,
+    PublisherInfo, Resources, Start, Subscription, first_wanted,
 };
 use spinwire_dataplane::wire::group::Key;
 
@@ -149,7 +149,7 @@ impl Arena {
             place: 0,
             feeds,
             pool: Pool::new(1, MemoryOptions::default()).expect("a pool"),
-            inbox: Inbox::new(doorbell),
+            inbox: Mailbox::new(doorbell),
             control: Box::new(Helper),
             clock: self.clock.clone(),
             counters,

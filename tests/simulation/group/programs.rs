@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use spinwire_dataplane::base::{Cause, MICROSECOND, NEVER, Nanos};
+use spinwire_dataplane::link::shm::Mailbox;
 use spinwire_dataplane::multicast::{
-    Delivery, Inbox, LocalSubscriber, Prepared, Publication, Subscriber, SubscriberEvent,
-    Subscription,
+    Delivery, LocalSubscriber, Prepared, Publication, Subscriber, SubscriberEvent, Subscription,
 };
 
 use crate::payload;
@@ -38,7 +38,7 @@ pub struct Speaker {
     pub queue: VecDeque<usize>,
     pub spacing: Nanos,
     pub(super) next_at: Nanos,
-    pub inbox: Inbox<LocalSubscriber>,
+    pub inbox: Mailbox<LocalSubscriber>,
     pub files: [OwnedFd; 2],
 }
 
@@ -51,7 +51,7 @@ pub struct Hearer {
     pub busy_until: Nanos,
     /// Whether what comes is held to the promises, which a hostile publisher need not keep.
     pub is_trusting: bool,
-    pub inbox: Inbox<Prepared>,
+    pub inbox: Mailbox<Prepared>,
 }
 
 impl Speaker {

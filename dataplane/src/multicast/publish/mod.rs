@@ -19,8 +19,9 @@ use zerocopy::FromZeros;
 
 use super::feeds::{FeedReceiver, split};
 use super::liveness::{Liveness, TICK};
-use super::{GroupControl, Inbox, Resources};
+use super::{GroupControl, Resources};
 use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos, Request};
+use crate::link::shm::Mailbox;
 use crate::wire::group::{Beacon, Entry, Header, Kind, LONGEST_NAME, Report, Welcome, group_id};
 
 /// How long those who subscribed first have to make themselves known. Until then a publisher that
@@ -81,12 +82,6 @@ pub struct PublisherInfo {
     pub subscribers: Vec<SubscriberInfo>,
 }
 
-pub enum Refusal {
-    Busy,
-    TooLarge { limit: usize },
-    Closed,
-}
-
 pub struct Publication {
     history: History,
     members: Members,
@@ -95,7 +90,7 @@ pub struct Publication {
     name: Arc<str>,
     listening: Vec<SocketAddr>,
     welcome: Welcome,
-    inbox: Inbox<LocalSubscriber>,
+    inbox: Mailbox<LocalSubscriber>,
     control: Box<dyn GroupControl>,
     clock: Clock,
     marked_at: Nanos,
@@ -169,12 +164,9 @@ impl Publication {
         sequence
     }
 
-    pub fn refusal(&self, len: usize) -> Refusal {
-        match self.history.takes_below.checked_sub(1) {
-            None => Refusal::Closed,
-            Some(limit) if len > limit => Refusal::TooLarge { limit },
-            Some(_) => Refusal::Busy,
-        }
+    /// The longest message that it takes, unless it has ended.
+    pub fn limit(&self) -> Option<usize> {
+        self.history.takes_below.checked_sub(1)
     }
 
     /// Frees the ring for a message that ends at `end`, and for the header after it.

@@ -7,9 +7,10 @@ use zerocopy::FromZeros;
 
 use super::Prepared;
 use crate::base::{Clock, Nanos, Request};
+use crate::link::shm::Mailbox;
 use crate::multicast::feeds::{FeedReceiver, FeedSender, split};
 use crate::multicast::liveness::Liveness;
-use crate::multicast::{GroupControl, Inbox, Resources};
+use crate::multicast::{GroupControl, Resources};
 use crate::wire::group::Report;
 
 pub struct Context {
@@ -18,7 +19,7 @@ pub struct Context {
     pub name: Arc<str>,
     pub groups: [SocketAddrV4; 2],
     pub place: u64,
-    pub inbox: Inbox<Prepared>,
+    pub inbox: Mailbox<Prepared>,
     pub control: Box<dyn GroupControl>,
     pub clock: Clock,
     pub liveness: Liveness,

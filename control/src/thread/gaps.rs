@@ -3,7 +3,7 @@
 //! The control thread rings a worker's doorbell at each look, and the next poll answers. So the time
 //! from a ring to its answer lies inside one gap: the figure can fall short, and is never too long.
 
-use crate::base::{Clock, Nanos};
+use spinwire_dataplane::base::{Clock, Nanos};
 
 pub struct Gaps {
     clock: Clock,
