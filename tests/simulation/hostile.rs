@@ -107,7 +107,7 @@ pub fn packets(script: &[u8]) {
 pub fn rings(script: &[u8]) {
     let mut world = world();
     let file = world.connect_shm([0, 1], None);
-    let region = SharedRegion::open(&file, usize::MAX, false).expect("our own segment");
+    let region = SharedRegion::open(&file, 1..=usize::MAX, false).expect("our own segment");
     follow(&mut world, Script(script), |_, script| {
         let how = usize::from(script.byte());
         let ring = 4096 + (how >> 1 & 3) * (RING_SIZES.start() + MAX_RECORD);

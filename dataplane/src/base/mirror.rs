@@ -7,7 +7,7 @@ use rustix::fs::{self, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::MemoryError;
-use super::region::{Mapping, memory_file, sealed_size};
+use super::region::{Mapping, Sizes, memory_file, sealed_size};
 
 pub struct Mirror {
     mapping: Mapping,
@@ -26,9 +26,9 @@ impl Mirror {
         Ok((mirror, file))
     }
 
-    /// Maps a peer's file of at most `largest` bytes, for reading only.
-    pub fn open(file: &OwnedFd, largest: usize, lock: bool) -> Result<Self, MemoryError> {
-        let size = sealed_size(file, largest)?;
+    /// Maps a peer's file of one of `sizes`, for reading only.
+    pub fn open(file: &OwnedFd, sizes: Sizes, lock: bool) -> Result<Self, MemoryError> {
+        let size = sealed_size(file, sizes)?;
         if !size.is_power_of_two() || size < rustix::param::page_size() {
             return Err(MemoryError::Foreign("its size is no power of two"));
         }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
@@ -14,6 +15,8 @@ use rustix::process::{Resource, getpid, getrlimit};
 
 const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub(super) type Sizes = RangeInclusive<usize>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryOptions {
@@ -194,13 +197,13 @@ pub(super) fn memory_file(name: &str, len: usize) -> Result<OwnedFd, MemoryError
     reserve().map_err(|error| MemoryError::reserve(len, error))
 }
 
-/// The size of a peer's file, if it is at most `max_len` and sealed against shrinking.
-pub(super) fn sealed_size(file: &OwnedFd, max_len: usize) -> Result<usize, MemoryError> {
+/// The size of a peer's file, if it is one of `sizes` and sealed against shrinking.
+pub(super) fn sealed_size(file: &OwnedFd, sizes: Sizes) -> Result<usize, MemoryError> {
     if !fs::fcntl_get_seals(file.as_fd()).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
         return Err(MemoryError::Foreign("it is not sealed"));
     }
     let len = fs::fstat(file).map_or(0, |status| status.st_size as usize);
-    if !(1..=max_len).contains(&len) {
+    if !sizes.contains(&len) {
         return Err(MemoryError::Foreign("its size is out of range"));
     }
     Ok(len)
@@ -215,12 +218,12 @@ impl SharedRegion {
         let file = memory_file(name, len)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .map_err(|error| MemoryError::reserve(len, error))?;
-        Ok((Self::open(&file, len, lock)?, file))
+        Ok((Self::of_file(&file, len, lock)?, file))
     }
 
-    /// Maps a peer's file of at most `max_len` bytes, if it is sealed against shrinking.
-    pub fn open(file: &OwnedFd, max_len: usize, lock: bool) -> Result<Self, MemoryError> {
-        Self::of_file(file, sealed_size(file, max_len)?, lock)
+    /// Maps a peer's file of one of `sizes`, if it is sealed against shrinking.
+    pub fn open(file: &OwnedFd, sizes: Sizes, lock: bool) -> Result<Self, MemoryError> {
+        Self::of_file(file, sealed_size(file, sizes)?, lock)
     }
 
     /// Maps a file whose space is reserved. An access past its end, were it cut, is a bus error.

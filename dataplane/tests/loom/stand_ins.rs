@@ -76,6 +76,8 @@ pub mod base {
     use crate::os::fd::OwnedFd;
     pub use spinwire_dataplane::base::MemoryError;
 
+    type Sizes = real::ops::RangeInclusive<usize>;
+
     pub struct Limits;
 
     impl Limits {
@@ -93,7 +95,7 @@ pub mod base {
             Ok((Self(memory()), OwnedFd))
         }
 
-        pub fn open(_: &OwnedFd, _: usize, _: bool) -> Result<Self, MemoryError> {
+        pub fn open(_: &OwnedFd, _: Sizes, _: bool) -> Result<Self, MemoryError> {
             Ok(Self(memory()))
         }
 
@@ -112,12 +114,12 @@ pub mod base {
 
     impl SharedRegion {
         pub fn create(_: &str, len: usize, lock: bool) -> Result<(Self, OwnedFd), MemoryError> {
-            Ok((Self::open(&OwnedFd, len, lock)?, OwnedFd))
+            Ok((Self::open(&OwnedFd, len..=len, lock)?, OwnedFd))
         }
 
-        pub fn open(_: &OwnedFd, len: usize, _: bool) -> Result<Self, MemoryError> {
+        pub fn open(_: &OwnedFd, sizes: Sizes, _: bool) -> Result<Self, MemoryError> {
             memory().has_file.set(true);
-            Ok(Self(memory(), Some(len)))
+            Ok(Self(memory(), Some(*sizes.end())))
         }
 
         pub fn is_inherited(&self) -> bool {

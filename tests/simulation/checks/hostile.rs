@@ -39,7 +39,7 @@ fn tampered_groups_do_no_harm() {
 fn a_dead_peer_whose_ring_is_all_headers_still_goes_down() {
     let mut world = World::new(0, &[modest(); 2], Weather::FAIR);
     let file = world.connect_shm([0, 1], None);
-    let region = SharedRegion::open(&file, usize::MAX, false).expect("our own segment");
+    let region = SharedRegion::open(&file, 1..=usize::MAX, false).expect("our own segment");
     for place in (4096..).step_by(1024).take(RING_SIZES.start() / 1024) {
         region.word(place).store(RecordHeader::new(Kind::ACTIVE, 0, 1016, 1024).0, Relaxed);
     }

@@ -37,7 +37,8 @@ pub fn groups(script: &[u8]) {
     }));
     arena.add_publisher("feed");
     let files = &mut arena.speaker(PUBLISHER).files;
-    let control = SharedRegion::open(&files[1], usize::MAX, false).expect("our own control block");
+    let control =
+        SharedRegion::open(&files[1], 1..=usize::MAX, false).expect("our own control block");
     // The real ring cannot be written to, so the neighbour may be given this in its place.
     let (ring, file) = SharedRegion::create("scribbled", style.history, false).expect("a ring");
     if how & 8 != 0 {

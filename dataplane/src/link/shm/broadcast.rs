@@ -117,11 +117,7 @@ pub struct BroadcastReader(Mirror);
 
 impl BroadcastReader {
     pub fn open(file: &OwnedFd, lock: bool) -> Result<Self, MemoryError> {
-        let ring = Mirror::open(file, *HISTORY_SIZES.end(), lock)?;
-        if !HISTORY_SIZES.contains(&(ring.size() as usize)) {
-            return Err(MemoryError::Foreign("its ring is too small"));
-        }
-        Ok(Self(ring))
+        Mirror::open(file, HISTORY_SIZES, lock).map(Self)
     }
 
     /// Copies the message at `position` into the `room` for its length. What is read may be torn or

@@ -52,11 +52,7 @@ impl ControlBlock {
     }
 
     pub fn open(file: &OwnedFd, lock: bool) -> Result<Self, MemoryError> {
-        let region = SharedRegion::open(file, SIZE, lock)?;
-        if region.size() < SIZE {
-            return Err(MemoryError::Foreign("its control block is too small"));
-        }
-        Ok(Self(region))
+        SharedRegion::open(file, SIZE..=SIZE, lock).map(Self)
     }
 
     /// Comes before any write over what lies below `floor`.

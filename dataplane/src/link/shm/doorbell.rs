@@ -60,11 +60,7 @@ impl Doorbell {
     }
 
     pub fn open(file: &OwnedFd) -> Result<Self, MemoryError> {
-        let region = SharedRegion::open(file, SIZE, false)?;
-        if region.size() < SIZE {
-            return Err(MemoryError::Foreign("its doorbell is too small"));
-        }
-        Ok(Self(Arc::new(region)))
+        Ok(Self(Arc::new(SharedRegion::open(file, SIZE..=SIZE, false)?)))
     }
 
     pub fn ring_for_mail(&self) {

@@ -63,7 +63,7 @@ impl Segment {
     }
 
     pub fn open(file: &OwnedFd, lock: bool) -> Result<Self, MemoryError> {
-        let region = SharedRegion::open(file, Self::size(*RING_SIZES.end()), lock)?;
+        let region = SharedRegion::open(file, 1..=Self::size(*RING_SIZES.end()), lock)?;
         let ring_size = (RING_SIZES.start().ilog2()..=RING_SIZES.end().ilog2())
             .map(|power| 1 << power)
             .find(|&ring_size| Self::size(ring_size) == region.size())

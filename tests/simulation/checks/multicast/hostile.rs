@@ -144,7 +144,7 @@ fn with_ring(policy: Policy, ring: Option<std::os::fd::OwnedFd>) -> (Arena, Shar
     arena.add_publisher("feed");
     let files = &mut arena.speaker(0).files;
     ring.into_iter().for_each(|ring| files[0] = ring);
-    let control = SharedRegion::open(&files[1], usize::MAX, false).unwrap();
+    let control = SharedRegion::open(&files[1], 1..=usize::MAX, false).unwrap();
     arena.add_neighbour(0, Start::Now);
     arena.until(|arena| arena.account(1, 0).next == 1);
     (arena, control)
@@ -164,7 +164,7 @@ fn a_ring_that_holds_no_message_fails_its_publisher() {
 #[test]
 fn a_subscriber_cannot_write_to_the_ring() {
     let (mut arena, _) = with_ring(Policy::Wait, None);
-    assert!(SharedRegion::open(&arena.speaker(0).files[0], usize::MAX, false).is_err());
+    assert!(SharedRegion::open(&arena.speaker(0).files[0], 1..=usize::MAX, false).is_err());
 }
 
 #[test]
