@@ -271,7 +271,7 @@ impl Core {
     }
 
     pub fn probe(&mut self, selector: Selector) -> Option<Status> {
-        self.tagged.probe(selector)
+        self.tagged.unexpected.probe(&selector.0)
     }
 
     pub fn claim(&mut self, selector: Selector) -> Option<Claim> {

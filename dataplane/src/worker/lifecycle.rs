@@ -221,7 +221,7 @@ pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
     let mut session = core.peers.close(peer).expect("it was found above");
     session.count(&mut cx.io);
     session.receives.discard(cx);
-    tagged.forget_last_requests(peer);
+    tagged.unexpected.forget_last_requests(peer);
     session.endpoint.conduit.datagram_mut().into_iter().for_each(|it| it.discard_held(&mut cx.io));
     let ended = InactivePeer::Ended {
         failure: failure.clone(),

@@ -149,8 +149,7 @@ impl Tagged {
         operation: Operation,
         operations: &mut Operations,
     ) -> Option<Option<(Peer, Transfer)>> {
-        let key = self.unexpected.find(pattern)?;
-        let (status, body) = self.unexpected.remove(key);
+        let (status, body) = self.unexpected.take(pattern)?;
         Some(self.receive(Some(operation), status, body, operations).map(|it| (status.source, it)))
     }
 
@@ -263,13 +262,8 @@ impl Tagged {
         None
     }
 
-    pub fn probe(&mut self, selector: Selector) -> Option<Status> {
-        self.unexpected.find(&selector.0).map(|key| self.unexpected.get(key).0)
-    }
-
     pub fn claim(&mut self, selector: Selector, operations: &mut Operations) -> Option<Claim> {
-        let key = self.unexpected.find(&selector.0)?;
-        let (status, body) = self.unexpected.remove(key);
+        let (status, body) = self.unexpected.take(&selector.0)?;
         let operation = operations.start_moving(0);
         self.claimed.insert(operation, body);
         Some(Claim { operation, status, dropped: Some(self.dropped_claims.clone()) })
@@ -319,21 +313,6 @@ impl Tagged {
     pub fn fail_receives(&mut self, peer: Peer, failure: &Failure, operations: &mut Operations) {
         for operation in self.posted.take_from(peer) {
             operations.complete(operation, Outcome::Failed(failure.clone()));
-        }
-    }
-
-    /// Forgets the last requests of a peer that can no longer send their bytes. One with a whole
-    /// message behind it stays, to fail the receive that would otherwise get that message instead.
-    pub fn forget_last_requests(&mut self, peer: Peer) {
-        let keys = self.unexpected.has_requests(peer).then(|| self.unexpected.keys_from(peer));
-        for key in keys.into_iter().flatten().rev() {
-            let (_, &Body::Requested { message, .. }) = self.unexpected.get(key) else { return };
-            let requests = self.unexpected.requests(peer);
-            if !matches!(requests.get(peer, message).state, State::AtSender) {
-                return;
-            }
-            requests.0.remove(requests.place(peer, message));
-            self.unexpected.remove(key);
         }
     }
 

@@ -41,8 +41,4 @@ impl Requests {
         let found = self.0.binary_search_by_key(&key(peer, message), |it| key(it.peer, it.message));
         found.expect("a request stays until its message ends")
     }
-
-    pub fn get(&self, peer: Peer, message: u64) -> &Request {
-        &self.0[self.place(peer, message)]
-    }
 }

@@ -5,7 +5,7 @@
 
 use super::Status;
 use super::matching::{Key, Label, Pattern, Unexpected};
-use super::requests::Requests;
+use super::requests::{Requests, State};
 use crate::base::{Limits, Peer};
 use crate::memory::{BouncePool, charge};
 use crate::wire::copy_bytes;
@@ -181,18 +181,20 @@ impl UnexpectedMessages {
         self.queue.insert(label, (immediate, body));
     }
 
-    #[inline]
-    pub fn find(&mut self, pattern: &Pattern) -> Option<Key> {
-        self.queue.find(pattern)
-    }
-
-    pub fn get(&self, key: Key) -> (Status, &Body) {
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Status> {
+        let key = self.queue.find(pattern)?;
         let (label, (immediate, body)) = self.queue.get(key);
-        (status(label, *immediate, body), body)
+        Some(status(label, *immediate, body))
+    }
+
+    /// Removes the oldest message that `pattern` accepts.
+    #[inline]
+    pub fn take(&mut self, pattern: &Pattern) -> Option<(Status, Body)> {
+        self.queue.find(pattern).map(|key| self.remove(key))
     }
 
     #[inline]
-    pub fn remove(&mut self, key: Key) -> (Status, Body) {
+    fn remove(&mut self, key: Key) -> (Status, Body) {
         let (label, (immediate, body)) = self.queue.remove(key);
         self.account(label.source).messages -= 1;
         self.review_report();
@@ -209,14 +211,28 @@ impl UnexpectedMessages {
         }
     }
 
-    /// The messages of `peer`, oldest first. It scans them all.
-    pub fn keys_from(&self, peer: Peer) -> Vec<Key> {
-        self.queue.keys_where(|label, _| label.source == peer)
+    /// Forgets the last requests of a peer that can no longer send their bytes. One with a whole
+    /// message behind it stays, to fail the receive that would otherwise get that message instead.
+    pub fn forget_last_requests(&mut self, peer: Peer) {
+        if !self.has_requests(peer) {
+            return;
+        }
+        let own = self.queue.iter().filter(|(_, (label, _))| label.source == peer);
+        for key in own.map(|(key, _)| key).collect::<Vec<_>>().into_iter().rev() {
+            let (_, (_, Body::Requested { message, .. })) = *self.queue.get(key) else { return };
+            let requests = self.requests(peer);
+            let place = requests.place(peer, message);
+            if !matches!(requests.0[place].state, State::AtSender) {
+                return;
+            }
+            requests.0.remove(place);
+            self.remove(key);
+        }
     }
 
     /// The label of each message and the bytes of its copy, oldest first.
     pub fn labels(&self) -> impl Iterator<Item = (&Label, usize)> {
-        self.queue.iter().map(|(label, (_, body))| match body {
+        self.queue.iter().map(|(_, (label, (_, body)))| match body {
             Body::Copied(bytes) => (label, bytes.len()),
             _ => (label, 0),
         })

@@ -163,12 +163,9 @@ fn make_room(classes: &mut Vec<(Class, Index)>, class: Class) -> usize {
         classes[free].0 = class;
         return free;
     }
-    if classes.len() < MAX_CLASSES {
+    let class = if classes.len() < MAX_CLASSES { class } else { OVERFLOW };
+    classes.iter().position(|(known, _)| *known == class).unwrap_or_else(|| {
         classes.push((class, Index::default()));
-        return classes.len() - 1;
-    }
-    classes.iter().position(|(known, _)| *known == OVERFLOW).unwrap_or_else(|| {
-        classes.push((OVERFLOW, Index::default()));
         classes.len() - 1
     })
 }

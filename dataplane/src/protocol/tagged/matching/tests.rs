@@ -101,8 +101,8 @@ proptest! {
                 }
                 Step::Probe(pattern) => {
                     let expected = messages.iter().find(|message| fits(&pattern, &message.0));
-                    let found = unexpected.find(&pattern).map(|key| unexpected.get(key));
-                    prop_assert_eq!(found, expected.map(|message| (&message.0, &message.1)));
+                    let found = unexpected.find(&pattern).map(|key| *unexpected.get(key));
+                    prop_assert_eq!(found, expected.map(|message| (message.0, message.1)));
                 }
                 Step::Cancel(choice) if !receives.is_empty() => {
                     posted.remove(receives.remove(choice % receives.len()).1);
@@ -121,7 +121,7 @@ proptest! {
             prop_assert_eq!((posted.len(), unexpected.len()), (receives.len(), messages.len()));
         }
         prop_assert!(posted.sources().eq(receives.iter().map(|it| it.0.source).filter(|&it| it != Peer::NOBODY)));
-        prop_assert!(unexpected.iter().eq(messages.iter().map(|message| (&message.0, &message.1))));
+        prop_assert!(unexpected.iter().map(|(key, &(label, id))| (label, id, key)).eq(messages));
     }
 }
 

@@ -22,13 +22,8 @@ pub struct Unexpected<T> {
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        Self {
-            queue: Queue::default(),
-            classes: Vec::new(),
-            indexed: 0,
-            scanned: 0,
-            hasher: Hasher::default(),
-        }
+        let (queue, classes, hasher) = Default::default();
+        Self { queue, classes, indexed: 0, scanned: 0, hasher }
     }
 }
 
@@ -55,10 +50,8 @@ impl<T> Unexpected<T> {
         if pattern.accepts(label) { Some(oldest) } else { self.search(pattern) }
     }
 
-    #[inline]
-    pub fn get(&self, key: Key) -> (&Label, &T) {
-        let (label, value) = self.queue.get(key);
-        (label, value)
+    pub fn get(&self, key: Key) -> &(Label, T) {
+        self.queue.get(key)
     }
 
     #[inline]
@@ -70,14 +63,8 @@ impl<T> Unexpected<T> {
     }
 
     /// All messages, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = (&Label, &T)> {
-        self.queue.iter().map(|(_, (label, value))| (label, value))
-    }
-
-    /// The keys of the messages that `wanted` picks, by a scan.
-    pub fn keys_where(&self, wanted: impl Fn(&Label, &T) -> bool) -> Vec<Key> {
-        let picked = self.queue.iter().filter(|(_, (label, value))| wanted(label, value));
-        picked.map(|(key, _)| key).collect()
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &(Label, T))> {
+        self.queue.iter()
     }
 
     #[inline(never)]
@@ -121,28 +108,24 @@ impl<T> Unexpected<T> {
     fn make_room(&mut self, class: Class) -> Option<usize> {
         // An index that is not searched is not brought up to date, so the shortest is the stalest.
         let stalest = self.classes.iter().map(|(_, index)| index.len()).zip(0..).min();
-        match stalest {
-            Some((0, place)) => {
-                self.classes[place].0 = class;
-                Some(place)
-            }
-            Some((len, place)) if self.classes.len() == MAX_CLASSES => {
-                if self.scanned < SCANS_PER_INDEX * self.len() {
-                    return None;
-                }
-                self.scanned = 0;
-                self.indexed -= len;
-                self.classes[place].0 = class;
-                self.classes[place].1.clear();
-                // To the back, so that among equals another is the next to go.
-                self.classes[place..].rotate_left(1);
-                Some(MAX_CLASSES - 1)
-            }
-            _ => {
-                self.classes.push((class, Index::default()));
-                Some(self.classes.len() - 1)
-            }
+        let Some((len, place)) =
+            stalest.filter(|it| it.0 == 0 || self.classes.len() == MAX_CLASSES)
+        else {
+            self.classes.push((class, Index::default()));
+            return Some(self.classes.len() - 1);
+        };
+        if len == 0 {
+            self.classes[place].0 = class;
+            return Some(place);
+        } else if self.scanned < SCANS_PER_INDEX * self.len() {
+            return None;
         }
+        (self.scanned, self.indexed) = (0, self.indexed - len);
+        self.classes[place].0 = class;
+        self.classes[place].1.clear();
+        // To the back, so that among equals another is the next to go.
+        self.classes[place..].rotate_left(1);
+        Some(MAX_CLASSES - 1)
     }
 
     #[inline(never)]
