@@ -230,3 +230,27 @@ fn a_message_that_is_never_taken_does_not_hide_its_senders_failure() {
         pair.until(|pair| matches!(pair.far.next_event(), Some(Event::Down { .. })));
     }
 }
+
+#[test]
+fn a_message_that_is_put_back_is_offered_once_in_a_poll() {
+    for (settings, len) in every_path().into_iter().flat_map(|it| [(it.clone(), 8), (it, 40_000)]) {
+        let Pair { mut near, mut far, to_far, .. } = Pair::new(settings);
+        // The first makes the contact, so that the others find a connection that is up.
+        for (channel, refusals) in [(1, 0), (1, 4), (2, 1)] {
+            near.send(to_far, channel, &pattern(0, len)).unwrap();
+            let mut offers = 0;
+            until(|| {
+                let before = offers;
+                near.poll();
+                far.poll_with(|_, message| {
+                    offers += 1;
+                    if offers <= refusals {
+                        message.put_back();
+                    }
+                });
+                assert!(offers <= before + 1, "{} offers of {len} bytes", offers - before);
+                offers > refusals
+            });
+        }
+    }
+}

@@ -40,6 +40,8 @@ pub struct Deferred {
     numbers: VecDeque<(u64, bool)>,
     /// Why the first was last refused.
     pub refusal: Refusal,
+    /// Whether the first was refused in this poll as it arrived, and so waits for the next.
+    pub is_new: bool,
     /// Whether the program has been told that it is in a cycle.
     is_reported: bool,
     /// Whether none has been taken since the last [review](Inbox::review).
@@ -132,6 +134,7 @@ impl Inbox {
     pub fn defer(
         &mut self,
         (stream, Record { header, body }, was_resent): (Stream, Record, bool),
+        was_offered: bool,
         endpoint: &mut Endpoint,
         cx: &mut Context,
     ) {
@@ -139,6 +142,7 @@ impl Inbox {
             Some(place) => &mut self.streams[place],
             None => self.streams.push_mut(Deferred { stream, ..Deferred::default() }),
         };
+        deferred.is_new |= was_offered;
         let before = deferred.records.len();
         deferred.records.push(header.kind(), header.label(), body.len()).copy_from_slice(body);
         cx.deferred_bytes += deferred.records.len() - before;

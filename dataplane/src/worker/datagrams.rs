@@ -9,7 +9,7 @@ use crate::base::{Counter, NEVER, Nanos, Peer, Request};
 use crate::conduit::Conduit;
 use crate::conduit::datagram::{Arrival, RailChange};
 use crate::protocol::{Event, Message};
-use crate::wire::{Flags, Form, Header, Packet, Record};
+use crate::wire::{Flags, Form, Header, Kind, Packet, Record};
 
 /// Held packets of one peer that one poll delivers.
 const HELD_BURST: usize = 32;
@@ -121,10 +121,30 @@ fn deliver(
             return;
         }
     }
-    take_or_hold(core, peer, records, was_resent, handler);
+    take_declined(core, peer, records, was_resent, handler);
 }
 
+/// The short way has declined the first record. If it is an active message, its handler has just put it
+/// back, and is not asked again in this poll.
 #[inline(never)]
+fn take_declined(
+    core: &mut Core,
+    peer: Peer,
+    records: &[u8],
+    was_resent: bool,
+    handler: &mut Handler,
+) {
+    let mut was_put_back =
+        Record::parse(records).is_some_and(|it| it.header.kind() == Kind::ACTIVE);
+    take_or_hold(core, peer, records, was_resent, &mut |sender, message| {
+        if std::mem::take(&mut was_put_back) {
+            message.put_back()
+        } else {
+            handler(sender, message)
+        }
+    });
+}
+
 fn take_or_hold(
     core: &mut Core,
     peer: Peer,

@@ -101,7 +101,8 @@ fn try_take(
         _ => return Err("a record of no known kind".into()),
     };
     let is_large = header.kind() == Kind::ACTIVE_REQUEST;
-    if !is_large && !inbox.holds(stream) {
+    let is_next = !is_large && !inbox.holds(stream);
+    if is_next {
         if is_rescue && stream != Stream::TAGGED {
             // The owner will find it where it is, unless its sender cannot wait for that.
             if endpoint.conduit.peer_signals().drain == Drain::None {
@@ -119,7 +120,12 @@ fn try_take(
         let started = session.receives.start_active((number, channel), &request(body)?, &core.cx);
         started.map_err(Violation)?;
     }
-    session.inbox.defer((stream, record, was_resent), &mut session.endpoint, &mut core.cx);
+    session.inbox.defer(
+        (stream, record, was_resent),
+        is_next && !is_rescue,
+        &mut session.endpoint,
+        &mut core.cx,
+    );
     Ok(true)
 }
 
@@ -191,7 +197,8 @@ pub fn replay(core: &mut Core, peer: Peer, handler: &mut Handler) -> usize {
     };
     let (mut streams, mut count, mut outcome) = (session.inbox.lend(), 0, Ok(()));
     for deferred in &mut streams {
-        if outcome.is_ok() && (deferred.stream == Stream::TAGGED || !core.cx.io.is_rescue()) {
+        let may_offer = deferred.stream == Stream::TAGGED || !core.cx.io.is_rescue();
+        if !std::mem::take(&mut deferred.is_new) && may_offer && outcome.is_ok() {
             let before = deferred.len();
             outcome = replay_stream(core, peer, deferred, handler);
             count += before - deferred.len();
