@@ -74,7 +74,7 @@ impl Core {
 
     /// The peer's session, for which the handshake is started if there is none yet.
     pub(super) fn contact(&mut self, peer: Peer) -> Result<(&mut Session, &mut Context), Failure> {
-        self.peers.check(peer)?;
+        self.peers.failure(peer).map_or(Ok(()), Err)?;
         self.wake(peer);
         let make = || {
             self.cx.io.control.request(Request::Contact { peer });
@@ -100,6 +100,12 @@ impl Core {
             session.is_busy = true;
             self.busy.push(peer);
             self.cx.io.wake_at = 0;
+        }
+    }
+
+    pub(super) fn announce_unless_ended(&mut self, peer: Peer, event: Event) {
+        if self.peers.failure(peer).is_none() {
+            self.cx.announce(event);
         }
     }
 

@@ -235,16 +235,11 @@ pub fn run_timers(core: &mut Core) {
 
 #[cold]
 fn tell_of_rails(core: &mut Core) {
-    for RailChange { peer, rail, port, is_up } in
-        std::mem::take(&mut core.cx.io.network.rail_changes)
-    {
-        if core.peers.failure(peer).is_none() {
-            core.cx.announce(if is_up {
-                Event::RailUp { peer, rail }
-            } else {
-                Event::RailDown { peer, rail }
-            });
-        }
+    let changes = std::mem::take(&mut core.cx.io.network.rail_changes);
+    for RailChange { peer, rail, port, is_up } in changes {
+        let event =
+            if is_up { Event::RailUp { peer, rail } } else { Event::RailDown { peer, rail } };
+        core.announce_unless_ended(peer, event);
         core.cx.io.control.request(Request::Rail { port, is_up });
     }
 }

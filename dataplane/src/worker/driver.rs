@@ -142,16 +142,6 @@ impl Driver {
         sent.flatten().ok_or_else(|| std::mem::replace(&mut self.refusal, SendError::Unusable))
     }
 
-    /// Sends `buffer`, or gives it back.
-    #[inline(always)]
-    pub fn lend(
-        &mut self,
-        buffer: Buffer,
-        send: impl FnOnce(&mut Sender<'_>, Buffer) -> Result<Operation, Rejected>,
-    ) -> Result<Operation, Rejected> {
-        self.post(buffer, |core, buffer| send(&mut core.sender(), buffer))
-    }
-
     /// Starts an operation on `buffer`, or gives the buffer back.
     #[inline(always)]
     pub fn post(

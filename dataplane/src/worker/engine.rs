@@ -202,8 +202,8 @@ impl Engine {
                 core.peers.know(peer);
                 lifecycle::end(core, peer, failure, handled, false);
             }
-            Command::Stalled { peer } => tell(core, peer, Event::Stalled { peer }),
-            Command::Resumed { peer } => tell(core, peer, Event::Resumed { peer }),
+            Command::Stalled { peer } => core.announce_unless_ended(peer, Event::Stalled { peer }),
+            Command::Resumed { peer } => core.announce_unless_ended(peer, Event::Resumed { peer }),
         }
     }
 
@@ -233,11 +233,5 @@ impl Engine {
         }
         self.ports.count_peer(ports, -1);
         true
-    }
-}
-
-fn tell(core: &mut Core, peer: Peer, event: Event) {
-    if core.peers.failure(peer).is_none() {
-        core.cx.announce(event);
     }
 }

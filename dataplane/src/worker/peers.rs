@@ -168,8 +168,4 @@ impl Peers {
             )),
         }
     }
-
-    pub fn check(&mut self, peer: Peer) -> Result<(), Failure> {
-        self.failure(peer).map_or(Ok(()), Err)
-    }
 }

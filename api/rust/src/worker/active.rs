@@ -72,7 +72,8 @@ impl Worker {
         channel: u8,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.driver.lend(buffer.into(), |sender, buffer| sender.post_active(peer, channel, buffer))
+        self.driver
+            .post(buffer.into(), |core, buffer| core.sender().post_active(peer, channel, buffer))
     }
 
     /// Packs the messages that `sends` makes into as few packets and system calls as they fit.

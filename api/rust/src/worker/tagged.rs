@@ -36,7 +36,8 @@ impl Worker {
         envelope: impl Into<Envelope>,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.driver.lend(buffer.into(), |sender, buffer| sender.post_send(peer, envelope, buffer))
+        self.driver
+            .post(buffer.into(), |core, buffer| core.sender().post_send(peer, envelope, buffer))
     }
 
     /// Receives the oldest message that `selector` takes into `buffer`, whose length is the room.
