@@ -1,7 +1,7 @@
 //! Who waits for what, in words. The node writes them, so an older reader can show new kinds.
 
 use spinwire_dataplane::base::{Blockage, Flow};
-use spinwire_dataplane::conduit::Hindrance;
+use spinwire_dataplane::conduit::StallReason;
 use spinwire_dataplane::protocol::Refusal;
 use spinwire_dataplane::protocol::tagged::matching::Pattern;
 use spinwire_dataplane::wire::Stream;
@@ -48,7 +48,7 @@ pub fn of_peer(state: &PeerState, circumstances: &Circumstances) -> Vec<Wait> {
         state.paused.map(|stream| {
             wait("paused", format!("it has paused {}, as it is not taking them", name(stream)))
         }),
-        state.hindrance.map(|hindrance| hindered(hindrance, state)),
+        state.stall_reason.map(|stall_reason| stalled(stall_reason, state)),
         depth(Flow::MessagesUnhandled).map(|depth| {
             wait("handling", format!("waiting for it to handle {}", count(depth, "message")))
         }),
@@ -66,16 +66,16 @@ pub fn of_peer(state: &PeerState, circumstances: &Circumstances) -> Vec<Wait> {
     waits.into_iter().flatten().collect()
 }
 
-fn hindered(hindrance: Hindrance, state: &PeerState) -> Wait {
-    match hindrance {
-        Hindrance::Credit => {
+fn stalled(stall_reason: StallReason, state: &PeerState) -> Wait {
+    match stall_reason {
+        StallReason::Credit => {
             let packets = count(state.flows[Flow::PacketsQueued], "packet");
             wait("credit", format!("waiting for its credit to send {packets}"))
         }
-        Hindrance::Blocked(Blockage::Silence) => {
+        StallReason::Blocked(Blockage::Silence) => {
             wait("acknowledgement", "waiting for an acknowledgement, and it answers on no rail")
         }
-        Hindrance::Blocked(Blockage::LosesLarge(size)) => wait(
+        StallReason::Blocked(Blockage::LosesLarge(size)) => wait(
             "acknowledgement",
             format!("it answers pings, but not packets of {size} bytes; check the path's MTU"),
         ),

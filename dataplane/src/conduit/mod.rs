@@ -17,7 +17,7 @@ const CONTROL_ROOM: usize = 8 << 10;
 
 /// What keeps a conduit's records from leaving, or from being done with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hindrance {
+pub enum StallReason {
     Credit,
     Blocked(Blockage),
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use super::gate::{Owner, gate};
-use super::rescue::{Attendance, Rescuer};
+use super::rescue::{OwnerActivity, Rescuer};
 use super::{Core, Parts, Rescue, Sender, datagrams, lifecycle, upkeep};
 use crate::base::{Counters, Failure, MemoryError, Peer, prefetch};
 use crate::link::shm::Doorbell;
@@ -21,7 +21,7 @@ pub struct Driver {
     /// Outside the engine, so that a rescue cannot reach them.
     handlers: Box<[Option<BoxedHandler>; 256]>,
     doorbell: Doorbell,
-    attendance: Arc<Attendance>,
+    activity: Arc<OwnerActivity>,
     /// Why a send was refused, on its way out; otherwise the reason for a shut gate.
     refusal: SendError,
 }
@@ -29,13 +29,13 @@ pub struct Driver {
 impl Driver {
     pub fn new(parts: Parts) -> Result<(Self, Box<dyn Rescue>), MemoryError> {
         let engine = Engine::new(parts);
-        let (attendance, doorbell) = (engine.attendance.clone(), engine.mailbox.doorbell().clone());
+        let (activity, doorbell) = (engine.activity.clone(), engine.mailbox.doorbell().clone());
         let (owner, visitor) = gate(engine)?;
         let rescuer =
-            Rescuer { engine: visitor, attendance: attendance.clone(), doorbell: doorbell.clone() };
+            Rescuer { engine: visitor, activity: activity.clone(), doorbell: doorbell.clone() };
         let handlers = Box::new([const { None }; 256]);
         Ok((
-            Self { engine: owner, handlers, doorbell, attendance, refusal: SendError::Unusable },
+            Self { engine: owner, handlers, doorbell, activity, refusal: SendError::Unusable },
             Box::new(rescuer),
         ))
     }
@@ -103,7 +103,7 @@ impl Driver {
 
     /// Whether a rescue has panicked since the last call.
     pub fn take_rescue_panic(&mut self) -> bool {
-        self.attendance.has_panicked.swap(false, Relaxed)
+        self.activity.has_panicked.swap(false, Relaxed)
     }
 
     /// One turn of going away in good order: it drops what arrives, and delivers what was accepted.
@@ -111,7 +111,7 @@ impl Driver {
     pub fn wind_up(&mut self) -> Option<usize> {
         self.engine.run(|engine| {
             lifecycle::wind_up(&mut engine.core);
-            engine.inlets.review_all();
+            engine.readers.review_all();
             let work = engine.finish_endings();
             let is_over =
                 engine.core.change_groups().wind_up() && engine.core.peers.awake().is_empty();
@@ -191,10 +191,10 @@ impl Driver {
 
     /// The worker's counters, brought up to date.
     pub fn counters(&mut self) -> Option<Counters> {
-        self.engine.run(|Engine { core, inlets, .. }| {
+        self.engine.run(|Engine { core, readers, .. }| {
             core.update_gauges();
             for at in 0..core.peers.awake().len() {
-                upkeep::examine(core, inlets, core.peers.awake()[at]);
+                upkeep::examine(core, readers, core.peers.awake()[at]);
             }
             core.cx.io.counters.clone()
         })
@@ -210,7 +210,7 @@ impl Driver {
         let handlers = self.handlers.as_ptr_range();
         prefetch(handlers.start.addr()..handlers.end.addr());
         self.engine.run(|engine| {
-            for peer in engine.inlets.always_hot() {
+            for peer in engine.readers.always_hot() {
                 let Some(session) = engine.core.peers.session(peer) else { continue };
                 session.endpoint.conduit.rings().into_iter().for_each(|rings| rings.main.touch());
                 session.report_handled();
@@ -229,7 +229,7 @@ impl Driver {
             engine.was_called = false;
             engine.ports.watch_hot(&mut engine.core);
             let now = engine.core.cx.io.read_clock();
-            engine.inlets.cool_all(now) & engine.core.change_groups().prepare_to_sleep(now)
+            engine.readers.cool_all(now) & engine.core.change_groups().prepare_to_sleep(now)
         });
         prepared.unwrap_or(false)
     }
@@ -244,9 +244,9 @@ impl Driver {
             (!*was_called).then(|| deadline.saturating_sub(core.cx.io.read_clock()))
         });
         let Some(next_timer) = next_timer.flatten() else { return };
-        self.attendance.set_parked(true);
+        self.activity.set_parked(true);
         self.doorbell.wait(limit.min(Duration::from_nanos(next_timer)));
-        self.attendance.set_parked(false);
+        self.activity.set_parked(false);
         // Upkeep follows the doorbell, and the control thread does not ring for a sleeper.
         self.doorbell.ring_for_mail();
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::dispatch::{self, Handler};
-use super::inlets::Inlets;
 use super::ports::Ports;
-use super::rescue::Attendance;
+use super::rescue::OwnerActivity;
+use super::ring_readers::RingReaders;
 use super::upkeep::{self, Upkeep};
 use super::{Command, Core, Mailbox, Parts, Route, Sender, Survey, Surveys, datagrams, lifecycle};
 use crate::base::{MICROSECOND, NEVER, Nanos, Peer, Request};
@@ -19,12 +19,12 @@ const COMMANDS: usize = 16;
 const TIMER_SLACK: Nanos = 20 * MICROSECOND;
 
 pub struct Engine {
-    pub inlets: Inlets,
+    pub readers: RingReaders,
     // Declared before the core, whose pool the devices have registered.
     pub ports: Ports,
     pub core: Core,
     pub mailbox: Mailbox,
-    pub attendance: Arc<Attendance>,
+    pub activity: Arc<OwnerActivity>,
     /// Set by each answer to the doorbell, which undoes the preparations for a sleep.
     pub was_called: bool,
     /// Whether the groups have yet to hear of that.
@@ -44,11 +44,11 @@ impl Engine {
         let (transmitters, receivers) = halves.unzip();
         let network = Network::new(transmitters, pool, limits.held_packets);
         Self {
-            inlets: Inlets::default(),
+            readers: RingReaders::default(),
             ports: Ports::new(receivers),
             core: Core::new(Io::new(network, limits, clock, counters, control)),
             mailbox,
-            attendance: Arc::default(),
+            activity: Arc::default(),
             was_called: false,
             is_rung: false,
             upkeep: Upkeep::default(),
@@ -61,8 +61,8 @@ impl Engine {
     #[inline(always)]
     pub fn poll(&mut self, mut handler: impl FnMut(&mut Sender<'_>, Message<'_>)) -> usize {
         let mut work = 0;
-        for inlet in self.inlets.hot() {
-            work += inlet.read(&mut self.core, &mut handler);
+        for reader in self.readers.hot() {
+            work += reader.read(&mut self.core, &mut handler);
         }
         let is_rung = self.mailbox.doorbell().has_rung();
         if self.core.cx.io.wake_at != NEVER || is_rung {
@@ -127,9 +127,9 @@ impl Engine {
 
     #[cold]
     fn do_upkeep(&mut self, handler: &mut Handler) {
-        self.upkeep.run(&mut self.core, &mut self.inlets);
-        self.ports.cool_silent(&mut self.core, !self.inlets.is_empty(), handler);
-        self.surveys.answer(&mut self.survey, &mut self.core, &self.inlets);
+        self.upkeep.run(&mut self.core, &mut self.readers);
+        self.ports.cool_silent(&mut self.core, !self.readers.is_empty(), handler);
+        self.surveys.answer(&mut self.survey, &mut self.core, &self.readers);
     }
 
     /// Gives each busy peer one bounded step.
@@ -165,7 +165,7 @@ impl Engine {
         self.core.cx.io.wake_at = 0;
         let mut work = 0;
         if calls.mail() {
-            self.attendance.answered(now);
+            self.activity.answered(now);
             while work < COMMANDS
                 && let Some(command) = self.mailbox.take()
             {
@@ -179,7 +179,7 @@ impl Engine {
         for port in (0..self.ports.len()).filter(|&port| calls.port(port)) {
             self.ports.on_readable(port, &mut self.core);
         }
-        work + self.inlets.answer(calls, now, |peer| upkeep::heed_signals(&mut self.core, peer))
+        work + self.readers.answer(calls, now, |peer| upkeep::heed_signals(&mut self.core, peer))
     }
 
     fn obey(&mut self, command: Command) {
@@ -190,7 +190,7 @@ impl Engine {
             }
             Command::Connected { peer, route: Route::Shm(attachment), vitals } => {
                 if let Some(ring) = lifecycle::connect_shm(core, peer, attachment, vitals) {
-                    self.inlets.add(peer, ring, core.cx.io.now);
+                    self.readers.add(peer, ring, core.cx.io.now);
                     upkeep::heed_signals(core, peer);
                 }
             }
@@ -221,14 +221,14 @@ impl Engine {
     }
 
     fn finish(&mut self, peer: Peer) -> bool {
-        let is_spent = self.inlets.is_spent(peer.index());
+        let is_spent = self.readers.is_spent(peer.index());
         let Some(ports) = lifecycle::finish(&mut self.core, peer, is_spent) else {
             if !is_spent {
-                self.inlets.warm(peer.index(), self.core.cx.io.now);
+                self.readers.warm(peer.index(), self.core.cx.io.now);
             }
             return false;
         };
-        if let Some(ring) = self.inlets.remove(peer) {
+        if let Some(ring) = self.readers.remove(peer) {
             self.core.cx.io.control.request(Request::Discard(Box::new(ring)));
         }
         self.ports.count_peer(ports, -1);

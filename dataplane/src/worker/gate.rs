@@ -25,7 +25,7 @@ const OPEN: usize = 1;
 const LIFE: usize = 2;
 
 const ALIVE: u32 = 1;
-const BROKEN: u32 = 2;
+const POISONED: u32 = 2;
 const TAKEN: u32 = 3;
 
 struct Shared<T> {
@@ -53,12 +53,12 @@ impl<T> Shared<T> {
 }
 
 /// Shuts the gate for good if it is dropped, so that what a panic left half done is never used.
-struct Breaker<'a>(&'a Words);
+struct PoisonGuard<'a>(&'a Words);
 
-impl Drop for Breaker<'_> {
+impl Drop for PoisonGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0[LIFE].store(BROKEN, Relaxed);
+        self.0[LIFE].store(POISONED, Relaxed);
         self.0[OPEN].store(0, Relaxed);
     }
 }
@@ -123,9 +123,9 @@ impl<T> Owner<T> {
     #[inline(always)]
     pub fn run<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let mut inside = self.enter()?;
-        let breaker = Breaker(inside.words);
+        let guard = PoisonGuard(inside.words);
         let result = work(&mut inside);
-        std::mem::forget(breaker);
+        std::mem::forget(guard);
         Some(result)
     }
 
@@ -205,10 +205,10 @@ impl<T> Visitor<T> {
         if is_busy() || shared.word(LIFE).load(Relaxed) != ALIVE {
             return None;
         }
-        let breaker = Breaker(shared.words());
+        let guard = PoisonGuard(shared.words());
         // SAFETY: the owner is outside, and will find the gate shut and wait for the mutex.
         let result = work(unsafe { &mut *shared.value.get() });
-        std::mem::forget(breaker);
+        std::mem::forget(guard);
         Some(result)
     }
 

@@ -81,7 +81,7 @@ fn ports_of(session: &Session) -> u16 {
 }
 
 /// Packs a peer that has just been examined away, if it has been idle for long enough.
-pub fn doze_if_idle(core: &mut Core, peer: Peer) {
+pub fn make_dormant_if_idle(core: &mut Core, peer: Peer) {
     let (io, awake) = (&mut core.cx.io, core.peers.awake().len());
     let Some(session) = core.peers.session(peer).filter(|_| awake > io.limits.awake_peers) else {
         return;

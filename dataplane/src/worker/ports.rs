@@ -25,7 +25,7 @@ struct Inbound {
 }
 
 impl Inbound {
-    fn is_a_burden(&self, has_rings: bool) -> bool {
+    fn is_costly_to_poll(&self, has_rings: bool) -> bool {
         self.peers == 0 || has_rings && self.polls_by_system_call
     }
 }
@@ -123,7 +123,7 @@ impl Ports {
                 port.used_at = now;
                 network.reap(index);
             }
-            if !port.is_a_burden(has_rings) {
+            if !port.is_costly_to_poll(has_rings) {
                 network.hot_ports |= 1 << index;
             } else if network.hot_ports >> index & 1 != 0 && now >= port.used_at + SILENCE_TO_COOL {
                 self.watch(index, core);

@@ -17,7 +17,7 @@ const POLLS: usize = 8;
 
 /// Signs of the owner's life that cost a poll nothing: the rescuer rings, and a poll answers.
 #[derive(Default)]
-pub struct Attendance {
+pub struct OwnerActivity {
     answered: AtomicBool,
     /// When the last ring was first answered.
     answered_at: AtomicU64,
@@ -26,7 +26,7 @@ pub struct Attendance {
     pub has_panicked: AtomicBool,
 }
 
-impl Attendance {
+impl OwnerActivity {
     pub fn answered(&self, now: Nanos) {
         if !self.answered.load(Relaxed) {
             self.answered_at.store(now, Relaxed);
@@ -42,50 +42,50 @@ impl Attendance {
 
 pub struct Rescuer {
     pub engine: Visitor<Engine>,
-    pub attendance: Arc<Attendance>,
+    pub activity: Arc<OwnerActivity>,
     pub doorbell: Doorbell,
 }
 
 impl Rescue for Rescuer {
     fn is_parked(&self) -> bool {
-        self.attendance.parked.load(Relaxed)
+        self.activity.parked.load(Relaxed)
     }
 
     fn ring(&mut self) -> Option<Nanos> {
-        let answered_at = self.attendance.answered_at.load(Relaxed);
-        let answered = self.attendance.answered.swap(false, Relaxed);
+        let answered_at = self.activity.answered_at.load(Relaxed);
+        let answered = self.activity.answered.swap(false, Relaxed);
         self.doorbell.ring_for_mail();
         answered.then_some(answered_at)
     }
 
     fn rescue(&mut self) -> Rescued {
-        let Self { engine: gate, attendance, .. } = self;
+        let Self { engine: gate, activity, .. } = self;
         // The gate stays shut after a panic, and the control thread has other workers to serve.
         let visit = AssertUnwindSafe(|| gate.visit(|engine| visit(engine, &|| gate.is_wanted())));
         let rescued =
-            catch_unwind(visit).inspect_err(|_| attendance.has_panicked.store(true, Relaxed));
+            catch_unwind(visit).inspect_err(|_| activity.has_panicked.store(true, Relaxed));
         rescued.ok().flatten().unwrap_or(Rescued::Occupied)
     }
 }
 
 /// An owner that returns waits for one step at most: one ring, the ports, or one peer's transfers.
 pub fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
-    let owner_answered = engine.attendance.answered.load(Relaxed);
+    let owner_answered = engine.activity.answered.load(Relaxed);
     engine.core.cx.io.counters.bump(Counter::Rescues);
     engine.core.cx.io.set_rescue(true);
     engine.ports.warm_all_with_peers(&mut engine.core);
     engine.ports.arm_hot(&engine.core);
     let mut put_back: &mut Handler = &mut |_, message| message.put_back();
     let exhausted = (0..POLLS).take_while(|_| !is_wanted()).any(|_| {
-        let inlets = engine.inlets.hot().iter_mut().take_while(|_| !is_wanted());
-        let work: usize = inlets.map(|inlet| inlet.read(&mut engine.core, &mut put_back)).sum();
+        let readers = engine.readers.hot().iter_mut().take_while(|_| !is_wanted());
+        let work: usize = readers.map(|reader| reader.read(&mut engine.core, &mut put_back)).sum();
         engine.core.cx.io.wake_at = 0;
         !is_wanted() && work + engine.poll_beyond_rings(true, &mut put_back, is_wanted) == 0
     });
     let io = &mut engine.core.cx.io;
     io.set_rescue(false);
     // Our answer is no sign of the owner, whose next poll must find the doorbell rung.
-    engine.attendance.answered.store(owner_answered, Relaxed);
+    engine.activity.answered.store(owner_answered, Relaxed);
     engine.mailbox.doorbell().ring_for_mail();
     let deadline = if io.network.timed.is_empty() { NEVER } else { io.network.next_deadline };
     let mut deadline = deadline.min(engine.core.groups.next_rescue(io.now));

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use super::Core;
 use super::session::Session;
 use crate::base::{Depth, Flow, Flows, Nanos, Peer};
-use crate::conduit::{Hindrance, Io};
+use crate::conduit::{Io, StallReason};
 use crate::link::LinkKind;
 use crate::multicast::SubscriberInfo;
 use crate::protocol::Refusal;
@@ -38,7 +38,7 @@ pub struct PeerState {
     pub link: Option<LinkKind>,
     pub is_ending: bool,
     pub flows: Flows,
-    pub hindrance: Option<Hindrance>,
+    pub stall_reason: Option<StallReason>,
     pub matching: Matching,
     /// Whether its next message has arrived, and is yet to be taken.
     pub has_arrivals: bool,
@@ -235,7 +235,7 @@ fn state_of(session: &Session, matching: Matching, io: &Io) -> PeerState {
         peer: endpoint.peer,
         link: endpoint.conduit.link(io),
         is_ending: session.ending.is_some(),
-        hindrance: connection.and_then(|connection| connection.describe(&mut flows)),
+        stall_reason: connection.and_then(|connection| connection.describe(&mut flows)),
         flows,
         matching,
         has_arrivals: deferred.is_some() || connection.is_some_and(|it| it.has_ready()),

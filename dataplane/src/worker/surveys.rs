@@ -2,7 +2,7 @@
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::inlets::Inlets;
+use super::ring_readers::RingReaders;
 use super::{Core, Survey};
 
 /// One survey is out at a time: ask again only when the last has been collected.
@@ -27,10 +27,10 @@ impl Surveys {
         &self,
         under_way: &mut Option<Box<Survey>>,
         core: &mut Core,
-        inlets: &Inlets,
+        readers: &RingReaders,
     ) {
         let Some(mut survey) = under_way.take().or_else(|| self.blank.take()) else { return };
-        if survey.step(core, |index| inlets.has_records(index)) {
+        if survey.step(core, |index| readers.has_records(index)) {
             survey.thread = THREAD.with(|thread| *thread);
             self.complete.store(Some(survey));
         } else {

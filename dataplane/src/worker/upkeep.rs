@@ -1,8 +1,8 @@
 //! What is done at most once a millisecond, away from the messages.
 
 use super::Core;
-use super::inlets::Inlets;
 use super::lifecycle::{self, cut_off};
+use super::ring_readers::RingReaders;
 use crate::base::{MILLISECOND, Nanos, Peer, Request};
 use crate::protocol::Event;
 use crate::wire::Stream;
@@ -25,10 +25,10 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn run(&mut self, core: &mut Core, inlets: &mut Inlets) {
+    pub fn run(&mut self, core: &mut Core, readers: &mut RingReaders) {
         let now = core.cx.io.now;
         self.due = now + EVERY;
-        inlets.cool_silent(now);
+        readers.cool_silent(now);
         core.cx.quarantine.review(&mut core.cx.operations);
         while let Some((peer, transfer)) =
             core.tagged.discard_dropped_claim(&mut core.cx.operations)
@@ -36,13 +36,13 @@ impl Upkeep {
             transfer.into_iter().for_each(|transfer| core.start_transfer(peer, transfer));
         }
         core.update_gauges();
-        // It goes backwards, as those that doze off leave the list.
+        // It goes backwards, as those that go dormant leave the list.
         for _ in 0..SWEEP.min(core.peers.awake().len()) {
             let awake = core.peers.awake();
             self.sweep_at = self.sweep_at.wrapping_sub(1).min(awake.len() - 1);
             let peer = awake[self.sweep_at];
-            examine(core, inlets, peer);
-            lifecycle::doze_if_idle(core, peer);
+            examine(core, readers, peer);
+            lifecycle::make_dormant_if_idle(core, peer);
         }
         if now >= self.next_review && !core.cx.io.is_rescue() {
             self.next_review = now + REVIEW_EVERY;
@@ -56,15 +56,15 @@ impl Upkeep {
 }
 
 /// Brings the counters up to date for a peer, and reports on it to the control thread.
-pub fn examine(core: &mut Core, inlets: &mut Inlets, peer: Peer) {
+pub fn examine(core: &mut Core, readers: &mut RingReaders, peer: Peer) {
     let Some(session) = core.peers.session(peer) else { return };
     session.count(&mut core.cx.io);
     session.record_vitals(&mut core.cx.io);
     session.review_headers_only(&mut core.tagged, &mut core.cx);
     // A peer can clear our doorbell, so nothing may depend on that alone.
     heed_signals(core, peer);
-    if inlets.has_records(peer.index()) {
-        inlets.warm(peer.index(), core.cx.io.now);
+    if readers.has_records(peer.index()) {
+        readers.warm(peer.index(), core.cx.io.now);
     }
 }
 

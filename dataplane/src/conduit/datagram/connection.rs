@@ -12,7 +12,7 @@ use super::rail::{Rail, Rails};
 use super::reorder::Held;
 use super::round_trip::ACK_DELAY;
 use crate::base::{Blockage, Counter, Flow, Flows, MILLISECOND, NEVER, Nanos, Peer};
-use crate::conduit::{Hindrance, Io};
+use crate::conduit::{Io, StallReason};
 use crate::link::{Capabilities, Destination, Transmitter};
 use crate::wire::{
     Ack, ConnectionId, Flags, Form, Header, Kind, Packet, PacketNumber, Record, RecordHeader,
@@ -528,7 +528,7 @@ impl Connection {
     }
 
     /// Fills in the connection's part of a peer's figures.
-    pub fn describe(&self, flows: &mut Flows) -> Option<Hindrance> {
+    pub fn describe(&self, flows: &mut Flows) -> Option<StallReason> {
         let outbound = &self.outbound;
         self.path.describe(flows);
         flows[Flow::PacketsSent] = outbound.packets_sent;
@@ -537,6 +537,6 @@ impl Connection {
         flows[Flow::PacketsHeld] = self.inbound.reorder.len() as u64;
         let lacks_credit =
             outbound.flight.lanes[MAIN].queued() != 0 && outbound.lacks_credit(&self.path);
-        self.blockage().map(Hindrance::Blocked).or(lacks_credit.then_some(Hindrance::Credit))
+        self.blockage().map(StallReason::Blocked).or(lacks_credit.then_some(StallReason::Credit))
     }
 }

@@ -67,7 +67,7 @@ impl Index {
         let Link { hash, older, newer, next_ring } = *link;
         link.newer = Key::NONE;
         self.len -= 1;
-        let mut heir = next_ring;
+        let mut successor = next_ring;
         if newer != key {
             self.links[older.slot()].newer = newer;
             self.links[newer.slot()].older = older;
@@ -75,7 +75,7 @@ impl Index {
                 return true;
             }
             self.links[newer.slot()].next_ring = next_ring;
-            heir = newer;
+            successor = newer;
         }
         let bucket = self.bucket(hash);
         let mut place = &mut self.buckets[bucket];
@@ -83,7 +83,7 @@ impl Index {
             let ring = *place;
             place = &mut self.links[ring.slot()].next_ring;
         }
-        *place = heir;
+        *place = successor;
         true
     }
 

@@ -20,8 +20,8 @@ const OVERFLOW: Class = Class { ignore: u64::MAX, any_source: true };
 #[derive(Default)]
 pub struct Posted {
     /// The newest receives. A program whose messages come in the order of its receives needs no more.
-    line: Fifo<(Pattern, Operation)>,
-    /// The older ones, which left the line when a message or a cancel passed over its first.
+    fifo: Fifo<(Pattern, Operation)>,
+    /// The older ones, which left the FIFO when a message or a cancel passed over its first.
     queue: Queue<Receive>,
     /// Where each is in the queue, by the index of its operation.
     keys: Vec<Key>,
@@ -34,7 +34,7 @@ pub struct Posted {
 
 impl Posted {
     pub fn len(&self) -> usize {
-        self.queue.len() + self.line.as_slice().len()
+        self.queue.len() + self.fifo.as_slice().len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -43,7 +43,7 @@ impl Posted {
 
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, operation: Operation) {
-        self.line.push((pattern, operation));
+        self.fifo.push((pattern, operation));
     }
 
     /// Takes the oldest receive that accepts `label`.
@@ -55,11 +55,11 @@ impl Posted {
         {
             return Some(operation);
         }
-        if let Some((_, operation)) = self.line.pop_if(|(pattern, _)| pattern.accepts(label)) {
+        if let Some((_, operation)) = self.fifo.pop_if(|(pattern, _)| pattern.accepts(label)) {
             return Some(operation);
         }
-        self.line.first()?;
-        self.break_line();
+        self.fifo.first()?;
+        self.spill();
         self.take_queued(context, source, tag)
     }
 
@@ -73,8 +73,8 @@ impl Posted {
     }
 
     #[inline(never)]
-    fn break_line(&mut self) {
-        while let Some((pattern, operation)) = self.line.pop() {
+    fn spill(&mut self) {
+        while let Some((pattern, operation)) = self.fifo.pop() {
             self.next_order += 1;
             if operation.index() >= self.keys.len() {
                 self.keys.resize(operation.index() + 1, Key::NONE);
@@ -86,7 +86,7 @@ impl Posted {
 
     /// `operation` must be one that waits here.
     pub fn remove(&mut self, operation: Operation) {
-        self.break_line();
+        self.spill();
         self.dequeue(self.keys[operation.index()]);
     }
 
@@ -101,7 +101,7 @@ impl Posted {
     /// The pattern of each receive, oldest first.
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
         let queued = self.queue.iter().map(|(_, receive)| &receive.pattern);
-        queued.chain(self.line.as_slice().iter().map(|(pattern, _)| pattern))
+        queued.chain(self.fifo.as_slice().iter().map(|(pattern, _)| pattern))
     }
 
     /// The source of each receive that names one.
@@ -111,7 +111,7 @@ impl Posted {
 
     /// Takes the receives that name `peer` as their source, oldest first. It scans them all.
     pub fn take_from(&mut self, peer: Peer) -> Vec<Operation> {
-        self.break_line();
+        self.spill();
         let directed = self.queue.iter().filter(|(_, receive)| receive.pattern.source == peer);
         let keys: Vec<Key> = directed.map(|(key, _)| key).collect();
         keys.into_iter().map(|key| self.dequeue(key)).collect()

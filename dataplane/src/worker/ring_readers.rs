@@ -21,7 +21,7 @@ const SILENCE_TO_COOL: Nanos = 5 * MILLISECOND;
 /// publishing and looking, so it may have just missed the signal; its record is visible long before.
 pub const GRACE: Nanos = 20 * MICROSECOND;
 
-pub struct Inlet {
+pub struct RingReader {
     ring: Consumer,
     peer: Peer,
     pace: Pace,
@@ -38,7 +38,7 @@ pub struct Inlet {
     horizon: Option<u64>,
 }
 
-impl Inlet {
+impl RingReader {
     /// Delivers what waits in the ring, and returns how many messages that was.
     #[inline(always)]
     pub fn read(
@@ -114,22 +114,22 @@ impl Inlet {
 
 /// The hot rings come first, so that changing between hot and cold is a swap and never allocates.
 #[derive(Default)]
-pub struct Inlets {
-    all: Vec<Inlet>,
+pub struct RingReaders {
+    all: Vec<RingReader>,
     hot: usize,
     /// Where each peer's ring is in `all`, by the peer's index.
     places: BTreeMap<usize, usize>,
 }
 
-impl Inlets {
+impl RingReaders {
     #[inline(always)]
-    pub fn hot(&mut self) -> &mut [Inlet] {
+    pub fn hot(&mut self) -> &mut [RingReader] {
         &mut self.all[..self.hot]
     }
 
     /// The peers of the first few hot rings, which after a silence are all of them.
     pub fn always_hot(&self) -> impl Iterator<Item = Peer> {
-        self.all[..self.hot.min(ALWAYS_HOT)].iter().map(|inlet| inlet.peer)
+        self.all[..self.hot.min(ALWAYS_HOT)].iter().map(|reader| reader.peer)
     }
 
     /// Has every ring be read the long way, as after a change to its inbox that was not its own.
@@ -143,7 +143,7 @@ impl Inlets {
 
     pub fn add(&mut self, peer: Peer, ring: Consumer, now: Nanos) {
         self.places.insert(peer.index(), self.all.len());
-        self.all.push(Inlet {
+        self.all.push(RingReader {
             ring,
             peer,
             pace: Pace::default(),
@@ -166,7 +166,7 @@ impl Inlets {
         }
         self.swap(place, self.all.len() - 1);
         self.places.remove(&peer.index());
-        self.all.pop().map(|inlet| inlet.ring)
+        self.all.pop().map(|reader| reader.ring)
     }
 
     fn swap(&mut self, first: usize, second: usize) {
@@ -183,7 +183,7 @@ impl Inlets {
     /// Whether all has been read that an ended peer wrote. Its ring may never look empty.
     pub fn is_spent(&mut self, index: usize) -> bool {
         let Some(&place) = self.places.get(&index) else { return true };
-        let Inlet { ring, horizon, .. } = &mut self.all[place];
+        let RingReader { ring, horizon, .. } = &mut self.all[place];
         ring.is_empty() || ring.position() >= *horizon.get_or_insert(ring.horizon())
     }
 
@@ -215,19 +215,19 @@ impl Inlets {
 
     /// Stops reading the rings that have been silent, beyond the few that always stay hot.
     pub fn cool_silent(&mut self, now: Nanos) {
-        let mut warm = self.hot().iter().filter(|inlet| inlet.cooling_since.is_none()).count();
+        let mut warm = self.hot().iter().filter(|reader| reader.cooling_since.is_none()).count();
         for place in (0..self.hot).rev() {
-            let inlet = &mut self.all[place];
-            if inlet.ring.position() != inlet.position || !inlet.ring.is_empty() {
-                (inlet.position, inlet.moved_at) = (inlet.ring.position(), now);
-            } else if inlet.cooling_since.is_some_and(|since| now >= since + GRACE) {
+            let reader = &mut self.all[place];
+            if reader.ring.position() != reader.position || !reader.ring.is_empty() {
+                (reader.position, reader.moved_at) = (reader.ring.position(), now);
+            } else if reader.cooling_since.is_some_and(|since| now >= since + GRACE) {
                 self.hot -= 1;
                 self.swap(place, self.hot);
             } else if warm > ALWAYS_HOT
-                && inlet.cooling_since.is_none()
-                && now >= inlet.moved_at + SILENCE_TO_COOL
+                && reader.cooling_since.is_none()
+                && now >= reader.moved_at + SILENCE_TO_COOL
             {
-                inlet.set_cooling(Some(now));
+                reader.set_cooling(Some(now));
                 warm -= 1;
             }
         }
@@ -235,7 +235,9 @@ impl Inlets {
 
     /// Tells every writer to ring. Says whether all were told long enough ago to sleep on it.
     pub fn cool_all(&mut self, now: Nanos) -> bool {
-        self.hot().iter_mut().for_each(|inlet| inlet.set_cooling(Some(now)));
-        self.hot().iter().all(|inlet| inlet.cooling_since.is_some_and(|since| now >= since + GRACE))
+        self.hot().iter_mut().for_each(|reader| reader.set_cooling(Some(now)));
+        self.hot()
+            .iter()
+            .all(|reader| reader.cooling_since.is_some_and(|since| now >= since + GRACE))
     }
 }
