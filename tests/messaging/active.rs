@@ -232,6 +232,20 @@ fn a_message_that_is_never_taken_does_not_hide_its_senders_failure() {
 }
 
 #[test]
+fn a_program_that_is_rescued_between_polls_still_hears_of_that_failure() {
+    let mut pair = Pair::new(settings("shm"));
+    pair.near.send(pair.to_far, 9, b"no handler").unwrap();
+    pair.until(|pair| matches!(pair.far.next_event(), Some(Event::Unhandled { .. })));
+    pair.near.abort(pair.to_far);
+    assert!((0..20).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        pair.far.poll();
+        matches!(pair.far.next_event(), Some(Event::Down { untaken: 1, .. }))
+    }));
+    assert!(counter(&mut pair.far, "rescues") > 0);
+}
+
+#[test]
 fn a_message_that_is_put_back_is_offered_once_in_a_poll() {
     for (settings, len) in every_path().into_iter().flat_map(|it| [(it.clone(), 8), (it, 40_000)]) {
         let Pair { mut near, mut far, to_far, .. } = Pair::new(settings);

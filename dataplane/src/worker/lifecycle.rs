@@ -202,9 +202,11 @@ pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
     let failure = ending.failure.clone();
     // A message that the program will not take must not hide a failure. An orderly close is no news
     // until all that came before it has been taken.
+    let is_polled = !cx.io.is_rescue();
     ending.stuck_since =
-        (untaken > 0 && !cx.io.is_rescue()).then(|| ending.stuck_since.unwrap_or(cx.io.now));
-    let is_overdue = failure.cause() != Cause::Closed
+        ending.stuck_since.or(is_polled.then_some(cx.io.now)).filter(|_| untaken > 0);
+    let is_overdue = is_polled
+        && failure.cause() != Cause::Closed
         && ending.stuck_since.is_some_and(|since| cx.io.now >= since + STUCK_FOR);
     let is_over = is_spent && untaken == 0;
     if (is_overdue || is_spent && !session.inbox.holds(Stream::TAGGED))
