@@ -40,9 +40,9 @@ impl Card {
     /// All that has been sent from it.
     pub fn trace(&self) -> Vec<Traced> {
         let file = std::env::var("SOFT_MLX5_TRACE").expect("use tests/lab/run");
-        let mut all = parse_trace(&std::fs::read_to_string(file).unwrap_or_default());
-        all.retain(|it| it["device"] == self.name);
-        all
+        let all = std::fs::read_to_string(file).unwrap_or_default();
+        let own = format!(" device {} ", self.name);
+        all.split_inclusive('\n').filter(|line| line.contains(&own)).flat_map(parse_trace).collect()
     }
 
     fn run(&self, verb: &str, keys: &str) -> String {
