@@ -36,10 +36,12 @@ fn on(card: &Card, values: &[(&str, &str)]) -> Talker {
     Talker::start(&settings(values).device([&card.name]))
 }
 
-/// The one value that all of a card's datagrams have had in `field`.
+/// The one value that all of a card's datagrams to others have had in `field`.
 #[track_caller]
 fn sent_with(card: &Card, field: &str) -> String {
-    card.trace().iter().map(|it| it[field].clone()).all_equal_value().unwrap()
+    let mut sent = card.trace();
+    sent.retain(|it| it["slid"] != it["dlid"] || it.get("sgid") != it.get("dgid"));
+    sent.iter().map(|it| it[field].clone()).all_equal_value().unwrap()
 }
 
 /// The devices between two such nodes, and the notices of one.
@@ -122,11 +124,11 @@ fn roce_v2_is_ecn_capable_and_takes_the_class_of_the_host() {
             ("", &[("traffic_class", "33")], "33"),
             ("", &[("traffic_class", "32"), ("gid_index", "0")], "32"),
         ] {
-            let card = Card::add("link=roce");
+            let [card, other] = ["link=roce"; 2].map(Card::add);
             let folder = format!("/sys/class/infiniband/{}/tc/1", card.name);
             fs::create_dir_all(&folder).unwrap();
             fs::write(format!("{folder}/traffic_class"), of_host).unwrap();
-            on(&card, values).converse(&mut on(&card, values), 3);
+            on(&card, values).converse(&mut on(&other, values), 3);
             assert_eq!(sent_with(&card, "class"), class);
         }
     });
