@@ -420,6 +420,46 @@ static void receives_outlive_a_peer_that_closed_before_any_contact(void) {
     }
 }
 
+static void *close_and_reuse(void *endpoint) {
+    OK(fi_close(endpoint));
+    memset(incoming, 0, LARGE);
+    return NULL;
+}
+
+/* The receiver is late, has less room than is sent, and is polled under the same domain's lock. */
+static void closing_delivers_all_that_was_accepted(void) {
+    enum { SENDS = 48 };
+    static char received[LARGE];
+    struct end stays;
+    struct fid_ep *leaves;
+    struct fid_cq *unread;
+    pthread_t closer;
+    char name[NAME];
+    fi_addr_t to;
+    setenv("SPINWIRE_UNEXPECTED_BYTES", "16MiB", 1);
+    open_end(&stays, FI_AV_TABLE);
+    unsetenv("SPINWIRE_UNEXPECTED_BYTES");
+    OK(fi_endpoint(stays.domain, stays.info, &leaves, NULL));
+    OK(fi_cq_open(stays.domain, &(struct fi_cq_attr){0}, &unread, NULL));
+    OK(fi_ep_bind(leaves, &stays.av->fid, 0) || fi_ep_bind(leaves, &unread->fid, FI_SEND | FI_RECV));
+    OK(fi_enable(leaves) || fi_getname(&leaves->fid, name, &(size_t){NAME}));
+    introduce(&stays, name);
+    CHECK(fi_av_insert(stays.av, stays.name, 1, &to, 0, NULL) == 1);
+    memcpy(incoming, outgoing, LARGE);
+    for (int i = 0; i < SENDS; i++) OK(fi_tsend(leaves, incoming, LARGE, NULL, to, i, NULL));
+    OK(fi_tinject(leaves, outgoing, 8, to, SENDS));
+    OK(pthread_create(&closer, NULL, close_and_reuse, &leaves->fid));
+    usleep(1500000);
+    for (uint64_t i = 0; i <= SENDS; i++) {
+        memset(received, 0, LARGE);
+        OK(fi_trecv(stays.ep, received, LARGE, NULL, stays.peer, 0, ~0ull, &first));
+        struct fi_cq_err_entry entry = expect(&stays, &first, 0);
+        CHECK(entry.tag == i && entry.len == (i < SENDS ? LARGE : 8) && !memcmp(received, outgoing, entry.len));
+    }
+    OK(pthread_join(closer, NULL) || fi_close(&unread->fid));
+    close_end(&stays);
+}
+
 static struct victim {
     pid_t pid;
     char name[NAME], pid_text[16];
@@ -555,6 +595,7 @@ int main(void) {
         a_signal_ends_a_wait,
         receives_outlive_a_peer_that_closes,
         receives_outlive_a_peer_that_closed_before_any_contact,
+        closing_delivers_all_that_was_accepted,
         a_dead_peer_fails_all_that_waits_on_it,
         a_multi_receive_or_a_peek_alone_notices_a_death,
         a_stopped_peer_fails_if_the_user_sets_a_timeout,

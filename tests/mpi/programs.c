@@ -66,6 +66,20 @@ static void paused(void) {
     }
 }
 
+/* Rank 1 sends more than a receiver keeps eagerly, and finalizes before rank 0 asks for any of it. */
+static void late(void) {
+    enum { COUNT = 5000, INTS = 2048 };
+    static int message[INTS];
+    shift(0, 1);
+    if (rank == 0) sleep(3);
+    for (int i = 0; i < COUNT && rank < 2; i++) {
+        message[0] = message[INTS - 1] = rank == 1 ? i : -1;
+        if (rank == 1) MPI_Send(message, INTS, MPI_INT, 0, 1, MPI_COMM_WORLD);
+        if (rank == 0) MPI_Recv(message, INTS, MPI_INT, 1, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        CHECK(message[0] == i && message[INTS - 1] == i);
+    }
+}
+
 /* On hosts with two ranks each, a rank shares memory with the other, and hears from the next host. */
 static void hosts(void) {
     MPI_Comm host;
@@ -90,7 +104,7 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"hosts", hosts}};
+    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late}, {"hosts", hosts}};
     int found = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
