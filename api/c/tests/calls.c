@@ -169,6 +169,40 @@ static void tagged_messages(void) {
     EXPECT(completion.outcome == SPINWIRE_OUTCOME_CANCELLED);
 }
 
+struct collected {
+    int count;
+    spinwire_completion completions[3];
+};
+
+static void collect(void *context, const spinwire_completion *completion) {
+    struct collected *collected = context;
+    REFUSED(spinwire_poll(far), SPINWIRE_INVALID, "callback");
+    EXPECT(collected->count < 3);
+    collected->completions[collected->count++] = *completion;
+}
+
+static void words_come_back_through_a_sink(void) {
+    char room[4];
+    struct collected collected = {0};
+    spinwire_operation operations[3];
+    const uint64_t words[] = {UINT64_MAX, 0, 7};
+    for (int i = 0; i < 3; i++) OK(spinwire_post_receive(far, (spinwire_selector){.tag = 20 + i}, room, sizeof room, &operations[i]));
+    OK(spinwire_set_user_data(far, operations[0], words[0]));
+    OK(spinwire_cancel(far, operations[2]));
+    OK(spinwire_set_user_data(far, operations[2], words[2]));
+    REFUSED(spinwire_set_user_data(near, operations[0], 1), SPINWIRE_INVALID, "operation");
+    REFUSED(spinwire_poll_completions(far, NULL, NULL), SPINWIRE_INVALID, "`sink`");
+    for (int i = 1; i >= 0; i--) OK(spinwire_send_tagged(near, to_far, (spinwire_envelope){.tag = 20 + i}, "word", 4, NULL));
+    while (collected.count < 3) EXPECT(spinwire_poll(near) >= 0 && spinwire_poll_completions(far, collect, &collected) >= 0);
+    for (int i = 0; i < 3; i++) {
+        spinwire_completion completion = collected.completions[2 - i];
+        EXPECT(completion.operation == operations[i] && completion.user_data == words[i]);
+        EXPECT(completion.outcome == (i == 2 ? SPINWIRE_OUTCOME_CANCELLED : SPINWIRE_OUTCOME_RECEIVED));
+    }
+    EXPECT(spinwire_next_completion(far, collected.completions) == SPINWIRE_NONE);
+    REFUSED(spinwire_set_user_data(far, operations[0], 1), SPINWIRE_INVALID, "operation");
+}
+
 static char group[32];
 static spinwire_publisher feed;
 
@@ -273,8 +307,46 @@ static void ending(void) {
     do OK(spinwire_next_event(near, &event));
     while (event.kind != SPINWIRE_EVENT_DOWN);
     // The last message was never fetched, so it no longer counts as handled.
-    EXPECT(event.handled == 6 && event.sent == 7 && strstr(spinwire_error_message(), "tester"));
-    REFUSED(spinwire_is_handled(near, to_far, 7), SPINWIRE_FAILED, "");
+    EXPECT(event.handled == 8 && event.sent == 9 && event.untaken == 0 && strstr(spinwire_error_message(), "tester"));
+    REFUSED(spinwire_is_handled(near, to_far, 9), SPINWIRE_FAILED, "");
+    spinwire_worker_free(near);
+    spinwire_worker_free(far);
+}
+
+static bool reply_without_end(void *context, spinwire_sender *sender, const spinwire_message *message) {
+    (void)context;
+    while (spinwire_sender_send(sender, message->peer, message->channel, message->data, message->len, NULL) == SPINWIRE_OK) continue;
+    return false;
+}
+
+static bool take(void *context, spinwire_sender *sender, const spinwire_message *message) {
+    (void)sender, (void)message;
+    ++*(uint64_t *)context;
+    return true;
+}
+
+static spinwire_event await_peer_event(spinwire_event_kind kind) {
+    spinwire_event event = {0};
+    while (spinwire_next_event(near, &event) == SPINWIRE_NONE || event.kind != kind) poll_both();
+    EXPECT(event.peer == to_far);
+    return event;
+}
+
+static void a_deadlock_is_told_and_its_messages_are_left_untaken(void) {
+    static const char page[4096];
+    uint64_t taken = 0;
+    connect_by_key();
+    OK(spinwire_on_message(near, 5, reply_without_end, NULL));
+    OK(spinwire_on_message(far, 5, reply_without_end, NULL));
+    OK(spinwire_send(near, to_far, 5, page, sizeof page, NULL));
+    EXPECT(await_peer_event(SPINWIRE_EVENT_DEADLOCK).channel == 5);
+    OK(spinwire_abort(far, to_near));
+    spinwire_event down = await_peer_event(SPINWIRE_EVENT_DOWN);
+    EXPECT(down.cause == SPINWIRE_CAUSE_DROPPED && down.untaken > 0);
+    OK(spinwire_on_message(near, 5, take, &taken));
+    while (taken < down.untaken) poll_both();
+    for (int i = 0; i < 100; i++) poll_both();
+    EXPECT(taken == down.untaken);
     spinwire_worker_free(near);
     spinwire_worker_free(far);
 }
@@ -333,9 +405,11 @@ int main(void) {
     bad_arguments();
     active_messages();
     tagged_messages();
+    words_come_back_through_a_sink();
     multicast();
     a_gap_by_unicast();
     ending();
+    a_deadlock_is_told_and_its_messages_are_left_untaken();
     job_of_one();
     printf("every call of libspinwire %s works\n", spinwire_version());
 }
