@@ -66,6 +66,8 @@ pub struct Completion {
     pub buffer: Vec<u8>,
     /// The [word](Buffer::user_data) that came with the buffer, or zero.
     pub user_data: u64,
+    /// The length of the buffer, even of one that was borrowed.
+    pub buffer_len: usize,
 }
 
 impl Completion {
@@ -214,6 +216,12 @@ impl Operations {
         self.find(operation).is_some_and(|entry| matches!(entry.state, State::Posted))
     }
 
+    /// A receive that waits for a match, and whose word is `wanted`.
+    pub fn find_posted(&self, mut wanted: impl FnMut(u64) -> bool) -> Option<Operation> {
+        let mut posted = self.entries.iter().filter(|it| matches!(it.state, State::Posted));
+        posted.find(|entry| wanted(entry.user_data)).map(|entry| entry.operation)
+    }
+
     /// Whether `operation` is under way or waits to be collected.
     pub fn knows(&mut self, operation: Operation) -> bool {
         self.find(operation).is_some()
@@ -304,7 +312,8 @@ impl Operations {
     #[inline(always)]
     fn collect(&mut self, operation: Operation) -> Completion {
         let entry = self.release(operation);
-        let (user_data, buffer) = (entry.user_data, entry.buffer.take_vec());
+        let (user_data, buffer_len) = (entry.user_data, entry.buffer.len());
+        let buffer = entry.buffer.take_vec();
         // Field by field: a move of the whole would wait until the stores that wrote it have left.
         let outcome = match entry.outcome {
             Outcome::Sent => Outcome::Sent,
@@ -313,7 +322,7 @@ impl Operations {
             }
             _ => std::mem::replace(&mut entry.outcome, Outcome::Sent),
         };
-        Completion { operation, outcome, buffer, user_data }
+        Completion { operation, outcome, buffer, user_data, buffer_len }
     }
 }
 

@@ -1,21 +1,15 @@
-//! The worker's operations, each with its request. Nothing else posts one or takes a completion.
+//! The worker's operations, each with its request as its word.
+//! Nothing else posts one or takes a completion.
 
 use spinwire::{
-    Buffer, Claim, Envelope, Operation, Outcome, Peer, Rejected, Selector, SendError, Status,
-    Worker,
+    Buffer, Claim, Completion, Envelope, Operation, Outcome, Peer, Rejected, Selector, SendError,
+    Status, Worker,
 };
 
 use super::request::{Request, Requests, Role};
 use crate::buffer::UserBuffer;
 
 type Posted = Result<(), SendError>;
-
-#[derive(Clone, Copy)]
-struct Slot {
-    operation: Operation,
-    word: u64,
-    capacity: usize,
-}
 
 /// A completion that is more than a plain success.
 pub struct Exception {
@@ -27,8 +21,6 @@ pub struct Exception {
 
 pub struct Operations {
     pub worker: Worker,
-    /// By the index of the worker's operation.
-    table: Vec<Slot>,
     requests: Requests,
     /// Left by [`Self::poll`], oldest first.
     pub exceptions: Vec<Exception>,
@@ -36,7 +28,7 @@ pub struct Operations {
 
 impl Operations {
     pub fn new(worker: Worker) -> Self {
-        Self { worker, table: Vec::new(), requests: Requests::default(), exceptions: Vec::new() }
+        Self { worker, requests: Requests::default(), exceptions: Vec::new() }
     }
 
     #[inline(always)]
@@ -47,15 +39,16 @@ impl Operations {
         envelope: Envelope,
         buffer: Buffer,
     ) -> Posted {
-        let posted = self.worker.post_send(peer, envelope, buffer);
-        self.record(posted, request, 0)
+        let word = self.requests.insert(request);
+        let posted = self.worker.post_send(peer, envelope, buffer.user_data(word));
+        self.check(posted, word)
     }
 
     #[inline(always)]
     pub fn receive(&mut self, request: Request, selector: Selector, buffer: UserBuffer) -> Posted {
-        let capacity = buffer.len();
-        let posted = self.worker.post_receive(selector, buffer.into_buffer());
-        self.record(posted, request, capacity)
+        let word = self.requests.insert(request);
+        let posted = self.worker.post_receive(selector, buffer.into_buffer().user_data(word));
+        self.check(posted, word)
     }
 
     pub fn receive_claimed(
@@ -64,55 +57,51 @@ impl Operations {
         claim: Claim,
         buffer: UserBuffer,
     ) -> Posted {
-        let capacity = buffer.len();
-        let posted = self.worker.post_claimed(claim, buffer.into_buffer());
-        self.record(posted, request, capacity)
+        let word = self.requests.insert(request);
+        let posted = self.worker.post_claimed(claim, buffer.into_buffer().user_data(word));
+        self.check(posted, word)
     }
 
     #[inline(always)]
-    fn record(
-        &mut self,
-        posted: Result<Operation, Rejected>,
-        request: Request,
-        capacity: usize,
-    ) -> Posted {
-        let operation = posted.map_err(|rejected| rejected.error)?;
-        let word = self.requests.insert(request);
-        if operation.index() >= self.table.len() {
-            std::hint::cold_path();
-            self.table.resize(operation.index() + 1, Slot { operation, word: 0, capacity: 0 });
-        }
-        self.table[operation.index()] = Slot { operation, word, capacity };
-        Ok(())
+    fn check(&mut self, posted: Result<Operation, Rejected>, word: u64) -> Posted {
+        posted.map(drop).map_err(|rejected| {
+            self.requests.remove(word);
+            rejected.error
+        })
     }
 
     /// Cancels a posted receive that has `context`, and says whether there was one.
     pub fn cancel(&mut self, context: usize) -> bool {
         let is_named = |it: Request| it.context == context && !matches!(it.role, Role::Watch);
-        let mut named =
-            self.table.iter().filter(|it| self.requests.get(it.word).is_some_and(is_named));
-        named.any(|slot| self.worker.cancel(slot.operation))
+        self.worker.cancel_by_user_data(|word| self.requests.get(word).is_some_and(is_named))
     }
 
     /// Polls the worker, and returns how much work that was. `succeeded` gets each plain success,
     /// with its status if it is a receive's. The other completions join [`Self::exceptions`].
     #[inline(always)]
     pub fn poll(&mut self, mut succeeded: impl FnMut(Request, Option<Status>)) -> usize {
-        let work = self.worker.poll();
-        while let Some(completion) = self.worker.next_completion() {
-            let slot = &self.table[completion.operation.index()];
-            let (request, status) = match (Request::inline(slot.word), completion.outcome) {
-                (Some(request), Outcome::Received(status)) => (request, Some(status)),
-                (Some(request), Outcome::Sent) => (request, None),
-                (_, outcome) => {
-                    std::hint::cold_path();
-                    let request = self.requests.remove(slot.word);
-                    self.exceptions.push(Exception { request, outcome, capacity: slot.capacity });
-                    continue;
-                }
-            };
-            succeeded(request, status);
-        }
-        work
+        let polled = self.worker.poll_completions(
+            #[inline(always)]
+            |Completion { user_data: word, outcome, buffer_len: capacity, .. }| {
+                let (request, status) = match (Request::inline(word), outcome) {
+                    (Some(request), Outcome::Received(status)) => (request, Some(status)),
+                    (Some(request), Outcome::Sent) => (request, None),
+                    (_, outcome) => {
+                        std::hint::cold_path();
+                        let request = self.requests.remove(word);
+                        return self.exceptions.push(Exception { request, outcome, capacity });
+                    }
+                };
+                succeeded(request, status);
+            },
+        );
+        polled.unwrap_or_else(|_| self.poll_unusable())
+    }
+
+    /// A plain poll reports a rescue that has panicked.
+    #[cold]
+    #[inline(never)]
+    fn poll_unusable(&mut self) -> usize {
+        self.worker.poll()
     }
 }

@@ -82,6 +82,13 @@ impl Worker {
         self.driver.core(|core| core.cancel(operation)).unwrap_or(false)
     }
 
+    /// [Cancels](Self::cancel) one unmatched receive whose [word](Buffer::user_data) is `wanted`, and
+    /// says whether there was one. It looks through all operations.
+    pub fn cancel_by_user_data(&mut self, wanted: impl FnMut(u64) -> bool) -> bool {
+        let found = self.driver.core(|core| core.cx.operations.find_posted(wanted));
+        found.flatten().is_some_and(|operation| self.cancel(operation))
+    }
+
     /// Replaces the [word](Buffer::user_data) that the completion of `operation` will have. False if the
     /// operation has been collected, or is another worker's.
     #[inline]
