@@ -113,6 +113,15 @@ impl WorkerLink {
         }
     }
 
+    /// Has the address of a connection that ends go on giving its handle, until [`Self::forget_ended`].
+    pub fn remember_ended(&self) {
+        let _ = self.directory().map(|mut directory| directory.remember_ended());
+    }
+
+    pub fn forget_ended(&self, peer: Peer) {
+        let _ = self.directory().map(|mut directory| directory.forget_ended(peer));
+    }
+
     /// Returns once the control thread has served the worker's requests so far. After a release,
     /// the goodbye has then been sent once, so even `_exit` may follow. It waits for no peer.
     pub fn await_requests(&self) {

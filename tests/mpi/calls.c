@@ -16,7 +16,7 @@
 #define CHECK(holds) ((holds) ? (void)0 : fail(__LINE__, #holds))
 #define OK(call) CHECK((call) == 0)
 
-enum { PATIENCE_MS = 60000, LARGE = 1 << 20, NAME = 64, THREADS = 4, EACH = 2000 };
+enum { PATIENCE_MS = 60000, LARGE = 1 << 20, NAME = 64, QUEUE = 4, THREADS = 4, EACH = 2000 };
 
 struct end {
     struct fi_info *info;
@@ -68,7 +68,7 @@ static int ask(struct fi_info *hints, struct fi_info **info) {
 
 static void open_end(struct end *end, enum fi_av_type av_type) {
     struct fi_cntr_attr counter = {.wait_obj = FI_WAIT_UNSPEC};
-    struct fi_cq_attr queue = {.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
+    struct fi_cq_attr queue = {.size = QUEUE, .format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
     size_t len = NAME;
     OK(ask(hints(), &end->info));
     OK(fi_fabric(end->info->fabric_attr, &end->fabric, NULL));
@@ -317,6 +317,20 @@ static void counters_count_what_has_no_entry(void) {
     expect(&b, &second, FI_ETRUNC);
 }
 
+/* Waiting on a counter makes entries and reads none. Every thousandth is an error. */
+static void queues_grow_past_their_size(void) {
+    const uintptr_t count = 5000 * QUEUE;
+    OK(fi_cntr_set(a.sent, 0) || fi_cntr_set(b.received, 0) || fi_cntr_seterr(b.received, 0));
+    for (uintptr_t i = 1; i <= count; i++) {
+        OK(fi_trecv(b.ep, incoming, i % 1000 ? 8 : 1, NULL, b.peer, 11, 0, (void *)i));
+        OK(fi_tsend(a.ep, outgoing, 8, NULL, a.peer, 11, (void *)i));
+        while (fi_cntr_read(a.sent) < i || fi_cntr_read(b.received) + fi_cntr_readerr(b.received) < i) continue;
+    }
+    for (uintptr_t i = 1; i <= count; i++) expect(&a, (void *)i, 0), expect(&b, (void *)i, i % 1000 ? 0 : FI_ETRUNC);
+    expect_nothing(&a);
+    expect_nothing(&b);
+}
+
 static void *stream(void *numbers) {
     uint64_t tag = (uintptr_t)numbers;
     for (int i = 0; i < EACH; i++) {
@@ -418,6 +432,35 @@ static void receives_outlive_a_peer_that_closed_before_any_contact(void) {
         close_end(&stays);
         if (keeps_domain) close_end(&leaves);
     }
+}
+
+/* Each sender has left before the next starts, so later ones take the place that it had in the worker. */
+static void an_address_inserted_after_its_peer_left_finds_its_messages(void) {
+    enum { SENDERS = 20 };
+    struct end stays, leaves[SENDERS];
+    open_end(&stays, FI_AV_TABLE);
+    for (int i = 0; i < SENDERS; i++) {
+        open_end(&leaves[i], FI_AV_TABLE);
+        introduce(&leaves[i], stays.name);
+        OK(i % 2 ? fi_inject(leaves[i].ep, &i, sizeof i, leaves[i].peer)
+                 : fi_tinject(leaves[i].ep, &i, sizeof i, leaves[i].peer, 10));
+        close_end(&leaves[i]);
+        /* The last ones leave unnoticed. */
+        if (i < SENDERS - 2) expect_nothing(&stays);
+    }
+    for (int i = SENDERS - 1, got; i >= 0; i--) {
+        introduce(&stays, leaves[i].name);
+        OK(i % 2 ? fi_recv(stays.ep, &got, sizeof got, NULL, stays.peer, &first)
+                 : fi_trecv(stays.ep, &got, sizeof got, NULL, stays.peer, 10, 0, &first));
+        expect(&stays, &first, 0);
+        CHECK(got == i);
+    }
+    OK(fi_trecv(stays.ep, incoming, 8, NULL, stays.peer, 9, 0, (void *)1));
+    post_multi_and_plain(&stays, (void *)2, (void *)3);
+    expect_receives_to_wait(&stays);
+    expect_send_to_fail(&stays, FI_ECONNRESET);
+    expect_printed("peer", "closed");
+    close_end(&stays);
 }
 
 static void *close_and_reuse(void *endpoint) {
@@ -591,10 +634,12 @@ int main(void) {
         one_buffer_takes_many_messages,
         match_complete_waits_for_the_receive,
         counters_count_what_has_no_entry,
+        queues_grow_past_their_size,
         threads_share_an_endpoint,
         a_signal_ends_a_wait,
         receives_outlive_a_peer_that_closes,
         receives_outlive_a_peer_that_closed_before_any_contact,
+        an_address_inserted_after_its_peer_left_finds_its_messages,
         closing_delivers_all_that_was_accepted,
         a_dead_peer_fails_all_that_waits_on_it,
         a_multi_receive_or_a_peek_alone_notices_a_death,

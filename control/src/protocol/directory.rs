@@ -1,7 +1,7 @@
 //! A worker's handles, and whom each stands for. Its owner and the control thread share it.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -20,6 +20,8 @@ pub struct Directory {
     /// These hold only indices, since the slots have the keys.
     by_identity: HashTable<u32>,
     dormant_by_key: HashTable<u32>,
+    /// Handles that their addresses still give, though they have ended. Only if the owner asks.
+    ended: Option<HashMap<Peer, Identity>>,
     hasher: RandomState,
     limit: usize,
 }
@@ -66,7 +68,7 @@ impl Slot {
 impl Directory {
     pub fn new(limit: usize) -> Self {
         let (slots, free, by_identity, dormant_by_key, hasher) = Default::default();
-        Self { slots, free, by_identity, dormant_by_key, hasher, limit }
+        Self { slots, free, by_identity, dormant_by_key, ended: None, hasher, limit }
     }
 
     pub fn limit(&self) -> usize {
@@ -75,7 +77,21 @@ impl Directory {
 
     /// The handle for `address`, made if need be. `None` if the directory is full.
     pub fn know(&mut self, address: &Address) -> Option<Peer> {
-        self.find_or_add(address.identity(), State::Known(*address))
+        let identity = address.identity();
+        let ended = self.ended.iter().flatten().find(|(_, it)| **it == identity);
+        match ended {
+            Some((&peer, _)) if self.find(identity).is_none() => Some(peer),
+            _ => self.find_or_add(identity, State::Known(*address)),
+        }
+    }
+
+    pub fn remember_ended(&mut self) {
+        self.ended.get_or_insert_default();
+    }
+
+    pub fn forget_ended(&mut self, peer: Peer) {
+        self.forget(peer);
+        self.ended.as_mut().map(|ended| ended.remove(&peer));
     }
 
     /// The handle for a peer that has made contact. One that came by key always gets a new one.
@@ -123,11 +139,15 @@ impl Directory {
         }
     }
 
-    /// Makes the peer's address give a new handle from now on.
+    /// Makes the peer's address give a new handle from now on, unless ended ones are remembered.
     pub fn forget(&mut self, peer: Peer) {
         if self.state(peer).is_some() {
-            let hash = self.hasher.hash_one(self.slots[peer.index()].identity());
-            unlist(&mut self.by_identity, hash, peer);
+            let identity = self.slots[peer.index()].identity();
+            if unlist(&mut self.by_identity, self.hasher.hash_one(identity), peer)
+                && let Some(ended) = &mut self.ended
+            {
+                ended.extend(identity.map(|identity| (peer, identity)));
+            }
         }
     }
 
@@ -232,8 +252,7 @@ fn next_generation() -> u32 {
     }
 }
 
-fn unlist(table: &mut HashTable<u32>, hash: u64, peer: Peer) {
-    if let Ok(entry) = table.find_entry(hash, |&index| index as usize == peer.index()) {
-        entry.remove();
-    }
+/// Says whether it was listed.
+fn unlist(table: &mut HashTable<u32>, hash: u64, peer: Peer) -> bool {
+    table.find_entry(hash, |&index| index as usize == peer.index()).map(|it| it.remove()).is_ok()
 }

@@ -4,6 +4,7 @@
 mod acknowledged;
 mod arguments;
 mod completions;
+mod departed;
 mod multi_receive;
 mod operations;
 mod peers;
@@ -21,6 +22,7 @@ use spinwire::{Address, Claim, Worker};
 use self::acknowledged::Unacknowledged;
 pub use self::arguments::{Destination, Filter, Kind, Options};
 use self::completions::Completions;
+use self::departed::Departed;
 use self::multi_receive::MultiReceives;
 use self::operations::Operations;
 use self::peers::Peers;
@@ -38,6 +40,7 @@ const COUNTERS_VARIABLE: &str = "FI_SPINWIRE_COUNTERS_DIR";
 pub struct Endpoint {
     operations: Operations,
     peers: Peers,
+    departed: Departed,
     completions: Completions,
     unacknowledged: Unacknowledged,
     multi: MultiReceives,
@@ -52,8 +55,9 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(worker: Worker, attributes: &Attributes, times_out: bool) -> Self {
+    pub fn new(mut worker: Worker, attributes: &Attributes, times_out: bool) -> Self {
         Self {
+            departed: Departed::new(&mut worker),
             operations: Operations::new(worker),
             peers: Peers::new(times_out),
             completions: Completions::new(attributes),
@@ -157,10 +161,14 @@ impl Endpoint {
         Ok(direction.default_flags)
     }
 
-    /// Takes the handle now, though no contact is made: once a peer has left, its address gives
-    /// another handle, which the messages that it left behind would not match.
+    /// No contact is made. A peer that has left keeps its handle while messages of it wait.
     pub fn insert_address(&mut self, index: usize, address: &Address) -> Result<()> {
-        self.peers.insert(index, self.operations.worker.peer(address)?);
+        let worker = &mut self.operations.worker;
+        let mut peer = worker.peer(address)?;
+        while self.departed.forget_if_spent(worker, peer) {
+            peer = worker.peer(address)?;
+        }
+        self.peers.insert(index, peer, self.departed.failure(peer));
         Ok(())
     }
 

@@ -38,10 +38,9 @@ impl Peers {
         Self { known: Vec::new(), connected: HashSet::new(), absent: Vec::new(), times_out }
     }
 
-    pub fn insert(&mut self, index: usize, peer: Peer) {
+    pub fn insert(&mut self, index: usize, peer: Peer, failure: Option<Failure>) {
         self.known.resize_with(self.known.len().max(index + 1), || None);
-        self.known[index] =
-            Some(Known { peer, last_injected: 0, failure: None, is_watched: false });
+        self.known[index] = Some(Known { peer, last_injected: 0, failure, is_watched: false });
     }
 
     pub fn remove(&mut self, index: usize) {

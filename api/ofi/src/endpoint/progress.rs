@@ -89,6 +89,9 @@ impl Endpoint {
     fn read_events(&mut self) {
         while let Some(event) = self.operations.worker.next_event() {
             let is_down = matches!(event, Event::Down { .. });
+            if let Event::Down { peer, ref failure, untaken, .. } = event {
+                self.departed.note(&mut self.operations.worker, peer, failure.clone(), untaken);
+            }
             // An injected message has no operation to fail, so its loss is an entry without a context.
             if let Some(failure) = self.peers.note(event) {
                 let entry = Entry { flags: FI_SEND, ..Entry::default() };

@@ -21,6 +21,18 @@ impl Worker {
         self.know(peer)
     }
 
+    /// From now on, [`peer`](Self::peer) goes on giving the handle of a connection that has ended, so
+    /// that a receive can name a sender that left before its address was known. Each such handle takes
+    /// memory until [`forget_ended`](Self::forget_ended).
+    pub fn remember_ended(&mut self) {
+        self.link.remember_ended();
+    }
+
+    /// Makes the address of a peer that is [`Down`](crate::Event::Down) give a new handle again.
+    pub fn forget_ended(&mut self, peer: Peer) {
+        self.link.forget_ended(peer);
+    }
+
     /// Connects to the worker at `address` now, so that the first message is as fast as any.
     /// Both ends watch the connection from then on. It polls meanwhile, up to the peer timeout.
     pub fn connect(&mut self, address: &Address) -> Result<Peer, Error> {
