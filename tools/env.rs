@@ -1,7 +1,8 @@
 //! `spinwire env`: the variables that make an MPI library use our libfabric provider.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
@@ -49,26 +50,39 @@ impl Mpi {
 
     /// The variables that make its launcher pass `names` to other hosts. MPICH's passes them all.
     fn forwarding(self, names: &[&str]) -> Vec<(&'static str, String)> {
-        const LIST: &str = "OMPI_MCA_mca_base_env_list";
+        const PUBLIC: &str = "OMPI_MCA_mca_base_env_list";
+        const BEHIND_TUNE: &str = "OMPI_MCA_mca_base_env_list_internal";
+        const VERSION_5: &str = "PMIX_MCA_pmdl_ompi_include_envars";
         let Self::Openmpi = self else { return Vec::new() };
-        // Open MPI 4 refuses its public list beside `-x`, and the list behind `--tune` beside the public one.
-        let is_in_use = std::env::var_os(LIST).is_some_and(|list| !list.is_empty());
-        let version_4 = if is_in_use { LIST } else { "OMPI_MCA_mca_base_env_list_internal" };
-        let version_5 = "PMIX_MCA_pmdl_ompi_include_envars";
-        vec![extended(version_4, "", ";", names), extended(version_5, "OMPI_*,OPAL_*", ",", names)]
+        let filed = open_mpi_parameters();
+        let value = |variable: &str| {
+            let exported = std::env::var(variable).ok().filter(|value| !value.is_empty());
+            exported.or_else(|| filed.get(variable).cloned())
+        };
+        let extended = |variable, default: &str, separator: &str| {
+            let list = value(variable).unwrap_or(default.into());
+            let listed = list.split(separator).filter(|it| !it.is_empty());
+            (variable, listed.chain(names.iter().copied()).unique().join(separator))
+        };
+        // Open MPI 4 refuses its public list beside `-x`, and the other list beside the public one.
+        let version_4 = if value(PUBLIC).is_some() { PUBLIC } else { BEHIND_TUNE };
+        let separator = value("OMPI_MCA_mca_base_env_list_delimiter").unwrap_or(";".into());
+        vec![extended(version_4, "", &separator), extended(VERSION_5, "OMPI_*,OPAL_*", ",")]
     }
 }
 
-/// The list in `variable`, or else `default`, with `items` added.
-fn extended(
-    variable: &'static str,
-    default: &str,
-    separator: &str,
-    items: &[&str],
-) -> (&'static str, String) {
-    let list = std::env::var(variable).ok().filter(|list| !list.is_empty());
-    let listed = list.as_deref().unwrap_or(default).split(separator).filter(|it| !it.is_empty());
-    (variable, listed.chain(items.iter().copied()).unique().join(separator))
+/// Those that the Open MPI on the `PATH` has, as from the site's and the user's files, by variable.
+fn open_mpi_parameters() -> HashMap<String, String> {
+    let words = ["--param", "mca", "base", "--level", "9", "--internal", "--parsable"];
+    let said = Command::new("ompi_info").args(words).output().map(|it| it.stdout);
+    let parameter = |line: &str| {
+        let (name, value) = line.strip_prefix("mca:mca:base:param:")?.split_once(":value:")?;
+        // It quotes a value that has a colon.
+        let unquoted = value.strip_prefix('"').and_then(|it| it.strip_suffix('"'));
+        let value = unquoted.filter(|it| it.contains(':')).unwrap_or(value);
+        (!value.is_empty()).then(|| (format!("OMPI_MCA_{name}"), value.into()))
+    };
+    String::from_utf8_lossy(&said.unwrap_or_default()).lines().filter_map(parameter).collect()
 }
 
 pub fn run(env: Env) -> Result<ExitCode> {
