@@ -82,7 +82,11 @@ impl Diff {
 /// All that was saved of how and where a run was made.
 fn circumstances(setup: &Setup) -> Vec<(String, String)> {
     let cores = setup.cores.map_or("any".into(), |[ours, theirs]| format!("{ours},{theirs}"));
-    let flags = [("--cores".into(), cores), ("--idle-peer".into(), setup.idle_peer.to_string())];
+    let flags = [
+        ("--cores".into(), cores),
+        ("--idle-peer".into(), setup.idle_peer.to_string()),
+        ("--verify".into(), setup.verify.to_string()),
+    ];
     let theirs = setup.other_end.iter().flat_map(Machine::facts);
     let theirs = theirs.map(|(name, value)| (format!("other_end.{name}"), value));
     let facts = setup.machine.facts().chain(theirs);

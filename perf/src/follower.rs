@@ -85,7 +85,8 @@ fn serve(
             Order::Finish => break,
         }
     }
-    session.tell(&Farewell { peak_resident_bytes: host::peak_resident_bytes()?, machine })?;
+    let (peak_resident_bytes, counters) = (host::peak_resident_bytes()?, session.counters());
+    session.tell(&Farewell { peak_resident_bytes, machine, counters })?;
     session.close();
     Ok(())
 }

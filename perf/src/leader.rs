@@ -121,14 +121,17 @@ fn lead_pinned(
     let clock = ClockCheck::since(&start, &leader.clock);
     node.notices().into_iter().chain(clock.complaint()).for_each(|notice| warn(&notice));
     let (measurements, is_remote) = (measurements?, !leader.has_floors());
+    let counters = leader.session.counters();
     let (resident, farewell) = (host::peak_resident_bytes()?, leader.finish()?);
     let setup = Setup {
         link: link.to_string(),
         cores,
         idle_peer: plan.idle_peer,
+        verify: plan.verify,
         started_unix_s: started.unwrap_or_default().as_secs(),
         duration_ns: plan.duration.as_nanos() as u64,
         peak_resident_bytes: [resident, farewell.peak_resident_bytes],
+        counters: [counters, farewell.counters],
         clock,
         machine,
         other_end: is_remote.then_some(farewell.machine),

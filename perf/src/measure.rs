@@ -90,9 +90,10 @@ impl<'a> Bench<'a> {
         let contender =
             |task, tag| Contender { paced: Paced::new(task), recorder: Recorder::new(work), tag };
         let step = if self.plan.sweep { work.step().0.to_string() } else { String::new() };
-        let mut ours = contender(Task::Spinwire { work, thorough: false }, step);
+        let thorough = self.plan.verify;
+        let mut ours = contender(Task::Spinwire { work, thorough }, step);
         let task_of = |floor| match floor {
-            Floor::Unicast => Task::Spinwire { work: work.by_unicast(), thorough: false },
+            Floor::Unicast => Task::Spinwire { work: work.by_unicast(), thorough },
             floor => Task::Floor { floor, work },
         };
         let mut bare = floor.map(|floor| contender(task_of(floor), "floor".into()));

@@ -1,5 +1,7 @@
 //! What the two ends say to each other between rounds.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::floor::Floor;
@@ -7,7 +9,7 @@ use crate::machine::Machine;
 use crate::plan::Work;
 
 /// Rises with every change to this file or to what a workload sends.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// The leader's first message.
 #[derive(Serialize, Deserialize)]
@@ -49,4 +51,5 @@ pub struct PageFaults(pub u64);
 pub struct Farewell {
     pub peak_resident_bytes: u64,
     pub machine: Machine,
+    pub counters: BTreeMap<String, u64>,
 }

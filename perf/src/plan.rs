@@ -103,6 +103,8 @@ pub struct Plan {
     pub floor: bool,
     /// Keep one idle UDP peer connected at each end.
     pub idle_peer: bool,
+    /// Check every byte of every message, at a cost to the figures.
+    pub verify: bool,
     /// The cores of this end and the other.
     pub cores: Option<[usize; 2]>,
     /// Where to write an HdrHistogram interval log.
@@ -120,6 +122,7 @@ impl Plan {
             sweep: false,
             floor: false,
             idle_peer: false,
+            verify: false,
             cores: None,
             interval_log: None,
             group: None,

@@ -1,5 +1,6 @@
 //! One end's worker and its connection to the other end.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -175,6 +176,14 @@ impl Session {
 
     fn listen(&mut self, room: usize) -> Result<Operation> {
         Ok(self.worker.post_receive(Selector::new(ORDERS).source(self.peer), vec![0; room])?)
+    }
+
+    /// Those that are not zero, of the worker that did the work, or of the first rank.
+    pub fn counters(&mut self) -> BTreeMap<String, u64> {
+        let fan = self.fan.as_mut().map(|fan| &mut fan.worker);
+        let rank = self.ranks.first_mut().map(|rank| &mut rank.worker);
+        let counters = fan.or(rank).unwrap_or(&mut self.worker).counters();
+        counters.iter().filter(|it| it.1 != 0).map(|(name, value)| (name.into(), value)).collect()
     }
 
     /// The other end may have closed first, and the results are in, so an error says nothing.

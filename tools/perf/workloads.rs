@@ -152,6 +152,9 @@ pub struct Options {
     /// Keep one idle UDP peer connected at each end
     #[arg(long)]
     idle_peer: bool,
+    /// Check every byte of every message, at a cost to the figures
+    #[arg(long)]
+    verify: bool,
     /// Serve one connector, which chooses the workload and reports
     #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "report", "plot", "hdr_log"])]
     pub listen: Option<String>,
@@ -259,8 +262,12 @@ impl Benchmark {
             _ if sweep => Duration::from_millis(200),
             _ => usual.duration,
         });
-        let Options { idle_peer, cores, .. } = options;
+        let Options { idle_peer, verify, cores, .. } = options;
         let interval_log = options.hdr_log.clone();
-        (Plan { duration, sweep, floor, idle_peer, cores, interval_log, group, ..usual }, options)
+        let work = usual.work;
+        (
+            Plan { work, duration, sweep, floor, idle_peer, verify, cores, interval_log, group },
+            options,
+        )
     }
 }

@@ -5,6 +5,7 @@ mod page;
 mod plots;
 mod text;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -43,10 +44,14 @@ pub(crate) struct Setup {
     pub link: String,
     pub cores: Option<[usize; 2]>,
     pub idle_peer: bool,
+    #[serde(default)]
+    pub verify: bool,
     pub started_unix_s: u64,
     pub duration_ns: u64,
     /// Of the reporting process and the other.
     pub peak_resident_bytes: [u64; 2],
+    #[serde(default)]
+    pub counters: [BTreeMap<String, u64>; 2],
     pub clock: ClockCheck,
     #[serde(flatten)]
     pub machine: Machine,

@@ -28,7 +28,7 @@ pub struct Fan {
     subscribers: Vec<Subscriber>,
     /// The follower of a stream has none.
     publisher: Option<Publisher>,
-    worker: Worker,
+    pub worker: Worker,
     waiting: Waiting,
     payload: Payload,
     scratch: Vec<u8>,

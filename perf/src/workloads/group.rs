@@ -26,7 +26,7 @@ use crate::tally::Tally;
 const SENDS_IN_A_TURN: u64 = 64;
 
 pub struct Rank {
-    worker: Worker,
+    pub worker: Worker,
     /// With the messages sent to each in this round.
     targets: Vec<(Peer, u64)>,
     sources: u64,
