@@ -86,6 +86,8 @@ static int attach(const struct ib_uverbs_attach_mcast *asked, int is_attaching) 
 static int destroy_qp(struct qp *q, struct ib_uverbs_destroy_qp_resp *answer) {
     for (size_t at = 0; at < COUNT(q->groups); at++)
         if (!IN6_IS_ADDR_UNSPECIFIED(&q->groups[at].gid)) return EBUSY;
+    /* A real card has sent all that was posted long before its firmware takes this command. */
+    if (q->state == IBV_QPS_RTS && q->send_count) send_posted(q);
     answer->events_reported = q->events - withdraw_events(&q->context->events, q->handle, sizeof(struct ib_uverbs_async_event_desc));
     unplug(q), free(q->notes), *q = (struct qp){0};
     return 0;
