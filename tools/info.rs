@@ -1,6 +1,7 @@
 //! `spinwire info`: what a node would have on this host. It starts nodes to find out.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -57,7 +58,9 @@ struct RdmaPort {
     active: bool,
     network: &'static str,
     mtu: u16,
+    lid: Option<u16>,
     gid_index: Option<u8>,
+    gid_address: Option<Ipv6Addr>,
     /// The GID and why it is chosen, or why there is none.
     gid: String,
 }
@@ -185,7 +188,9 @@ fn rdma_ports(settings: &Settings) -> Vec<RdmaPort> {
             active: port.is_active,
             network: if port.is_infiniband { "InfiniBand" } else { "RoCE" },
             mtu: port.mtu,
+            lid: port.is_infiniband.then_some(port.lid),
             gid_index: choice.as_ref().ok().map(|choice| choice.gid.index),
+            gid_address: choice.as_ref().ok().map(|choice| choice.gid.address),
             gid: choice.map_or_else(|why_not| why_not, |choice| choice.to_string()),
         }
     };

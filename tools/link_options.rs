@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -72,6 +73,18 @@ pub fn load_settings(
         credit_to_flag(&mut settings, name);
     }
     Ok(settings)
+}
+
+/// Gives `settings` to another process of this command.
+pub fn pass_on(settings: &Settings, child: &mut Command) {
+    child.env_remove("SPINWIRE_CONFIG");
+    for entry in settings.entries().filter(|entry| entry.origin != Origin::Default) {
+        child.env(variable(entry.name), entry.value);
+    }
+}
+
+pub fn variable(setting: &str) -> String {
+    format!("SPINWIRE_{}", setting.to_ascii_uppercase())
 }
 
 pub fn is_default(settings: &Settings, name: &str) -> bool {

@@ -10,6 +10,7 @@ mod host;
 mod info;
 mod input;
 mod jitter;
+mod line;
 mod link_options;
 mod manual;
 mod path;
@@ -17,6 +18,7 @@ mod perf;
 mod ping;
 mod pipe;
 mod run;
+mod selftest;
 mod span;
 mod stat;
 mod tune;
@@ -54,6 +56,8 @@ enum Command {
     Path(path::Path),
     /// Check what decides latency and start-up on this host, and give the remedies
     Doctor(doctor::Doctor),
+    /// Try every verbs feature between two hosts, measure, and write one report
+    Selftest(selftest::Selftest),
     /// Spin on cores, count what interrupts them, and rank them
     Jitter(jitter::Jitter),
     /// Measure this host or a pair, and write a settings file and a script of host changes
@@ -83,6 +87,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Sub(subscriber) => subscriber.run(),
         Command::Info(info) => info::run(info),
         Command::Doctor(doctor) => doctor::run(doctor),
+        Command::Selftest(selftest) => selftest::run(selftest),
         Command::Jitter(jitter) => jitter::run(jitter),
         Command::Tune(tune) => tune::run(tune),
         Command::Completions(completions) => completions.run(Arguments::command()),

@@ -29,6 +29,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use signals::Signals;
 pub use sys::is_ignored;
 
+pub use self::sys::die_with_this_thread;
 use crate::span::{WEEK, duration_within};
 
 const MOST_RANKS: u64 = 4096;

@@ -36,6 +36,21 @@ pub fn keep_children_for_waiting() -> io::Result<()> {
     Ok(())
 }
 
+/// Has the kernel kill the process of `command` when the thread that starts it ends.
+pub fn die_with_this_thread(command: &mut Command) {
+    let parent = process::getpid();
+    let prepare = move || {
+        process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
+        if process::getppid() == Some(parent) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
+    };
+    // SAFETY: it makes only system calls, and allocates nothing.
+    unsafe { command.pre_exec(prepare) };
+}
+
 /// What a rank's process does to itself before it becomes the program.
 pub struct Birth {
     pub cores: Option<CpuSet>,
@@ -47,12 +62,8 @@ pub struct Birth {
 
 impl Birth {
     pub fn arrange(self, command: &mut Command) {
-        let supervisor = process::getpid();
+        die_with_this_thread(command);
         let prepare = move || {
-            process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
-            if process::getppid() != Some(supervisor) {
-                return Err(io::ErrorKind::Interrupted.into());
-            }
             // SAFETY: both numbers are open, and the second is kept for this use alone.
             if unsafe { libc::dup2(self.socket.0, self.socket.1) } < 0 {
                 return Err(io::Error::last_os_error());

@@ -5,26 +5,20 @@ use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
-use spinwire::{Event, Idle, LinkKind, Node, Peer, Selector, Settings, Worker};
+use spinwire::Settings;
 use spinwire_control::settings::Values;
 
 use super::knobs::suits;
 use super::outcome::Outcome;
 use super::placing::Ranking;
 use super::trial::{Overrides, overridden, value_of};
-use crate::exit::note;
 use crate::host::{CoreSet, printable};
+use crate::line::{Line, PATIENCE, Protocol};
 use crate::span::SECOND;
 
-/// It rises with every change to what is said.
-const VERSION: u32 = 1;
-const TAG: u64 = 0;
-const LONGEST_MESSAGE: usize = 256 << 10;
-/// A dead end is noticed sooner, so this is for one that is stuck.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TUNE: Protocol = Protocol { command: "tune", version: 1 };
 
 #[derive(Serialize, Deserialize)]
 enum Order {
@@ -36,36 +30,6 @@ enum Order {
     Finish(Outcome),
 }
 
-struct Line {
-    worker: Worker,
-    peer: Peer,
-}
-
-impl Line {
-    /// It leaves the cores, the RDMA device and the huge pages to the trials.
-    fn settings(settings: &Settings) -> Settings {
-        let settings = settings.clone().link(LinkKind::Udp).device([""; 0]);
-        settings.idle(Idle::Park).huge_pages(false).lock_memory(false)
-    }
-
-    fn tell(&mut self, message: &impl Serialize) -> Result<()> {
-        let text = serde_json::to_vec(&(VERSION, message))?;
-        self.worker.send_blocking(self.peer, TAG, text, PATIENCE)?;
-        Ok(())
-    }
-
-    fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let selector = Selector::new(TAG).source(self.peer);
-        let heard = self.worker.receive(selector, vec![0; LONGEST_MESSAGE], PATIENCE);
-        match serde_json::from_slice(heard.context("the other end of `spinwire tune`")?.data()) {
-            Ok((VERSION, message)) => Ok(message),
-            _ => Err(anyhow!(
-                "the other end is not `spinwire tune` of this version; run the same at both"
-            )),
-        }
-    }
-}
-
 /// The listener, as the connector knows it.
 pub struct Remote {
     line: Line,
@@ -74,23 +38,16 @@ pub struct Remote {
 
 impl Remote {
     pub fn dial(settings: &Settings, addresses: Vec<SocketAddr>) -> Result<Self> {
-        let mut worker = Node::start(Line::settings(settings))?.worker()?;
-        let peer = worker.dial(&addresses[..])?;
-        Ok(Self { line: Line { worker, peer }, addresses })
-    }
-
-    fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
-        self.line.tell(order)?;
-        self.line.hear()
+        Ok(Self { line: Line::dial(TUNE, settings, &addresses)?, addresses })
     }
 
     pub fn rank(&mut self, duration: Duration) -> Result<Ranking> {
-        self.ask(&Order::Rank(duration))
+        self.line.ask(&Order::Rank(duration))
     }
 
     /// Where a follower with these settings waits.
     pub fn prepare(&mut self, overrides: &Overrides) -> Result<Vec<SocketAddr>> {
-        let port: Result<u16, String> = self.ask(&Order::Follow(overrides.clone()))?;
+        let port: Result<u16, String> = self.line.ask(&Order::Follow(overrides.clone()))?;
         let port = port.map_err(|reason| anyhow!("at the listener: {}", printable(&reason)))?;
         let mut addresses = self.addresses.clone();
         addresses.iter_mut().for_each(|address| address.set_port(port));
@@ -98,21 +55,14 @@ impl Remote {
     }
 
     pub fn finish(mut self, outcome: Outcome) -> Result<()> {
-        self.ask(&Order::Finish(outcome))
+        self.line.ask(&Order::Finish(outcome))
     }
 }
 
 /// Serves one connector, and returns what that has found.
 pub fn serve(settings: &Settings, address: SocketAddr, cores: &CoreSet) -> Result<Outcome> {
-    let node = Node::listen(Line::settings(settings), address)?;
-    let mut worker = node.worker()?;
-    note(format_args!("listening on {}", node.local_addr()));
-    let peer = loop {
-        if let Event::Up { peer, .. } = worker.wait_event(Duration::MAX)? {
-            break peer;
-        }
-    };
-    let (mut line, mut follower) = (Line { worker, peer }, None::<Follower>);
+    let (mut line, _) = Line::accept(TUNE, settings, address)?;
+    let mut follower = None::<Follower>;
     loop {
         match line.hear()? {
             Order::Rank(duration) => {

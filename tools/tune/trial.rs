@@ -5,10 +5,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use spinwire::{Origin, Settings};
+use spinwire::Settings;
 use spinwire_perf::{Partner, Plan, Report, Work, lead};
 
 use super::remote::Remote;
+use crate::link_options::pass_on;
 
 /// One round. Rounds of one run share their pages and their neighbours, and so agree too well.
 const RUN: Duration = Duration::from_millis(10);
@@ -60,10 +61,7 @@ impl Trial {
         let [ours, theirs] = self.cores;
         let mut child = Command::new(std::env::current_exe()?);
         child.args(["perf", "latency", "--child", "--cores", &format!("{ours},{theirs}")]);
-        child.env_remove("SPINWIRE_CONFIG");
-        for entry in settings.entries().filter(|entry| entry.origin != Origin::Default) {
-            child.env(format!("SPINWIRE_{}", entry.name.to_ascii_uppercase()), entry.value);
-        }
+        pass_on(settings, &mut child);
         Ok(child)
     }
 }
