@@ -171,19 +171,26 @@ function spinwire.init()
     flows = {}
 end
 
--- Where the packet at `at` ends, if there is one. With segmentation offload a capture holds a whole
--- burst as one datagram, so the next packet is sought by its connection id.
-local function end_of_packet(tvb, at)
-    if at + HEADER.size >= tvb:len() then return end
-    local form, credit, whole = tvb(at, 1):uint(), tvb(at + 20, 2):le_uint(), tvb:reported_len()
+local function is_packet(tvb, at)
+    if at + HEADER.size >= tvb:len() then return false end
+    local form, credit = tvb(at, 1):uint(), tvb(at + 20, 2):le_uint()
     local has_records = form == MAIN or form == SIDE
-    if not FORMS[form] or tvb(at + 1, 1):uint() >= 128 or credit == 0 or credit > 512
-        or (whole - at) % 4 ~= 0 or has_records and not RECORD_NAMES[tvb(at + HEADER.size, 1):uint()] then
-        return
-    end
+    return FORMS[form] and tvb(at + 1, 1):uint() < 128 and credit > 0 and credit <= 512
+        and (tvb:reported_len() - at) % 4 == 0
+        and (not has_records or RECORD_NAMES[tvb(at + HEADER.size, 1):uint()])
+end
+
+-- Where the packet at `at` ends, if there is one. With segmentation offload a capture holds a whole
+-- burst as one datagram, so the next packet is sought by its connection id. A payload may have those
+-- bytes too.
+local function end_of_packet(tvb, at)
+    if not is_packet(tvb, at) then return end
     local rest = tvb:raw(at + HEADER.size, math.min(LONGEST_PACKET, tvb:len() - at - HEADER.size))
-    local following = rest:find(tvb:raw(at + 8, 8), 17, true)
-    return following and at + HEADER.size + following - 9 or math.min(whole, at + LONGEST_PACKET)
+    local id, found = tvb:raw(at + 8, 8), 16
+    repeat
+        found = rest:find(id, found + 1, true)
+    until not found or is_packet(tvb, at + HEADER.size + found - 9)
+    return found and at + HEADER.size + found - 9 or math.min(tvb:reported_len(), at + LONGEST_PACKET)
 end
 
 local function show_lane(tree, tvb, at, limit, header, flow)
