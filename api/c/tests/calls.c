@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <threads.h>
 #include <unistd.h>
 
 #define EXPECT(condition) \
@@ -325,9 +326,12 @@ static bool take(void *context, spinwire_sender *sender, const spinwire_message 
     return true;
 }
 
-static spinwire_event await_peer_event(spinwire_event_kind kind) {
+static spinwire_event await_peer_event(spinwire_event_kind kind, long nap_ms) {
     spinwire_event event = {0};
-    while (spinwire_next_event(near, &event) == SPINWIRE_NONE || event.kind != kind) poll_both();
+    while (spinwire_next_event(near, &event) == SPINWIRE_NONE || event.kind != kind) {
+        if (nap_ms) thrd_sleep(&(struct timespec){.tv_nsec = nap_ms * 1000000}, NULL);
+        poll_both();
+    }
     EXPECT(event.peer == to_far);
     return event;
 }
@@ -339,9 +343,10 @@ static void a_deadlock_is_told_and_its_messages_are_left_untaken(void) {
     OK(spinwire_on_message(near, 5, reply_without_end, NULL));
     OK(spinwire_on_message(far, 5, reply_without_end, NULL));
     OK(spinwire_send(near, to_far, 5, page, sizeof page, NULL));
-    EXPECT(await_peer_event(SPINWIRE_EVENT_DEADLOCK).channel == 5);
+    EXPECT(await_peer_event(SPINWIRE_EVENT_DEADLOCK, 0).channel == 5);
     OK(spinwire_abort(far, to_near));
-    spinwire_event down = await_peer_event(SPINWIRE_EVENT_DOWN);
+    // The rescues between the polls of a busy program must not put the news off.
+    spinwire_event down = await_peer_event(SPINWIRE_EVENT_DOWN, 100);
     EXPECT(down.cause == SPINWIRE_CAUSE_DROPPED && down.untaken > 0);
     OK(spinwire_on_message(near, 5, take, &taken));
     while (taken < down.untaken) poll_both();
