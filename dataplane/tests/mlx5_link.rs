@@ -93,3 +93,21 @@ fn the_very_next_send_takes_a_new_path() {
         [3, 3, 5, 5].map(|level| format!("dlid 7 sl {level} payload 44 entry 112"))
     );
 }
+
+#[test]
+#[ignore = "needs the software adapter"]
+fn a_group_crosses_between_the_two_paths() {
+    let (gid, lid) = ("ff12:4001:ffff::77".parse().unwrap(), 0xc077);
+    let mut ends = [true, false].map(|direct| {
+        let (mut end, handle, _) = looped(&Options { direct, ..Options::default() });
+        assert_eq!(handle.data_path == DataPath::Mlx5, direct);
+        handle.adapter().attach(&mut end.port, gid, lid).unwrap();
+        let group = handle.adapter().resolve_group(gid, lid, Path::default(), 1).unwrap();
+        (end, Destination::Verbs(group))
+    });
+    for sender in 0..2 {
+        let (end, group) = &mut ends[sender];
+        let sent = end.burst(group, &[30, 150, 1000]);
+        ends.iter_mut().for_each(|(end, _)| assert_eq!(end.collect(3), sent));
+    }
+}
