@@ -37,7 +37,11 @@ impl<T: Copy> Fifo<T> {
 
     #[inline(always)]
     pub fn pop_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let first = *self.first().filter(|first| wanted(first))?;
+        // `Option::filter` is not always inlined.
+        let first = *self.first()?;
+        if !wanted(&first) {
+            return None;
+        }
         self.popped += 1;
         Some(first)
     }

@@ -39,7 +39,21 @@ pub fn on_datagram(
     // The same code as for any packet, but compiled without what these constants rule out.
     let packet = Packet { form: Form::Main as u8, flags: 0, header, payload };
     connection.on_packet(packet, &mut core.cx.io);
-    deliver(core, peer, payload, false, handler);
+    // Most packets hold one record, which is spared the loop.
+    let Some(record) = Record::parse(payload).filter(|it| it.header.stride() == payload.len())
+    else {
+        std::hint::cold_path();
+        return deliver(core, peer, payload, false, handler);
+    };
+    if record.header.kind() == Kind::ACTIVE {
+        if dispatch::take_plainly(core, peer, record, false, handler) && count_taken(core, peer) {
+            return;
+        }
+    } else if dispatch::match_tagged(&mut core.tagged, &mut core.cx, peer, record) {
+        inbox.received += 1;
+        return connection.report_handled(inbox.received);
+    }
+    take_declined(core, peer, payload, false, handler);
 }
 
 /// A datagram for no connection, or for one that is dormant.
@@ -101,7 +115,7 @@ fn on_any_packet(
 }
 
 /// Hands over the records of a peer whose inbox is plain.
-#[inline(always)]
+#[inline(never)]
 fn deliver(
     core: &mut Core,
     peer: Peer,
@@ -111,17 +125,26 @@ fn deliver(
 ) {
     while let Some(record) = Record::parse(records)
         && dispatch::take_plainly(core, peer, record, was_resent, handler)
-        && let Some((_, Session { inbox, endpoint, .. })) = core.peers.at(peer.index())
-        && let Some(connection) = endpoint.conduit.datagram_mut()
+        && count_taken(core, peer)
     {
-        inbox.received += 1;
-        connection.report_handled(inbox.received);
         records = &records[record.header.stride()..];
         if records.is_empty() {
             return;
         }
     }
     take_declined(core, peer, records, was_resent, handler);
+}
+
+/// The session is found anew, since a handler has had the core.
+#[inline(always)]
+fn count_taken(core: &mut Core, peer: Peer) -> bool {
+    let Some((_, Session { inbox, endpoint, .. })) = core.peers.at(peer.index()) else {
+        return false;
+    };
+    let Some(connection) = endpoint.conduit.datagram_mut() else { return false };
+    inbox.received += 1;
+    connection.report_handled(inbox.received);
+    true
 }
 
 /// The short way has declined the first record. If it is an active message, its handler has just put it

@@ -7,7 +7,8 @@ use super::session::{Session, Violation};
 use super::{Core, Sender};
 use crate::base::Peer;
 use crate::protocol::rendezvous::Landing;
-use crate::protocol::{Deferred, Event, Message, Payload, Refusal, TimeSource, Timing};
+use crate::protocol::tagged::Tagged;
+use crate::protocol::{Context, Deferred, Event, Message, Payload, Refusal, TimeSource, Timing};
 use crate::wire::{Drain, Kind, Record, RequestToSend, Stream, TagHeader};
 
 /// Bytes of one stream's waiting messages that one poll offers: more than can join them meanwhile.
@@ -30,17 +31,22 @@ pub fn take_plainly(
         let channel = header.label() as u8;
         hand_over(core, (peer, channel), Payload::InPlace(body), was_resent, None, handler)
     } else {
-        match_tagged(core, peer, Record { header, body })
+        match_tagged(&mut core.tagged, &mut core.cx, peer, Record { header, body })
     }
 }
 
 /// The same for a tagged message alone, which is taken if its receive is posted.
 #[inline(always)]
-pub fn match_tagged(core: &mut Core, peer: Peer, Record { header, body }: Record) -> bool {
+pub fn match_tagged(
+    tagged: &mut Tagged,
+    cx: &mut Context,
+    peer: Peer,
+    Record { header, body }: Record,
+) -> bool {
     let (Kind::TAGGED, Ok((tags, data))) = (header.kind(), TagHeader::ref_from_prefix(body)) else {
         return false;
     };
-    core.tagged.match_eager((peer, header.label()), tags, data, &mut core.cx.operations)
+    tagged.match_eager((peer, header.label()), tags, data, &mut cx.operations)
 }
 
 #[inline(always)]

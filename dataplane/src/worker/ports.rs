@@ -78,11 +78,12 @@ impl Ports {
         core: &mut Core,
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
-        let hot = core.cx.io.network.hot_ports;
-        if hot.is_power_of_two() {
-            return self.poll_one(hot.trailing_zeros() as usize, core, handler);
+        match core.cx.io.network.hot_ports {
+            // The first port is the fastest, and mostly the only one in use.
+            1 => self.poll_one(0, core, handler),
+            0 => 0,
+            _ => self.poll_several(core, handler),
         }
-        if hot == 0 { 0 } else { self.poll_several(core, handler) }
     }
 
     /// Out of line, since a loop would cost a worker with one port a twentieth more for each message.

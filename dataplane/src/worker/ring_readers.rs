@@ -71,7 +71,7 @@ impl RingReader {
             arrived.read(
                 BUDGET,
                 #[inline(always)]
-                |record| dispatch::match_tagged(core, peer, record),
+                |record| dispatch::match_tagged(&mut core.tagged, &mut core.cx, peer, record),
             )
         };
         if count == 0 {

@@ -37,6 +37,13 @@ fn peek<T>(at: *const T, len: usize) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(at.cast(), len) }.to_vec()
 }
 
+/// libmlx5 maps registers for writing only.
+fn allow_reading(register: *mut u8) {
+    let page = register.map_addr(|address| address & !(rustix::param::page_size() - 1));
+    // SAFETY: the page is mapped, and loses no right.
+    assert_eq!(unsafe { libc::mprotect(page.cast(), 1, libc::PROT_READ | libc::PROT_WRITE) }, 0);
+}
+
 fn word(at: *const u32) -> u32 {
     u32::from_be_bytes(peek(at, 4).try_into().unwrap())
 }
@@ -121,6 +128,7 @@ fn compare_sends(domain: &Arc<Domain>, targets: &[Target], blocks: usize) {
     let memory = Arc::new(Registration::for_sending(domain, pool.region()).unwrap());
     let mut twins = [true, false].map(|is_direct| send_queue(domain, &memory, is_direct));
     let ring = pair_layout(twins[0].pair()).unwrap().sends.count as usize;
+    twins.iter().for_each(|it| allow_reading(pair_layout(it.pair()).unwrap().register));
     let (mut posted, mut sends, mut incomplete) = (0, 0, 0);
     // Entries that cross the ring's end: short, otherwise inline, and with a pointer.
     let mut wrapped = [0; 3];
@@ -208,6 +216,7 @@ fn receiving_state(queue: &mut ReceiveQueue, buffers: u64) -> (Vec<(u32, u64)>, 
         let [len, _key, high, low] = [0, 1, 2, 3].map(|step| word(at.wrapping_add(step)));
         (len, (u64::from(high) << 32 | u64::from(low)).saturating_sub(buffers))
     };
+    allow_reading(completions.registers);
     let register = completions.registers.wrapping_add(0x20).cast::<u32>();
     assert_eq!(word(register.wrapping_add(1)), completions.number);
     let records =

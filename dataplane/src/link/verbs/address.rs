@@ -284,7 +284,10 @@ mod tests {
         for (local, remote) in [(plain, demanding), (demanding, plain)] {
             let route = Route::new(1, 0, &local, &remote, PATH);
             assert_eq!((route.source.map(|it| it.index), route.gid), (Some(0), remote.gid));
-            assert_eq!((route.attributes().is_global, route.attributes().dlid), (1, 41));
+            assert_eq!(
+                (route.attributes().is_global, route.attributes().dlid),
+                (1, remote.lid + 1)
+            );
         }
     }
 

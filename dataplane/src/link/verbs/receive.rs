@@ -31,6 +31,12 @@ impl Receiver {
     }
 
     #[cold]
+    #[inline(never)]
+    fn on_failure(&mut self) {
+        self.recovery.report(Health::Suspect);
+    }
+
+    #[cold]
     fn repost(&mut self) {
         self.batch = BATCH;
         // A failed queue pair flushes all that is posted, so its polls might never come up empty.
@@ -59,7 +65,7 @@ impl Receive for Receiver {
         while let Some(arrival) = self.queue.poll() {
             match arrival {
                 Ok(datagram) => deliver(datagram),
-                Err(_) => self.recovery.report(Health::Suspect),
+                Err(_) => self.on_failure(),
             }
             if self.queue.has_spent_group() {
                 self.repost();

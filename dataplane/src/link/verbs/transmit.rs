@@ -17,12 +17,18 @@ const POLLS_UNTIL_REAP: u32 = 4;
 /// A queue pair of another port. It is for ports of the adapter that resolved it.
 pub struct Destination {
     target: Target,
-    queue: usize,
 }
 
 impl Destination {
     pub(super) fn new(handle: Arc<AddressHandle>, remote: &Endpoint, queue: usize) -> Self {
-        Self { target: Target::new(handle, remote.queue_pair, remote.qkey), queue }
+        let mut target = Target::new(handle, remote.queue_pair, remote.qkey);
+        target.queue = queue as u32;
+        Self { target }
+    }
+
+    #[inline(always)]
+    fn queue(&self) -> usize {
+        self.target.queue as usize
     }
 }
 
@@ -71,7 +77,7 @@ impl Transmit for Transmitter {
     #[inline(always)]
     fn send(&mut self, to: &Destination, packet: PacketId, len: usize, pool: &mut Pool) {
         self.polls_until_reap = POLLS_UNTIL_REAP;
-        self.queues[to.queue].send(&to.target, packet, len, pool);
+        self.queues[to.queue()].send(&to.target, packet, len, pool);
     }
 
     #[inline]
@@ -81,7 +87,7 @@ impl Transmit for Transmitter {
         if self.queued == 1 {
             self.send(to, packet, len, pool);
         } else {
-            self.queues[to.queue].queue(&to.target, packet, len, pool);
+            self.queues[to.queue()].queue(&to.target, packet, len, pool);
         }
     }
 
@@ -119,7 +125,7 @@ impl link::Transmitter {
         let (Self::Verbs(link), link::Destination::Verbs(to)) = (self, to) else { return None };
         Some(PathAttributes::new(
             &to.target,
-            link.queues[to.queue].recovery.adapter.pkey_index(),
+            link.queues[to.queue()].recovery.adapter.pkey_index(),
             mtu,
         ))
     }

@@ -27,7 +27,9 @@ type PostFunction =
 pub struct Target {
     /// The newest of `handle` and its successors that a send has seen.
     current: Cell<*const AddressHandle>,
-    remote: Remote,
+    remote: Cell<Remote>,
+    /// Which of a port's send queues it keeps to.
+    pub queue: u32,
     pub(super) handle: Arc<AddressHandle>,
 }
 
@@ -36,8 +38,8 @@ unsafe impl Send for Target {}
 
 impl Target {
     pub fn new(handle: Arc<AddressHandle>, remote_qpn: u32, remote_qkey: u32) -> Self {
-        let remote = Remote::new(remote_qpn, remote_qkey);
-        Self { current: Cell::new(Arc::as_ptr(&handle)), remote, handle }
+        let remote = Cell::new(Remote::new(remote_qpn, remote_qkey, handle.vector));
+        Self { current: Cell::new(Arc::as_ptr(&handle)), remote, queue: 0, handle }
     }
 
     /// The handle of the latest path.
@@ -51,14 +53,17 @@ impl Target {
     #[cold]
     #[inline(never)]
     fn catch_up(&self) -> &AddressHandle {
-        let latest = self.handle.latest();
+        let (latest, remote) = (self.handle.latest(), self.remote.get());
+        self.remote.set(Remote::new(remote.queue_pair(), remote.qkey(), latest.vector));
         self.current.set(latest);
         latest
     }
 
     #[inline(always)]
     fn vector(&self) -> AddressVector {
-        self.remote.at(self.current().vector)
+        // First, since it brings `remote` up to date.
+        let handle = self.current();
+        self.remote.get().at(handle.vector)
     }
 }
 
@@ -258,7 +263,8 @@ impl SendQueue {
     #[inline]
     unsafe fn aim(&self, request: *mut Request, target: &Target, bytes: &[u8]) {
         debug_assert!(Arc::ptr_eq(&target.handle.domain, &self.pair.domain), "another adapter's");
-        let (remote_qpn, remote_qkey) = (target.remote.queue_pair(), target.remote.qkey());
+        let (remote_qpn, remote_qkey) =
+            (target.remote.get().queue_pair(), target.remote.get().qkey());
         // SAFETY: the caller's promise.
         unsafe {
             (*request).piece.addr = bytes.as_ptr().expose_provenance() as u64;

@@ -21,7 +21,8 @@ pub const RECEIVED: u8 = 0x20;
 const NEVER_WRITTEN: u8 = 0xf0;
 /// It flips with each lap of the ring.
 const OWNER: u8 = 0x01;
-/// A stranger's datagram may have solicited an event, or carried immediate data.
+/// A stranger's datagram may have solicited an event, or carried immediate data. The bits that say
+/// that a payload is in the entry are set only for connected queue pairs.
 const IGNORED: u8 = 0x12;
 
 const INDEX_MASK: u32 = 0xff_ffff;
@@ -61,15 +62,27 @@ impl CompletionRing {
     /// The queue is alive.
     #[inline(always)]
     pub unsafe fn poll(&mut self) -> Option<(&Entry, bool)> {
-        let entry = self.next;
         // SAFETY: the entry is in the ring.
-        let status = unsafe { (&raw const (*entry).status).read_volatile() };
-        let succeeded = status & !IGNORED == self.expected;
-        if !succeeded && ((status ^ self.expected) & OWNER != 0 || status >= NEVER_WRITTEN) {
+        let status = unsafe { (&raw const (*self.next).status).read_volatile() };
+        if status == self.expected {
+            // SAFETY: the adapter has written the entry.
+            return Some((unsafe { self.take() }, true));
+        } else if (status ^ self.expected) & OWNER != 0 || status >= NEVER_WRITTEN {
             return None;
         }
+        std::hint::cold_path();
+        let succeeded = status & !IGNORED == self.expected;
+        // SAFETY: as above.
+        Some((unsafe { self.take() }, succeeded))
+    }
+
+    /// # Safety
+    /// The next entry's status has been read, and says that it is ours.
+    #[inline(always)]
+    unsafe fn take(&mut self) -> &Entry {
+        let entry = self.next;
         // The entry's other fields and the datagram were written before the status. A load of them
-        // that ran ahead of the one above could find what was there a lap ago.
+        // that ran ahead of the status's could find what was there a lap ago.
         barrier::loads();
         self.next = entry.wrapping_add(1);
         if self.next == self.end {
@@ -79,7 +92,7 @@ impl CompletionRing {
             self.taken_at_end = self.taken_at_end.wrapping_add(self.layout.count);
         }
         // SAFETY: the adapter has finished with the entry.
-        Some((unsafe { &*entry }, succeeded))
+        unsafe { &*entry }
     }
 
     #[inline]

@@ -121,39 +121,43 @@ fn pair_layout(pair: &QueuePair) -> Option<PairLayout> {
 /// With no queue pair or Q_Key yet. All zeros on other providers.
 pub fn address_vector(domain: &Domain, handle: &Owned<ibv_ah>) -> AddressVector {
     // SAFETY: `mlx5dv_ah` is a pointer into the handle, and a mask.
-    let found = unsafe {
-        layout::<_, [*const AddressVector; 2]>(domain, ADDRESS_HANDLE, handle).map(|it| *it[0])
-    };
-    let [[.., path], second, third] = found.unwrap_or_default();
-    [[0, 0, 0, path], second, third]
+    unsafe {
+        let found = layout::<_, [*const AddressVector; 2]>(domain, ADDRESS_HANDLE, handle);
+        found.map(|it| *it[0]).unwrap_or_default()
+    }
 }
 
-/// A remote queue pair's Q_Key and number, as an address vector has them.
+/// The first segment of an address vector: a remote queue pair's Q_Key and number, and the path's
+/// LID, rate and service level.
 #[derive(Clone, Copy)]
-pub struct Remote([u32; 2]);
+pub struct Remote {
+    qkey: u32,
+    rest: [u32; 2],
+}
 
 impl Remote {
     const EXTENDED_VECTOR: u32 = 1 << 31;
 
-    pub fn new(queue_pair: u32, qkey: u32) -> Self {
-        Self([qkey, queue_pair | Self::EXTENDED_VECTOR].map(u32::to_be))
+    /// `vector` is that of the path's address handle.
+    pub fn new(queue_pair: u32, qkey: u32, [[.., path], ..]: AddressVector) -> Self {
+        Self { qkey: qkey.to_be(), rest: [(queue_pair | Self::EXTENDED_VECTOR).to_be(), path] }
     }
 
     #[inline(always)]
     pub fn qkey(self) -> u32 {
-        u32::from_be(self.0[0])
+        u32::from_be(self.qkey)
     }
 
     #[inline(always)]
     pub fn queue_pair(self) -> u32 {
-        u32::from_be(self.0[1]) & !Self::EXTENDED_VECTOR
+        u32::from_be(self.rest[0]) & !Self::EXTENDED_VECTOR
     }
 
-    /// The whole vector, from that of an address handle.
+    /// The whole vector.
     #[inline(always)]
-    pub fn at(self, [first, second, third]: AddressVector) -> AddressVector {
-        let own = [self.0[0], 0, self.0[1], 0];
-        [std::array::from_fn(|word| first[word] | own[word]), second, third]
+    pub fn at(self, [_, second, third]: AddressVector) -> AddressVector {
+        let first: [u64; 2] = [self.qkey.into(), zerocopy::transmute!(self.rest)];
+        [zerocopy::transmute!(first), second, third]
     }
 }
 
