@@ -104,6 +104,17 @@ impl<'a> Record<'a> {
         Some(Self { header, body: bytes[RECORD_HEADER..].get(..len)? })
     }
 
+    /// The same, if nothing follows it.
+    #[inline(always)]
+    pub fn parse_alone(bytes: &'a [u8]) -> Option<Self> {
+        let header = RecordHeader::read(bytes)?;
+        if header.stride() != bytes.len() {
+            std::hint::cold_path();
+            return None;
+        }
+        Some(Self { header, body: bytes[RECORD_HEADER..].get(..header.body_len()?)? })
+    }
+
     /// Makes a record of all of `bytes`, and returns its body for the caller to fill.
     #[inline(always)]
     pub fn lay_out(bytes: &mut [u8], kind: u8, label: u32, len: usize) -> &mut [u8] {

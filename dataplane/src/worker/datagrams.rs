@@ -40,8 +40,7 @@ pub fn on_datagram(
     let packet = Packet { form: Form::Main as u8, flags: 0, header, payload };
     connection.on_packet(packet, &mut core.cx.io);
     // Most packets hold one record, which is spared the loop.
-    let Some(record) = Record::parse(payload).filter(|it| it.header.stride() == payload.len())
-    else {
+    let Some(record) = Record::parse_alone(payload) else {
         std::hint::cold_path();
         return deliver(core, peer, payload, false, handler);
     };
