@@ -67,7 +67,7 @@ pub enum SetupError {
     /// The shared key has fewer than 32 characters.
     #[error(
         "the key from {from} has {length} characters, and a key needs at least 32; \
-         make one with `openssl rand -hex 32` and give it to both ends"
+         make one with `spinwire key new` and give it to both ends"
     )]
     #[non_exhaustive]
     ShortKey {
@@ -75,6 +75,24 @@ pub enum SetupError {
         from: String,
         /// How many it has.
         length: usize,
+    },
+    /// A key or a credential is damaged, or does not allow what was asked.
+    #[error("cannot use the key from {from}: {reason}")]
+    #[non_exhaustive]
+    BadKey {
+        /// Where the key came from.
+        from: String,
+        /// What is wrong, and what to do.
+        reason: String,
+    },
+    /// The file that `key_log` names could not be opened.
+    #[error("cannot write the key log {path:?}: {error}; set key_log to another file")]
+    #[non_exhaustive]
+    KeyLog {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        error: io::Error,
     },
     /// The key file could not be read or made.
     #[error("cannot use the key file {path:?}: {error}; set SPINWIRE_KEY, or key_file to another")]
@@ -86,7 +104,10 @@ pub enum SetupError {
         error: io::Error,
     },
     /// The key file is open to other users.
-    #[error("other users have access to the key file {path:?}; run `chmod 600` on it")]
+    #[error(
+        "other users have access to the key file {path:?}; run `chmod 600` on it, or give a \
+         Kubernetes Secret `defaultMode: 0440` and its pod an `fsGroup`"
+    )]
     #[non_exhaustive]
     ExposedKey {
         /// The file.

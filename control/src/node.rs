@@ -10,7 +10,7 @@ use spinwire_dataplane::base::{Clock, Counters, Nanos, Pool};
 use spinwire_dataplane::worker::{Mailbox, Parts};
 
 use crate::address::{Identity, Locator, NodeId, WorkerId};
-use crate::key::{self, Secret};
+use crate::key::{self, KeyLog, KeyStore, Keyring, Secret};
 use crate::limits::LONGEST_NAME;
 use crate::notices::Notices;
 use crate::ports::{Context, Ports, Rdma, interfaces, udp};
@@ -43,6 +43,8 @@ struct Inner {
     clock: Clock,
     counters: Counters,
     notices: Notices,
+    keys: Arc<KeyStore>,
+    key_log: KeyLog,
     rdma: Rdma,
     next_worker: AtomicU32,
     publishers: AtomicU32,
@@ -73,7 +75,12 @@ impl Node {
         let mut values = settings.values().clone();
         crate::job::label(&mut values);
         let listen_ip = listen.map(|address| address.ip());
-        let key = listen.map(|_| settings.load_key()).transpose()?;
+        let notices = Notices::default();
+        let keys = Arc::new(settings.key_store(notices.clone()));
+        if listen.is_some() {
+            keys.load()?.shared_key("listen")?;
+        }
+        let key_log = KeyLog::open(values.key_log.as_deref(), &notices)?;
         let socket = match (listen.filter(|address| address.port() != 0), &values.port_range) {
             (Some(address), Some(range)) if !range.contains(&address.port()) => {
                 let (port, first, last) = (address.port(), *range.start(), *range.end());
@@ -86,7 +93,7 @@ impl Node {
         let local_address =
             socket.local_addr().map_err(Error::system("open the control socket"))?;
         let mut ips = interfaces::advertised(&values, local_address.ip())?;
-        let (mut udp, notices) = (vec![socket], Notices::default());
+        let mut udp = vec![socket];
         if let Some(ip) = interfaces::second_rail(&values, local_address.ip())? {
             match udp::bind_exactly((ip, local_address.port()).into()) {
                 Ok(second) => {
@@ -120,7 +127,8 @@ impl Node {
             name: name.clone(),
             locator,
             secret: Secret::new(&secret),
-            key,
+            listens: listen.is_some(),
+            key_log: key_log.clone(),
             versions: VERSIONS,
             peer_timeout: values.peer_timeout.as_nanos() as Nanos,
             fail_on_timeout: values.fail_on_timeout,
@@ -133,7 +141,7 @@ impl Node {
         let host = SystemHost::new(sockets, inbox.clone(), notices.clone(), recorder);
         let engine = Engine::new(profile, host, counters.clone(), &seed);
         let devices = Devices::new(rdma.devices(), notices.clone(), counters.clone());
-        let thread = ControlThread::spawn(engine, devices)?;
+        let thread = ControlThread::spawn(engine, devices, keys.clone())?;
         Ok(Self(Arc::new(Inner {
             settings,
             values,
@@ -146,6 +154,8 @@ impl Node {
             clock,
             counters,
             notices,
+            keys,
+            key_log,
             rdma,
             next_worker: AtomicU32::new(0),
             publishers: AtomicU32::new(0),
@@ -244,10 +254,10 @@ impl Node {
         let ports =
             self.0.inbox.call(move |thread| thread.ports_of(worker))?.ok_or(Error::Stopped)?;
         let (doorbell, doorbell_file) = (ports.doorbell().clone(), ports.doorbell_file().clone());
-        let Inner { settings, inbox, publishers, name, values, notices, rdma, clock, .. } =
-            &*self.0;
+        let Inner { inbox, key_log, publishers, name, values, notices, rdma, clock, .. } = &*self.0;
         Ok(Opener {
-            settings,
+            keys: self.keys()?,
+            key_log,
             inbox,
             publishers,
             name,
@@ -260,6 +270,12 @@ impl Node {
             doorbell,
             doorbell_file,
         })
+    }
+
+    /// The keys as they are now, which the control thread has before any later request.
+    pub(crate) fn keys(&self) -> Result<Keyring, Error> {
+        let keys = self.0.keys.load()?;
+        self.0.inbox.run(ControlThread::take_up_keys).map(|()| keys)
     }
 
     pub(crate) fn inbox(&self) -> &Inbox {

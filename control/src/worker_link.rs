@@ -86,7 +86,9 @@ impl WorkerLink {
         if endpoints.is_empty() || endpoints.iter().any(|endpoint| endpoint.port() == 0) {
             return Err(Error::BadEndpoint);
         }
-        let key = self.node.settings().load_key()?;
+        let keys = self.node.keys()?;
+        let name = keys.dialling_name()?.to_owned();
+        let key = keys.dials(&name).swap_remove(0);
         let endpoints: Vec<_> = endpoints.iter().copied().map(canonical).collect();
         let peer = {
             let mut directory = self.directory()?;
@@ -94,7 +96,9 @@ impl WorkerLink {
             peer.ok_or(Error::TooManyPeers { limit: directory.limit() })?
         };
         let id = self.id;
-        self.node.inbox().run(move |thread| thread.engine.dial(id, peer, endpoints, key))?;
+        self.node
+            .inbox()
+            .run(move |thread| thread.engine.dial(id, peer, endpoints, (&name, key)))?;
         Ok(peer)
     }
 

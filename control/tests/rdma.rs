@@ -142,7 +142,8 @@ fn routes_agree_on_the_smaller_mtu_and_carry_datagrams() {
     ip("link set veth1 mtu 4200");
     one.contact(&other);
     let ((_, here), (_, there)) = (one.connected_by_network(), other.connected_by_network());
-    assert_eq!((here.mtu, there.mtu, here.checksum), (1024, 1024, false));
+    assert_eq!((here.mtu, there.mtu), (1024, 1024));
+    assert!(matches!(here.protection, spinwire_dataplane::worker::Protection::Encryption(_)));
     one.send(&here, b"out");
     assert_eq!(other.receive(), b"out");
     other.send(&there, b"back");

@@ -79,11 +79,11 @@ fn staged(name: &CStr) -> extern "C" fn() {
     unsafe { dlsym(std::ptr::null_mut(), name.as_ptr()) }.expect("use perf/instructions/run")
 }
 
-/// The `name` mlx5 demands the direct path, and verbs the other.
+/// The `name` mlx5 demands the direct path, and verbs the other. Encrypted is UDP, and udp is in the clear.
 fn connected(link: LinkKind, name: &str) -> [End; 2] {
     let settings = Settings::default().link(link).bind(Ipv4Addr::LOCALHOST).service_level(0);
     let settings = settings.peer_timeout(Duration::from_secs(3600));
-    let settings = settings.mlx5_direct(name == "mlx5");
+    let settings = settings.mlx5_direct(name == "mlx5").encryption(name == "encrypted");
     let workers = [(); 2].map(|()| {
         let node = Node::start(settings.clone()).unwrap();
         let worker = node.worker().unwrap();
@@ -103,7 +103,7 @@ fn main() {
     let [name, api, messages] = &arguments[..] else { panic!("use perf/instructions/run") };
     let link = match name.as_str() {
         "shm" => LinkKind::Shm,
-        "udp" => LinkKind::Udp,
+        "udp" | "encrypted" => LinkKind::Udp,
         "verbs" | "mlx5" => LinkKind::Verbs,
         _ => panic!("there is no link {name}"),
     };

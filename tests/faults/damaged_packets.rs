@@ -7,19 +7,24 @@ use crate::relay::Relay;
 use crate::support::PATIENCE;
 use crate::talker::Talker;
 
-fn ends(relay: &Relay) -> [Talker; 2] {
-    [0, 1].map(|end| Talker::start(&relay.settings(end)))
+fn ends(relay: &Relay, encryption: bool) -> [Talker; 2] {
+    [0, 1].map(|end| Talker::start(&relay.settings(end).encryption(encryption)))
 }
 
 #[test]
 fn every_kind_of_damage_is_counted_and_each_message_arrives_once_and_in_order() {
+    damage_is_counted(true, "dropped_forged");
+    damage_is_counted(false, "dropped_checksum");
+}
+
+fn damage_is_counted(encryption: bool, as_what: &str) {
     let (relay, other_job) = (Relay::new(), Relay::new());
     let (recorder, recorded) = mpsc::channel();
     other_job.set_rule(move |datagram| {
         recorder.send(datagram.clone()).unwrap();
         vec![datagram]
     });
-    let [mut one, mut other] = ends(&other_job);
+    let [mut one, mut other] = ends(&other_job, encryption);
     one.converse(&mut other, 30);
     let foreign: Vec<_> = recorded.try_iter().collect();
 
@@ -44,9 +49,9 @@ fn every_kind_of_damage_is_counted_and_each_message_arrives_once_and_in_order() 
         }
         vec![datagram]
     });
-    let [mut near, mut far] = ends(&relay);
+    let [mut near, mut far] = ends(&relay, encryption);
     near.converse(&mut far, 100);
-    for reason in ["dropped_duplicate", "dropped_malformed", "dropped_checksum", "dropped_token"] {
+    for reason in ["dropped_duplicate", "dropped_malformed", as_what, "dropped_token"] {
         assert!(near.count(reason) > 0 && far.count(reason) > 0, "{reason}");
     }
 }
@@ -54,7 +59,8 @@ fn every_kind_of_damage_is_counted_and_each_message_arrives_once_and_in_order() 
 #[test]
 fn a_lost_message_is_repaired_and_acknowledged_while_neither_owner_polls() {
     let relay = Relay::new();
-    let [mut near, mut far] = ends(&relay);
+    // In the clear, so that the relay can pick the message out.
+    let [mut near, mut far] = ends(&relay, false);
     let (to_far, _) = near.converse(&mut far, 1);
     let (witness, passed) = mpsc::channel();
     let mut losses = 0;

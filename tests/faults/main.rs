@@ -24,6 +24,7 @@ mod limits;
 mod paused;
 mod relay;
 mod restarts;
+mod rotation;
 mod scale;
 mod seccomp;
 mod stopped_mid_copy;

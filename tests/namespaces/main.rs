@@ -15,6 +15,7 @@ mod tshark;
 
 mod captures;
 mod containers;
+mod encryption;
 mod feed;
 mod firewalls;
 mod host;

@@ -25,7 +25,8 @@ const TAG: u64 = 7;
 /// The settings that every node of these tests starts from.
 fn on(device: &str) -> Settings {
     assert!(std::env::var_os("SOFT_ROCE_LAB").is_some(), "use tests/lab/run");
-    let settings = support::settings("verbs").device([device]).read_threshold(THRESHOLD);
+    let settings =
+        support::settings("verbs").device([device]).read_threshold(THRESHOLD).encryption(false);
     settings.peer_timeout(Duration::from_secs(600)).huge_pages(false).send_buffers(1024)
 }
 

@@ -10,6 +10,16 @@ use crate::{LARGE, Source, TAG, THRESHOLD, Went, how, on, pinned};
 
 #[test]
 #[ignore = "needs the lab"]
+fn nothing_is_read_past_the_cipher() {
+    let mut receiver = worker(on("rxe0"));
+    let by_default = crate::support::with(on("rxe1"), &[("encryption", "auto")]);
+    let mut source = Source::new(by_default, &receiver);
+    (0..4).for_each(|_| assert_eq!(source.send(&mut receiver, LARGE), Went::Chunks));
+    assert_eq!(counter(&mut receiver, "read_pairs_connected"), 0);
+}
+
+#[test]
+#[ignore = "needs the lab"]
 fn the_first_goes_in_chunks_and_later_ones_are_read() {
     let mut receiver = worker(on("rxe0"));
     let mut source = Source::new(on("rxe1"), &receiver);

@@ -8,6 +8,7 @@ pub mod group;
 pub mod host;
 pub mod hostile;
 pub mod network;
+pub mod nonces;
 pub mod scenario;
 pub mod workload;
 pub mod world;

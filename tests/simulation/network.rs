@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use fastrand::Rng;
 use spinwire_dataplane::base::{NEVER, Nanos};
 
+use crate::nonces::Nonces;
+
 /// The same for every path. Chances are for each datagram.
 #[derive(Clone, Copy, Debug)]
 pub struct Weather {
@@ -66,6 +68,7 @@ pub struct Network {
     pub cuts: Vec<Path>,
     /// Sees every datagram first, and says whether it passes.
     pub filter: Option<Filter>,
+    pub nonces: Nonces,
     rng: Rng,
     burst_left: u32,
     /// By time of arrival, and then in the order sent.
@@ -84,6 +87,7 @@ impl Network {
             weather,
             cuts: Vec::new(),
             filter: None,
+            nonces: Nonces::default(),
             rng,
             burst_left: 0,
             travelling: BTreeMap::new(),
@@ -109,6 +113,7 @@ impl Network {
     }
 
     pub fn send(&mut self, now: Nanos, path: Path, datagram: Vec<u8>) {
+        self.nonces.check(&datagram);
         if self.filter.as_mut().is_none_or(|passes| passes(path, &datagram)) {
             let duration = self.time_for(datagram.len() as u64);
             let free = self.port_free.entry((path.from, path.rail)).or_default();

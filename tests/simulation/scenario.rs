@@ -5,6 +5,8 @@ use spinwire_dataplane::base::{
     Cause, Counter, Limits, MICROSECOND, MILLISECOND, Nanos, new_failure,
 };
 
+use spinwire_dataplane::worker::Protection;
+
 use crate::host::Setup;
 use crate::network::{Path, Weather};
 use crate::workload::{Style, Workload};
@@ -55,7 +57,7 @@ fn random_setup(rng: &mut Rng, rails: usize, eager_limit: usize, mtu: usize) -> 
     Setup { limits, buffers, rails, port_room: pick(rng, &[8, 64, 256]), pace }
 }
 
-fn random_faults(rng: &mut Rng, fair: Weather, checksum: bool) -> Weather {
+fn random_faults(rng: &mut Rng, fair: Weather, protection: Protection) -> Weather {
     let lateness = spread(rng, MICROSECOND, 2 * MILLISECOND);
     let path_mtu = if rng.u8(..20) == 0 { rng.usize(256..4096) } else { usize::MAX };
     let mut chance = |most: f64| pick(rng, &[0.0, 0.0, most / 10.0, most]);
@@ -64,7 +66,7 @@ fn random_faults(rng: &mut Rng, fair: Weather, checksum: bool) -> Weather {
         bursts: chance(0.02),
         duplication: chance(0.3),
         reordering: chance(0.5),
-        damage: if checksum { chance(0.1) } else { 0.0 },
+        damage: if matches!(protection, Protection::None) { 0.0 } else { chance(0.1) },
         strangers: chance(0.1),
         lateness,
         path_mtu,
@@ -81,7 +83,11 @@ impl Scenario {
         let mtu = pick(&mut rng, &[256, 1024, 4096, any_mtu]);
         let setups: Vec<_> =
             (0..hosts).map(|_| random_setup(&mut rng, rails, eager_limit, mtu)).collect();
-        let terms = Terms { mtu, checksum: rng.bool(), ..Terms::default() };
+        let protection = pick(
+            &mut rng,
+            &[Protection::None, Protection::Checksum, Terms::ENCRYPTION, Terms::ENCRYPTION],
+        );
+        let terms = Terms { mtu, protection, ..Terms::default() };
         let fair = Weather {
             delay: spread(&mut rng, 500, 200 * MICROSECOND),
             rate: pick(&mut rng, &[1, 10, 100]),
@@ -93,7 +99,7 @@ impl Scenario {
             largest: pick(&mut rng, &[mtu, 10 * mtu, 40 * mtu]),
             put_back: pick(&mut rng, &[0.0, 0.05, 0.5]),
         };
-        let weather = random_faults(&mut rng, fair, terms.checksum);
+        let weather = random_faults(&mut rng, fair, terms.protection);
         let mut world = World::new(rng.u64(..), &setups, weather);
         world.timeout = pick(&mut rng, &[10, 10_000]) * MILLISECOND;
         let mut workload = Workload::new(rng.fork(), hosts, style);
@@ -155,13 +161,15 @@ impl Scenario {
             6..9 => world.pause(from, spread(rng, 0, 60 * MILLISECOND), rng.bool()),
             9..11 => {
                 let fair = world.network.weather;
-                world.network.weather = random_faults(rng, fair, self.terms.checksum);
+                world.network.weather = random_faults(rng, fair, self.terms.protection);
             }
             11 => {
                 world.restart(from);
                 self.workload.restart(from);
             }
             12 => self.disconnect(from, to),
+            // A key's lifetime passes, with whatever is in flight.
+            13 | 14 if world.network.cuts.is_empty() => world.jump(61_000 * MILLISECOND),
             _ => {}
         }
     }

@@ -9,7 +9,8 @@ use spinwire_dataplane::base::{
 };
 use spinwire_dataplane::link::shm::{Attachment, RING_SIZES, Segment, Side};
 use spinwire_dataplane::link::{Destination, sim};
-use spinwire_dataplane::worker::{Command, NetworkRoute, RailRoute, Route, Vitals};
+use spinwire_dataplane::wire::Key;
+use spinwire_dataplane::worker::{Command, NetworkRoute, Protection, RailRoute, Route, Vitals};
 
 use crate::host::{Host, Setup};
 use crate::network::{Network, Path, Weather};
@@ -18,16 +19,21 @@ use crate::network::{Network, Path, Weather};
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     pub mtu: usize,
-    pub checksum: bool,
+    pub protection: Protection,
     /// Where the packet numbers of each direction start.
     pub first: [u32; 2],
     /// How long each end takes to hear that it is connected.
     pub handshake: [Nanos; 2],
 }
 
+impl Terms {
+    /// Each connection gets a key of its own in place of this one.
+    pub const ENCRYPTION: Protection = Protection::Encryption(Key([7; 16]));
+}
+
 impl Default for Terms {
     fn default() -> Self {
-        Self { mtu: 4096, checksum: false, first: [0; 2], handshake: [0; 2] }
+        Self { mtu: 4096, protection: Protection::None, first: [0; 2], handshake: [0; 2] }
     }
 }
 
@@ -83,10 +89,15 @@ impl World {
     /// Joins two hosts over all the rails that both have.
     pub fn connect(&mut self, hosts: [usize; 2], terms: Terms) {
         let ids = [0, 1].map(|own| {
-            let incarnation = u64::from(self.generation % 255 + 1) << 56;
+            let incarnation = u64::from(self.generation % 127 + 1) << 56 | (own as u64) << 63;
             incarnation | u64::from(terms.first[own]) << 24 | hosts[1 - own] as u64
         });
         let rails = self.hosts[hosts[0]].setup.rails.min(self.hosts[hosts[1]].setup.rails);
+        let mut protection = terms.protection;
+        if let Protection::Encryption(key) = &mut protection {
+            key.0[..4].copy_from_slice(&self.generation.to_le_bytes());
+            self.network.nonces.watch(ids, *key);
+        }
         let route = |own: usize| {
             let to = sim::Destination(hosts[1 - own]);
             let rail = |port| RailRoute { port, destination: Destination::Sim(to) };
@@ -94,7 +105,7 @@ impl World {
                 local_id: ids[own],
                 remote_id: ids[1 - own],
                 mtu: terms.mtu,
-                checksum: terms.checksum,
+                protection,
                 rails: (0..rails).map(rail).collect(),
             })
         };
@@ -134,6 +145,13 @@ impl World {
         (host.paused_until, host.is_rescued) = (self.now + span, is_rescued);
         host.free_at = self.now;
         host.wake_by(self.now);
+    }
+
+    /// Moves the time on at a stroke, as when all the hosts are suspended together.
+    pub fn jump(&mut self, span: Nanos) {
+        self.hand.increment(span);
+        self.now += span;
+        self.ends.values_mut().for_each(|end| end.stuck = None);
     }
 
     /// Replaces a host by a new process, which gets the datagrams that are on their way.

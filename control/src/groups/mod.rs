@@ -23,19 +23,19 @@ use spinwire_dataplane::multicast::{
 use spinwire_dataplane::protocol::TimeSource;
 use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
 
+use crate::Error;
 use crate::address::WorkerId;
 use crate::discovery::{
     Handler, JoinRequest, MOST_PUBLISHERS, PublisherInfo, Registration, ShmAcceptor, ShmDiscovery,
     SocketNames, SubscriberInfo,
 };
-use crate::key::{self, Secret};
+use crate::key::{self, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Obstacle, Rdma, interfaces};
 use crate::protocol::File;
 use crate::settings::Values;
 use crate::text::printable;
 use crate::thread::{self, Requests};
-use crate::{Error, Settings};
 
 /// The buffers that a publisher's feeds send from, and a subscriber's.
 const PUBLISHER_BUFFERS: usize = 512;
@@ -45,7 +45,8 @@ const BUFFERS_PER_QUEUE: usize = 2 * 16;
 
 /// What a worker and its node lend to a new publisher or subscriber.
 pub struct Opener<'a> {
-    pub(crate) settings: &'a Settings,
+    pub(crate) keys: Keyring,
+    pub(crate) key_log: &'a KeyLog,
     pub(crate) inbox: &'a Arc<thread::Inbox>,
     /// How many publishers have taken their name from the node.
     pub(crate) publishers: &'a AtomicU32,
@@ -63,7 +64,7 @@ pub struct Opener<'a> {
 impl Opener<'_> {
     pub fn publication(&self, options: &PublisherOptions) -> Result<Publication, Error> {
         options.check()?;
-        let (key, values) = (self.settings.load_key()?, self.values);
+        let (key, values) = (self.keys.shared_key("publish")?.clone(), self.values);
         let (history, files) =
             History::create(options.history, values.lock_memory).map_err(Error::memory)?;
         let (mut resources, registration, listening) =
@@ -99,7 +100,7 @@ impl Opener<'_> {
 
     pub fn subscription(&self, options: &SubscriberOptions) -> Result<Subscription, Error> {
         options.feeds.check()?;
-        let key = self.settings.load_key()?;
+        let key = self.keys.shared_key("subscribe")?.clone();
         let (resources, registration, _) =
             self.resources(&options.feeds, Role::Subscriber, &key)?;
         if resources.place != 0 {

@@ -138,6 +138,8 @@ pub struct Resolved {
     pub destination: Destination,
     /// The largest datagram that the path takes.
     pub mtu: usize,
+    /// Whether no third host can see the path, or draw its traffic to itself.
+    pub is_private: bool,
     /// "from … to …", for people.
     pub description: String,
 }

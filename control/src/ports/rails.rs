@@ -50,7 +50,7 @@ pub fn prepare(
     job: &Job,
 ) -> Result<Prepared, String> {
     let (theirs, pairs) = choose(ports, job)?;
-    let mut mtu = values.mtu.unwrap_or(MAX_PACKET);
+    let (mut mtu, mut is_private) = (values.mtu.unwrap_or(MAX_PACKET), true);
     let (mut routes, mut rails, mut descriptions) = (Vec::new(), Vec::new(), Vec::new());
     for ((port, offer), resolved) in resolve(ports, &pairs, &theirs, job)? {
         if resolved.mtu < SMALLEST_MTU {
@@ -61,14 +61,15 @@ pub fn prepare(
         }
         let address = ports[port].address(job.path);
         debug_assert!(address.len() <= LONGEST_ENDPOINT);
-        mtu = mtu.min(resolved.mtu);
+        (mtu, is_private) = (mtu.min(resolved.mtu), is_private && resolved.is_private);
         routes.push(RailRoute { port, destination: resolved.destination });
         rails.push(Rail { offer: offer as u8, address });
         descriptions.push(resolved.description);
     }
     let checksum = values.checksum.unwrap_or(job.link == LinkCode::UDP);
+    let encryption = values.encryption.unwrap_or(!is_private);
     Ok(Prepared {
-        medium: Medium::Network { mtu, checksum, rails: routes },
+        medium: Medium::Network { mtu, checksum, encryption, rails: routes },
         description: format!("{} {}", job.link, descriptions.join(" and ")),
         rails,
         files: Vec::new(),

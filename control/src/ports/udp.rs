@@ -119,7 +119,7 @@ impl UdpPort {
 
     fn resolved(&self, remote: SocketAddr, mtu: usize) -> Resolved {
         let destination = Destination::Udp(udp::Destination::new(remote));
-        Resolved { destination, mtu, description: self.describe(remote) }
+        Resolved { destination, mtu, is_private: false, description: self.describe(remote) }
     }
 
     /// Where the peer's port is, if this one is of a family that can reach it.

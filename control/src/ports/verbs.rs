@@ -252,7 +252,10 @@ impl NetworkPort for VerbsPort {
         let mtu = limit.map_or(mtu, |limit| mtu.min(limit.into()));
         let description =
             format!("from {} on {} to {}", self.handle.endpoint(), adapter.name(), remote.endpoint);
-        Ok(Resolved { destination: Destination::Verbs(destination), mtu, description })
+        let [ours, theirs] =
+            [self.handle.endpoint(), remote.endpoint].map(|it| it.gid.to_bits() >> 64);
+        let is_private = remote.endpoint.network == Network::InfiniBand && ours == theirs;
+        Ok(Resolved { destination: Destination::Verbs(destination), mtu, is_private, description })
     }
 
     fn may_block(&self) -> bool {

@@ -7,7 +7,9 @@ use spinwire_dataplane::base::{Cause, Counter, MILLISECOND, Nanos, Peer, new_fai
 use spinwire_dataplane::worker::Command;
 
 use super::connection::{Connection, Credentials, Key, State};
+use super::health::Sign;
 use super::message::{Body, CloseReason, Goodbye, Refusal, Sealed};
+use super::session::{FORGOTTEN, RESTARTED};
 use super::{Arrival, Delivery, Engine, Host, Path};
 use crate::address::WorkerId;
 
@@ -197,6 +199,13 @@ impl<H: Host> Engine<H> {
             }
             CloseReason::Dead => (Cause::Dropped, DECLARED_DEAD.into()),
             CloseReason::Protocol => (Cause::Dropped, BROKE_PROTOCOL.into()),
+            CloseReason::KeyDropped => {
+                let text = format!(
+                    "no longer accepts the key from {}; get the new key, and connect again",
+                    self.key_source()
+                );
+                (Cause::Refused, text)
+            }
             CloseReason::Unreachable => {
                 let text = format!(
                     "found this end unreachable over {link}: heartbeats pass, but its data is not \
@@ -212,7 +221,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn answer_unknown_connection(&mut self, sealed: &Sealed<'_>, arrival: Arrival) {
         let key = Key::of(&sealed.header);
         if let Some((credentials, goodbye)) = self.tombstones.get(key).cloned()
-            && let Some(Body::Ping(_) | Body::Pong(_) | Body::Welcome(_)) =
+            && let Some((Body::Ping(_) | Body::Pong(_) | Body::Welcome(_), _)) =
                 self.open(sealed, &credentials)
         {
             return self.reply(&credentials, arrival, &Body::Goodbye(goodbye), &[]);
@@ -220,12 +229,41 @@ impl<H: Host> Engine<H> {
         // The initiator has left while our end of the link was being prepared.
         if let Some(credentials) =
             self.pending_proposals.get(&key).map(|pending| &pending.credentials)
-            && let Some(Body::Goodbye(_)) = self.open(sealed, credentials)
+            && let Some((Body::Goodbye(_), _)) = self.open(sealed, credentials)
         {
             self.cookies.void(self.time.now(), credentials.node);
             self.pending_proposals.remove(&key);
         }
-        self.refuse(&sealed.header, arrival, Refusal::NoConnection);
+        self.disown(sealed, arrival, Refusal::NoConnection);
+    }
+
+    /// Says that a message is for no connection of ours: with proof if it is a heartbeat and we can.
+    pub(super) fn disown(&mut self, sealed: &Sealed<'_>, arrival: Arrival, refusal: Refusal) {
+        match self.prove(sealed) {
+            Ok((credentials, Some(Body::Ping(_)))) => {
+                self.reply(&credentials, arrival, &Body::Reset(self.profile.locator), &[])
+            }
+            _ => self.refuse(&sealed.header, arrival, refusal),
+        }
+    }
+
+    pub(super) fn on_reset(&mut self, sealed: &Sealed<'_>, path: Path) {
+        let key = Key::of(&sealed.header);
+        let opened = self.connections.credentials(key).and_then(|it| self.open(sealed, it));
+        let Some((Body::Reset(locator), _)) = opened else { return };
+        let Some((connection, mut state)) = self.connections.take(key) else { return };
+        if let State::Session(session) = &mut state {
+            if sealed.header.sender == connection.credentials.node {
+                return self.end(&connection, Cause::Dropped, FORGOTTEN, None);
+            } else if connection.heard_on == Some(path) {
+                // Anyone can carry a ping to a node elsewhere that has our key.
+                if locator.endpoints().eq(connection.endpoints.iter().copied()) {
+                    return self.end(&connection, Cause::Restarted, RESTARTED, None);
+                }
+                session.health.note_sign(self.now(), Sign::Stranger);
+            }
+        }
+        self.connections.keep(connection, state);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
+use smol_str::SmolStr;
 use spinwire_dataplane::base::{NEVER, Nanos, Peer};
 
 use super::closing::Closing;
@@ -11,7 +12,7 @@ use super::message::{self, Body, Header, Refusal};
 use super::session::Session;
 use super::{Path, Profile};
 use crate::address::{Identity, NodeId, WorkerId};
-use crate::key::Secret;
+use crate::key::{KeyLog, Secret};
 
 /// Names one end of a connection. Both ends can be in one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,6 +38,8 @@ pub struct Credentials {
     /// The other end's node.
     pub node: NodeId,
     pub by_key: bool,
+    /// That of the initiator's credential. It is empty if the secret is a shared key or an address's.
+    pub name: SmolStr,
     pub secret: Secret,
     pub version: u8,
 }
@@ -57,7 +60,12 @@ impl Credentials {
             sender: profile.node,
             receiver: self.node,
         };
-        message::encode(&header, body, Some(&self.secret))
+        message::encode(&header, &self.name, body, &self.secret)
+    }
+
+    pub fn log_to(&self, log: &KeyLog) {
+        let number = self.key.connection;
+        log.add("CONTROL", number, || message::control_key(&self.secret, number));
     }
 }
 
@@ -211,6 +219,11 @@ impl Connections {
     pub fn heard_on(&self, path: Path) -> impl Iterator<Item = &(Connection, State)> {
         let keys = self.by_path.range((Some(path), Key::FIRST)..=(Some(path), Key::LAST));
         keys.map(|(_, key)| &self.by_key[key])
+    }
+
+    pub fn made_by_key(&self) -> Vec<Key> {
+        let keys = self.by_identity.iter().map(|(.., key)| *key);
+        keys.filter(|key| self.by_key[key].0.credentials.by_key).collect()
     }
 
     pub fn of_worker(&self, worker: WorkerId) -> Vec<Key> {

@@ -146,6 +146,7 @@ impl<H: Host> Engine<H> {
             key: dormant.key(),
             node: dormant.node,
             by_key: false,
+            name: SmolStr::default(),
             secret: theirs.unwrap_or_else(|| self.profile.secret.clone()),
             version: dormant.version,
         };

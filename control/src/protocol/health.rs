@@ -11,9 +11,9 @@ use spinwire_dataplane::worker::{Blockage, Vitals};
 use super::message::Heartbeat;
 
 const LOOKS: Nanos = 10;
-/// For how many looks a peer whose port is closed may yet answer at another address. A firewall on
-/// one rail sends the same ICMP error.
-const LOOKS_AFTER_CLOSED_PORT: Nanos = 2;
+/// For how many looks a peer may yet answer after a sign that it has gone. A firewall on one rail
+/// sends the same ICMP error.
+const LOOKS_AFTER_SIGN: Nanos = 2;
 
 /// A connection's timeout.
 #[derive(Clone, Copy)]
@@ -46,6 +46,16 @@ pub enum Finding {
     Unreachable(Diagnosis),
 }
 
+/// Something that has come in place of the peer's answer, without proof.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sign {
+    ClosedPort,
+    /// Another node answers where it was.
+    Stranger,
+    /// Its node no longer has the connection.
+    Forgotten,
+}
+
 /// What got through on the data link while nothing of ours was acknowledged.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Diagnosis {
@@ -67,8 +77,8 @@ pub struct Health {
     /// The peer's last word on how long its worker has not been polled, if for too long.
     stalled: Option<Nanos>,
     stuck: Option<Stuck>,
-    /// When its host first said that its port is closed, if nothing has been heard of it since.
-    port_closed_at: Option<Nanos>,
+    /// The first sign that it has gone, if nothing has been heard of it since.
+    suspicion: Option<(Nanos, Sign)>,
 }
 
 struct Stuck {
@@ -103,8 +113,16 @@ impl Health {
         self.heard_at = self.heard_at.max(self.looked_at);
     }
 
-    pub fn note_closed_port(&mut self, now: Nanos) {
-        self.port_closed_at.get_or_insert(now);
+    pub fn note_sign(&mut self, now: Nanos, sign: Sign) {
+        let (_, kept) = self.suspicion.get_or_insert((now, sign));
+        // A port is closed for a while before another node takes it.
+        if *kept == Sign::ClosedPort {
+            *kept = sign;
+        }
+    }
+
+    pub fn sign(&self) -> Option<Sign> {
+        self.suspicion.map(|(_, sign)| sign)
     }
 
     /// Whether the peer is newly found to have been silent for a timeout that is not fatal.
@@ -132,7 +150,7 @@ impl Health {
         let previous = replace(&mut self.looked_at, now);
         let heard = vitals.heard();
         if replace(&mut self.data_heard, heard) != heard {
-            (self.heard_at, self.port_closed_at) = (self.heard_at.max(previous), None);
+            (self.heard_at, self.suspicion) = (self.heard_at.max(previous), None);
         }
         let progress = vitals.progress();
         if vitals.blockage().is_none() || own.occupied {
@@ -141,7 +159,7 @@ impl Health {
             self.stuck = Some(Stuck { since: now, progress, heard: None });
         }
         if !watched && !vitals.is_awaited() && self.stalled.is_none() && self.stuck.is_none() {
-            (self.heard_at, self.last_pong, self.port_closed_at) = (now, self.pings_sent, None);
+            (self.heard_at, self.last_pong, self.suspicion) = (now, self.pings_sent, None);
             return Action::Rest;
         }
         if now >= self.deadline(timeout) {
@@ -152,11 +170,12 @@ impl Health {
         Action::Ping { everywhere }
     }
 
+    /// Anyone who sees the traffic can forge a sign, so one ends a connection only where silence never does.
     fn deadline(&self, Timeout { span, is_fatal }: Timeout) -> Nanos {
         if is_fatal {
             return self.heard_at + span - span / (2 * LOOKS);
         }
-        self.port_closed_at.map_or(NEVER, |since| since + LOOKS_AFTER_CLOSED_PORT * span / LOOKS)
+        self.suspicion.map_or(NEVER, |(since, _)| since + LOOKS_AFTER_SIGN * span / LOOKS)
     }
 
     /// Looks fall on a grid, so that one wake of the control thread serves every peer.
@@ -178,7 +197,7 @@ impl Health {
     pub fn hear_ping(&mut self, now: Nanos, ping: &Heartbeat) -> bool {
         let is_new = ping.sequence > self.last_ping;
         if is_new {
-            (self.last_ping, self.heard_at, self.port_closed_at) = (ping.sequence, now, None);
+            (self.last_ping, self.heard_at, self.suspicion) = (ping.sequence, now, None);
         }
         is_new
     }
@@ -194,7 +213,7 @@ impl Health {
         pong: &Heartbeat,
         vitals: &Vitals,
     ) -> Option<Finding> {
-        (self.last_pong, self.heard_at, self.port_closed_at) = (pong.sequence, now, None);
+        (self.last_pong, self.heard_at, self.suspicion) = (pong.sequence, now, None);
         // A peer that was silent may have been stopped, and then it could not acknowledge.
         let was_silent = now - replace(&mut self.answered_at, now) > timeout / 2;
         // One that is stepped in a debugger is never silent for long, but it answers late.

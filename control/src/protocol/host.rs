@@ -116,5 +116,5 @@ pub struct Prepared {
 
 pub enum Medium {
     Shm { segment: Segment, doorbell: Doorbell, pid: Option<i32> },
-    Network { mtu: usize, checksum: bool, rails: Vec<RailRoute> },
+    Network { mtu: usize, checksum: bool, encryption: bool, rails: Vec<RailRoute> },
 }

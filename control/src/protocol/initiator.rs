@@ -5,21 +5,23 @@ use std::net::SocketAddr;
 use spinwire_dataplane::base::{Cause, MILLISECOND, NEVER, Nanos, Peer};
 
 use super::connection::{Connection, Credentials, Key, State, Watch};
+use super::exchange::Exchange;
 use super::message::{
     Body, Challenge, CloseReason, Cookie, Decline, DeclineCode, Endpoint, Header, Hello,
     LONGEST_REASON, LinkCode, Proposal, Refusal, Welcome, version_mismatch,
 };
 use super::session::{Session, port_closed};
-use super::{Delivery, Enclosure, Engine, Host, Job, Path, Prepared, Task};
+use super::{Delivery, Enclosure, Engine, Host, Job, Medium, Path, Prepared, Task};
 use crate::address::{Identity, NodeId, WorkerId};
-use crate::key::Secret;
+use crate::key::{MOST_KEYS, Secret};
 use crate::settings::format_nanos;
 use crate::text::list;
 use crate::text::printable;
 
 const LONGEST_BACKOFF: Nanos = 200 * MILLISECOND;
-/// A message that was damaged on its way is refused too, so one refusal proves nothing.
-const REFUSALS_TO_BELIEVE: u8 = 4;
+/// A message that was damaged on its way is refused too, so a few refusals prove nothing. This is enough
+/// to try each key twice.
+const REFUSALS_TO_BELIEVE: usize = 2 * MOST_KEYS;
 const LONGEST_YIELD: Nanos = 1000 * MILLISECOND;
 
 #[derive(Default)]
@@ -32,7 +34,7 @@ pub struct Attempt {
     /// Until when it leaves the way to the peer's own attempt.
     yields_until: Option<Nanos>,
     /// Whether a challenge has come.
-    answered: bool,
+    pub answered: bool,
     /// Whether the peer's Unix socket was looked for, and is not there.
     not_local: bool,
     /// The links that were tried, and what was wrong with each.
@@ -46,8 +48,8 @@ pub struct Attempt {
     send_error: Option<rustix::io::Errno>,
     /// What the peer's node said, if it answered that the worker is yet to be made.
     awaits_worker: Option<String>,
-    /// Refusals since the last challenge.
-    refusals: u8,
+    /// Refusals before the first challenge.
+    refusals: usize,
 }
 
 #[derive(Default)]
@@ -57,7 +59,7 @@ enum Stage {
     Waiting,
     Greeting,
     Preparing(LinkCode, Cookie),
-    Proposing(Box<Proposal>, Prepared),
+    Proposing(Box<Proposal>, Prepared, Option<Exchange>),
 }
 
 impl<H: Host> Engine<H> {
@@ -69,7 +71,7 @@ impl<H: Host> Engine<H> {
         let Some(address) = self.directory(worker).engage(peer) else { return };
         self.time.step();
         let remote = address.identity();
-        let credentials = self.new_credentials(remote.node, false, Secret::new(&address.secret()));
+        let credentials = self.new_credentials(remote.node, None, Secret::new(&address.secret()));
         let mut connection = self.new_connection(credentials, worker, peer, remote.worker);
         connection.endpoints.extend(address.locator().endpoints());
         let mut attempt = Box::new(Attempt { started: self.now(), ..Attempt::default() });
@@ -84,12 +86,19 @@ impl<H: Host> Engine<H> {
         self.advance_attempt(connection, attempt);
     }
 
-    /// Makes contact with whichever node listens at one of `endpoints`.
-    pub fn dial(&mut self, worker: WorkerId, peer: Peer, endpoints: Vec<SocketAddr>, key: Secret) {
+    /// Makes contact with whichever node listens at one of `endpoints`, under the name of a credential
+    /// or the empty one.
+    pub fn dial(
+        &mut self,
+        worker: WorkerId,
+        peer: Peer,
+        endpoints: Vec<SocketAddr>,
+        (name, key): (&str, Secret),
+    ) {
         if !self.workers.contains_key(&worker) || !self.directory(worker).is_live(peer) {
             return;
         }
-        let credentials = self.new_credentials(NodeId::ANY, true, key);
+        let credentials = self.new_credentials(NodeId::ANY, Some(name), key);
         let connection = self.new_connection(credentials, worker, peer, 0);
         let attempt = Attempt { started: self.now(), stage: Stage::Greeting, ..Attempt::default() };
         self.advance_attempt(
@@ -98,9 +107,10 @@ impl<H: Host> Engine<H> {
         );
     }
 
-    fn new_credentials(&mut self, node: NodeId, by_key: bool, secret: Secret) -> Credentials {
+    fn new_credentials(&mut self, node: NodeId, name: Option<&str>, secret: Secret) -> Credentials {
+        let (by_key, name) = (name.is_some(), name.unwrap_or_default().into());
         let key = Key { connection: self.random.number(), initiator: true };
-        Credentials { key, node, by_key, secret, version: *self.profile.versions.end() }
+        Credentials { key, node, by_key, name, secret, version: *self.profile.versions.end() }
     }
 
     pub(super) fn new_connection(
@@ -167,13 +177,19 @@ impl<H: Host> Engine<H> {
                 Delivery::Sent
             }
             Stage::Greeting => {
+                if connection.credentials.by_key && !attempt.answered {
+                    // The listener may not have the first key yet.
+                    let mut secrets = self.secrets_of(&connection.credentials).into_iter().cycle();
+                    let secret = &mut connection.credentials.secret;
+                    *secret = secrets.nth(attempt.refusals).unwrap_or_else(|| secret.clone());
+                }
                 let hello = Body::Hello(Hello {
                     from_worker: connection.worker,
                     to_worker: connection.remote_worker,
                 });
                 self.transmit(&connection, true, &hello, &[])
             }
-            Stage::Proposing(proposal, prepared) => {
+            Stage::Proposing(proposal, prepared, _) => {
                 let proposal = Body::Proposal(Proposal::clone(proposal));
                 self.transmit(&connection, attempt.tries > 0, &proposal, &prepared.files)
             }
@@ -241,13 +257,13 @@ impl<H: Host> Engine<H> {
                 connection.credentials.version = header.highest_version;
                 connection.remote_worker = challenge.worker;
                 connection.heard_on = Some(path);
-                (attempt.answered, attempt.refusals) = (true, 0);
+                attempt.answered = true;
                 return self.choose_link(connection, attempt, challenge, (path, enclosure));
             }
             Stage::Preparing(_, cookie) if challenge.cookie.issued > cookie.issued => {
                 *cookie = challenge.cookie;
             }
-            Stage::Proposing(proposal, _) if challenge.cookie.issued > proposal.cookie.issued => {
+            Stage::Proposing(proposal, ..) if challenge.cookie.issued > proposal.cookie.issued => {
                 proposal.cookie = challenge.cookie;
                 return self.advance_attempt(connection, attempt);
             }
@@ -319,10 +335,21 @@ impl<H: Host> Engine<H> {
         let Stage::Preparing(link, cookie) = attempt.stage else {
             return self.connections.keep(connection, State::Attempt(attempt));
         };
-        match outcome {
-            outcome if self.is_to_itself(&connection) => self.loop_back(&connection, outcome),
+        if self.is_to_itself(&connection) {
+            return self.loop_back(&connection, outcome);
+        }
+        // The responder may want encryption, even if we do not.
+        let with_exchange = |prepared: Prepared| {
+            let is_network = matches!(prepared.medium, Medium::Network { .. });
+            Ok((
+                is_network.then(|| Exchange::start(&connection.credentials)).transpose()?,
+                prepared,
+            ))
+        };
+        match outcome.and_then(with_exchange) {
             Err(reason) => self.try_next_link(connection, attempt, link, reason),
-            Ok(prepared) => {
+            Ok((started, prepared)) => {
+                let (exchange, first) = started.unzip();
                 self.serial += 1;
                 let proposal = Proposal {
                     from_worker: connection.worker,
@@ -330,10 +357,10 @@ impl<H: Host> Engine<H> {
                     cookie,
                     watch: connection.watch == Watch::BothEnds,
                     link,
-                    terms: self.terms(&connection, &prepared),
+                    terms: self.terms(&connection, &prepared, first.unwrap_or_default()),
                     rails: prepared.rails.clone(),
                 };
-                attempt.stage = Stage::Proposing(proposal.into(), prepared);
+                attempt.stage = Stage::Proposing(proposal.into(), prepared, exchange);
                 (attempt.has_proposed, attempt.tries) = (true, 0);
                 self.advance_attempt(connection, attempt);
             }
@@ -357,12 +384,24 @@ impl<H: Host> Engine<H> {
     pub(super) fn welcomed(
         &mut self,
         mut connection: Connection,
-        attempt: Box<Attempt>,
+        mut attempt: Box<Attempt>,
         welcome: Welcome,
         path: Path,
     ) {
-        let Stage::Proposing(proposal, prepared) = attempt.stage else {
-            return self.connections.keep(connection, State::Attempt(attempt));
+        let (proposal, prepared, exchange) = match std::mem::take(&mut attempt.stage) {
+            Stage::Proposing(proposal, prepared, exchange) => (proposal, prepared, exchange),
+            stage => {
+                attempt.stage = stage;
+                return self.connections.keep(connection, State::Attempt(attempt));
+            }
+        };
+        let wanted = exchange.filter(|_| proposal.terms.encryption || welcome.terms.encryption);
+        let agreement = match wanted.map(|mut it| it.finish(&welcome.terms.exchange)).transpose() {
+            Ok(agreement) => agreement,
+            Err(reason) => {
+                let text = format!("answered, but {reason}; check that both ends have one release");
+                return self.give_up(connection, &attempt, Cause::Refused, &text);
+            }
         };
         for spent in attempt.spent.iter().filter(|(_, reason)| reason != OTHER_HOST) {
             self.host.notice(format!(
@@ -374,7 +413,7 @@ impl<H: Host> Engine<H> {
         connection.heard_on = Some(path);
         self.supersede(&connection, attempt.started);
         let session = Session::new(self.now(), &prepared, &welcome.terms, None);
-        self.establish(connection, session, prepared, &proposal.terms, &welcome.terms);
+        self.establish(connection, session, (prepared, agreement), &proposal.terms, &welcome.terms);
     }
 
     pub(super) fn declined(
@@ -385,7 +424,7 @@ impl<H: Host> Engine<H> {
     ) {
         let reason = printable(&decline.reason, LONGEST_REASON);
         match (decline.code, &attempt.stage) {
-            (DeclineCode::Link, Stage::Proposing(proposal, _)) => {
+            (DeclineCode::Link, Stage::Proposing(proposal, ..)) => {
                 let link = proposal.link;
                 self.try_next_link(connection, attempt, link, format!("at the peer, {reason}"));
             }
@@ -419,20 +458,27 @@ impl<H: Host> Engine<H> {
         }
         let only_strangers = connection.paths(true).all(|it| attempt.strangers.contains(&it));
         let (cause, text) = match refusal {
-            Refusal::WrongNode if only_strangers => (
-                Cause::Restarted,
-                format!("has gone: another process answers at {path}; get its new address"),
-            ),
-            Refusal::WrongNode | Refusal::NoConnection => {
+            // A challenge has proof, and a refusal has none.
+            _ if attempt.answered && self.profile.fail_on_timeout
+                || refusal == Refusal::NoConnection
+                || refusal == Refusal::WrongNode && !only_strangers =>
+            {
                 return self.connections.keep(connection, State::Attempt(attempt));
             }
             _ if attempt.refusals + 1 < REFUSALS_TO_BELIEVE => {
                 attempt.refusals += 1;
                 return self.advance_attempt(connection, attempt);
             }
+            Refusal::WrongNode | Refusal::NoConnection => (
+                Cause::Restarted,
+                format!("has gone: another process answers at {path}; get its new address"),
+            ),
             Refusal::Version => (Cause::Refused, version_mismatch(header, &self.profile.versions)),
             Refusal::NotListening => (Cause::Refused, NOT_LISTENING.into()),
-            Refusal::Key if connection.credentials.by_key => (Cause::Refused, WRONG_KEY.into()),
+            Refusal::Key if connection.credentials.by_key => (
+                Cause::Refused,
+                format!("refused this end's key, from {}; {WRONG_KEY}", self.key_source()),
+            ),
             Refusal::Key => (Cause::Refused, WRONG_SECRET.into()),
         };
         self.end(&connection, cause, &text, None);
@@ -502,8 +548,7 @@ const OTHER_HOST: &str = "the peer is on another host";
 const OTHER_NAMESPACE: &str = "the peer is on this host, but in another network namespace";
 const NOT_LISTENING: &str =
     "does not listen for connections by host and port; start it listening, or use its address";
-const WRONG_KEY: &str =
-    "refused this end's key; give both ends the same SPINWIRE_KEY, or copy the key file";
+const WRONG_KEY: &str = "give both ends the same SPINWIRE_KEY, or copy the key file";
 const WRONG_SECRET: &str =
     "refused the secret key in its address; pass the address's 64 bytes on unchanged";
 

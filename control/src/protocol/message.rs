@@ -1,4 +1,4 @@
-//! The wire format of control messages: a header, a body, and a tag over both.
+//! The wire format of control messages: a header, an encrypted body, and a tag over both.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -6,9 +6,10 @@ use std::ops::RangeInclusive;
 use borsh::{BorshDeserialize, BorshSerialize};
 use spinwire_dataplane::base::{Cause, Nanos, Peer};
 use spinwire_dataplane::link::LinkKind;
+use spinwire_dataplane::wire::{Key, Nonce, TAG};
 
 use crate::address::{Locator, NodeId, WorkerId};
-use crate::key::{Secret, TAG_LEN};
+use crate::key::Secret;
 use crate::limits::MOST_PEERS;
 
 pub const VERSIONS: RangeInclusive<u8> = 2..=2;
@@ -24,6 +25,9 @@ pub const LONGEST_MESSAGE: usize = 1200;
 
 const MAGIC: [u8; 4] = *b"SPWC";
 const REFUSAL: u8 = 0;
+const RESET: u8 = 9;
+/// The header with its magic, and the kind.
+const FIXED_LEN: usize = 34;
 
 /// The same in every version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -54,6 +58,8 @@ pub enum Body {
     Ping(Heartbeat),
     Pong(Heartbeat),
     Goodbye(Goodbye),
+    /// The node that is there has the secret, but not the connection.
+    Reset(Locator),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -148,12 +154,15 @@ pub struct Terms {
     pub connection_id: ConnectionId,
     pub mtu: u16,
     pub checksum: bool,
+    pub encryption: bool,
+    /// A message of the key exchange, or nothing if there is none.
+    pub exchange: Vec<u8>,
     pub locator: Locator,
     pub name: String,
 }
 
 /// Names a connection on the data link. Its receiver chooses it: the low bits are the index by
-/// which the receiver knows the sender, and the rest are random.
+/// which the receiver knows the sender, the top bit is set in the initiator's, and the rest are random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct ConnectionId(pub u64);
 
@@ -161,8 +170,9 @@ impl ConnectionId {
     const INDEX_BITS: u32 = MOST_PEERS.ilog2();
 
     /// Never zero.
-    pub fn new(peer: Peer, random: u64) -> Self {
-        Self((random >> Self::INDEX_BITS).max(1) << Self::INDEX_BITS | peer.index() as u64)
+    pub fn new(peer: Peer, initiator: bool, random: u64) -> Self {
+        let random = (random >> (Self::INDEX_BITS + 1)).max(1) << Self::INDEX_BITS;
+        Self(u64::from(initiator) << 63 | random | peer.index() as u64)
     }
 
     pub fn index(self) -> u32 {
@@ -191,6 +201,8 @@ pub enum DeclineCode {
     NoWorkerYet,
 }
 
+pub type KeyProof = [u8; 8];
+
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Heartbeat {
     /// Rises with each ping. A pong repeats it.
@@ -207,6 +219,8 @@ pub struct Heartbeat {
     pub occupied: bool,
     /// That worker's ports whose address has ever changed. Nobody else would tell the receiver.
     pub moved: Vec<Endpoint>,
+    /// On a connection by key, one for each key that the sender has.
+    pub key_proofs: Vec<KeyProof>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -222,6 +236,7 @@ pub enum CloseReason {
     Dead,
     Unreachable,
     Protocol,
+    KeyDropped,
 }
 
 impl From<Cause> for CloseReason {
@@ -250,15 +265,27 @@ pub fn version_mismatch(theirs: &Header, ours: &RangeInclusive<u8>) -> String {
     )
 }
 
-/// Writes a message. Every body but a refusal needs `secret`.
-pub fn encode(header: &Header, body: &Body, secret: Option<&Secret>) -> Vec<u8> {
+/// The key of one connection's messages.
+pub fn control_key(secret: &Secret, connection: u64) -> Key {
+    Key(secret.short_tag(&[&b"spinwire control"[..], &connection.to_le_bytes()].concat()))
+}
+
+pub fn encode_refusal(header: &Header, refusal: Refusal) -> Vec<u8> {
+    borsh::to_vec(&(MAGIC, header, Body::Refusal(refusal))).expect("a vector takes any message")
+}
+
+/// Writes any message but a refusal. `name` is that of the credential, and stays in the clear.
+pub fn encode(header: &Header, name: &str, body: &Body, secret: &Secret) -> Vec<u8> {
     let mut bytes = borsh::to_vec(&(MAGIC, header, body)).expect("a vector takes any message");
-    if matches!(body, Body::Hello(_) | Body::Proposal(_)) {
-        bytes.resize(bytes.len().max(PADDED_LEN - TAG_LEN), 0);
-    }
-    if let Some(secret) = secret {
-        bytes.extend(secret.tag(&bytes));
-    }
+    let clear = [&[name.len() as u8], name.as_bytes(), &[0; size_of::<Nonce>()]].concat();
+    let clear_len = FIXED_LEN + clear.len();
+    bytes.splice(FIXED_LEN..FIXED_LEN, clear);
+    let least = if matches!(body, Body::Hello(_) | Body::Proposal(_)) { PADDED_LEN } else { 0 };
+    bytes.resize(least.max(bytes.len() + TAG), 0);
+    // Only the same message gets the same nonce, so no count has to be kept.
+    let nonce = secret.short_tag(&bytes);
+    bytes[clear_len - size_of::<Nonce>()..clear_len].copy_from_slice(&nonce);
+    control_key(secret, header.connection).seal(Nonce::from_le_bytes(nonce), &mut bytes, clear_len);
     bytes
 }
 
@@ -266,54 +293,72 @@ pub fn encode(header: &Header, body: &Body, secret: Option<&Secret>) -> Vec<u8> 
 pub struct Sealed<'a> {
     pub header: Header,
     datagram: &'a [u8],
-    /// All that follows the header.
+    kind: u8,
+    /// All that follows the kind.
     rest: &'a [u8],
 }
 
 impl<'a> Sealed<'a> {
     pub fn parse(datagram: &'a [u8]) -> Option<Self> {
         let mut rest = datagram.strip_prefix(&MAGIC)?;
-        let header = Header::deserialize(&mut rest).ok()?;
+        let (header, kind) = BorshDeserialize::deserialize(&mut rest).ok()?;
         // Even the smallest is as long as a refusal of it.
-        (rest.len() >= 2 && datagram.len() <= LONGEST_MESSAGE).then_some(Self {
-            header,
-            datagram,
-            rest,
-        })
+        let is_sound = !rest.is_empty() && datagram.len() <= LONGEST_MESSAGE;
+        is_sound.then_some(Self { header, datagram, kind, rest })
     }
 
     pub fn is_refusal(&self) -> bool {
-        self.rest[0] == REFUSAL
+        self.kind == REFUSAL
+    }
+
+    pub fn is_reset(&self) -> bool {
+        self.kind == RESET
     }
 
     pub fn refusal(&self) -> Option<Refusal> {
-        borsh::from_slice(self.rest.strip_prefix(&[REFUSAL])?).ok()
+        borsh::from_slice(self.rest).ok()
     }
 
     /// Whether it claims to be a hello or a proposal, which need no connection.
     pub fn is_opening(&self) -> bool {
-        self.header.from_initiator && matches!(self.rest[0], 1 | 3)
+        self.header.from_initiator && matches!(self.kind, 1 | 3)
     }
 
-    pub fn is_tagged_by(&self, secret: &Secret) -> bool {
-        let parts = self.datagram.split_last_chunk::<TAG_LEN>();
-        parts.is_some_and(|(signed, tag)| secret.verifies(signed, tag))
+    /// The name of the credential that it claims to be under, which is empty for any other secret.
+    pub fn name(&self) -> Option<&'a str> {
+        str::from_utf8(self.rest[1..].get(..self.rest[0].into())?).ok()
     }
 
-    /// Bytes between the body and the tag are padding, or fields of a later release.
-    pub fn body(&self) -> Option<Body> {
-        let (mut bytes, _) = self.rest.split_last_chunk::<TAG_LEN>()?;
-        Body::deserialize(&mut bytes).ok()
+    /// The datagram with its body in the clear, and where that starts, if `key` has sealed it.
+    pub fn decrypt(&self, key: &Key) -> Option<(Vec<u8>, usize)> {
+        let nonce_at = FIXED_LEN + 1 + self.name()?.len();
+        let nonce = Nonce::from_le_bytes(*self.datagram[nonce_at..].first_chunk()?);
+        let (mut bytes, start) = (self.datagram.to_vec(), nonce_at + size_of::<Nonce>());
+        key.open(nonce, &mut bytes, start).then_some((bytes, start))
+    }
+
+    /// Nothing unless `secret` has sealed it, and then its body unless that is malformed. Bytes after the
+    /// body are padding, or fields of a later release.
+    pub fn open(&self, secret: &Secret) -> Option<Option<Body>> {
+        let (bytes, start) = self.decrypt(&control_key(secret, self.header.connection))?;
+        Some(self.body(&bytes[start..bytes.len() - TAG]))
+    }
+
+    fn body(&self, fields: &[u8]) -> Option<Body> {
+        Body::deserialize(&mut &[&[self.kind], fields].concat()[..]).ok()
     }
 }
 
-/// Runs every parser of control messages on `datagram`, as if its tag were right.
+/// Runs every parser of control messages on `datagram`, and on what follows its kind as if that had been
+/// decrypted.
 pub fn fuzz(datagram: &[u8]) {
     let Some(sealed) = Sealed::parse(datagram) else { return };
     let secret = Secret::new(b"fuzz");
-    let _ = (sealed.is_refusal(), sealed.refusal(), sealed.is_tagged_by(&secret));
-    if let Some(body) = sealed.body() {
-        let again = encode(&sealed.header, &body, Some(&secret));
-        assert_eq!(Sealed::parse(&again).and_then(|sealed| sealed.body()), Some(body));
+    let _ = (sealed.refusal(), sealed.open(&secret));
+    if let Some(body) = sealed.body(sealed.rest) {
+        let again = encode(&sealed.header, "a name", &body, &secret);
+        if let Some(again) = Sealed::parse(&again) {
+            assert_eq!((again.name(), again.open(&secret)), (Some("a name"), Some(Some(body))));
+        }
     }
 }

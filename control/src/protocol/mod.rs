@@ -8,11 +8,13 @@ mod connection;
 mod cookies;
 mod directory;
 mod dormancy;
+mod exchange;
 mod health;
 mod host;
 mod initiator;
 pub mod message;
 mod responder;
+mod rotation;
 mod session;
 #[cfg(test)]
 mod simulation;
@@ -30,6 +32,7 @@ use connection::{Connection, Connections, Credentials, State};
 use cookies::Cookies;
 pub use directory::Directory;
 pub use health::Attention;
+use health::Sign;
 pub use host::{Delivery, Enclosure, File, Host, Job, Medium, Offers, Path, Prepared, Task};
 use message::{Body, Header, Refusal, Sealed};
 use responder::PendingProposal;
@@ -37,7 +40,7 @@ use spinwire_dataplane::base::{Counter, Counters, NEVER, Nanos};
 use timing::{Random, RunningTime, ShortestTimeout};
 
 use crate::address::{Locator, NodeId, WorkerId};
-use crate::key::Secret;
+use crate::key::{KeyLog, Keyring, Secret};
 use crate::sync::lock;
 
 /// Who a node is, and what it accepts.
@@ -46,8 +49,9 @@ pub struct Profile {
     pub name: String,
     pub locator: Locator,
     pub secret: Secret,
-    /// The shared key, if the node listens.
-    pub key: Option<Secret>,
+    /// Whether it accepts contact by key.
+    pub listens: bool,
+    pub key_log: KeyLog,
     pub versions: RangeInclusive<u8>,
     pub peer_timeout: Nanos,
     /// If not, the timeout only paces heartbeats, and a connection ends on evidence alone.
@@ -62,6 +66,8 @@ struct Worker {
 pub struct Engine<H> {
     pub host: H,
     profile: Profile,
+    /// None until they are needed.
+    keys: Option<Keyring>,
     counters: Counters,
     time: RunningTime,
     shortest_timeout: ShortestTimeout,
@@ -98,6 +104,7 @@ impl<H: Host> Engine<H> {
         Self {
             host,
             profile,
+            keys: None,
             counters,
             time: RunningTime::new(),
             shortest_timeout: ShortestTimeout::new(),
@@ -190,34 +197,45 @@ impl<H: Host> Engine<H> {
 
         if sealed.is_refusal() {
             self.refused(&sealed, path);
+        } else if sealed.is_reset() {
+            self.on_reset(&sealed, path);
         } else if header.receiver != self.profile.node && !for_any_listener {
-            self.refuse(&header, arrival, Refusal::WrongNode);
+            self.disown(&sealed, arrival, Refusal::WrongNode);
         } else if sealed.is_opening() {
             self.answer_opening(&sealed, arrival, enclosure);
         } else if let Some(credentials) = self.connections.credentials(Key::of(&header)) {
-            if let Some(body) = self.open(&sealed, credentials) {
-                self.dispatch(&header, body, arrival, enclosure);
+            if let Some((body, secret)) = self.open(&sealed, credentials) {
+                self.dispatch(&header, (body, secret), arrival, enclosure);
             }
         } else {
             self.answer_unknown_connection(&sealed, arrival);
         }
     }
 
-    /// The body of a message, if `credentials` prove it to be from the other end.
-    fn open(&self, sealed: &Sealed<'_>, credentials: &Credentials) -> Option<Body> {
+    /// The body of a message and its secret, if it proves to be from the other end.
+    fn open(&self, sealed: &Sealed<'_>, credentials: &Credentials) -> Option<(Body, Secret)> {
         let from_peer = [sealed.header.sender, NodeId::ANY].contains(&credentials.node);
-        if !from_peer || !sealed.is_tagged_by(&credentials.secret) {
+        // The two ends do not move to another key at the same moment.
+        let others = std::iter::once_with(|| self.secrets_of(credentials));
+        let others = others.take(credentials.by_key.into()).flatten();
+        let mut secrets = std::iter::once(credentials.secret.clone()).chain(others);
+        let opened = secrets.find_map(|secret| Some((sealed.open(&secret)?, secret)));
+        let Some((body, secret)) = opened.filter(|_| from_peer || sealed.is_reset()) else {
             self.counters.bump(Counter::ControlUnproven);
             return None;
-        }
-        sealed.body().or_else(|| {
-            self.counters.bump(Counter::ControlMalformed);
-            None
-        })
+        };
+        self.counters.add(Counter::ControlMalformed, body.is_none().into());
+        Some((body?, secret))
     }
 
-    fn dispatch(&mut self, header: &Header, body: Body, arrival: Arrival, enclosure: Enclosure) {
-        let Some((connection, state)) = self.connections.take(Key::of(header)) else { return };
+    fn dispatch(
+        &mut self,
+        header: &Header,
+        (body, secret): (Body, Secret),
+        arrival: Arrival,
+        enclosure: Enclosure,
+    ) {
+        let Some((mut connection, state)) = self.connections.take(Key::of(header)) else { return };
         match (state, body) {
             (state, Body::Goodbye(goodbye)) => {
                 if !arrival.path.is_local() {
@@ -226,6 +244,9 @@ impl<H: Host> Engine<H> {
                 self.hear_goodbye(connection, state, goodbye);
             }
             (State::Attempt(attempt), Body::Challenge(challenge)) => {
+                if !attempt.answered {
+                    connection.credentials.secret = secret;
+                }
                 self.challenged(connection, attempt, header, challenge, (arrival.path, enclosure));
             }
             (State::Attempt(attempt), Body::Welcome(welcome)) => {
@@ -248,11 +269,11 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    /// A refusal has no tag. That it repeats the connection's random number shows that it comes
+    /// A refusal has no tag. That it repeats the connection's random number shows only that it comes
     /// from someone who saw our message.
     fn refused(&mut self, sealed: &Sealed<'_>, path: Path) {
         let Some(refusal) = sealed.refusal() else { return };
-        let Some((connection, state)) = self.connections.take(Key::of(&sealed.header)) else {
+        let Some((connection, mut state)) = self.connections.take(Key::of(&sealed.header)) else {
             return;
         };
         match state {
@@ -265,9 +286,14 @@ impl<H: Host> Engine<H> {
             State::Attempt(attempt) => {
                 self.attempt_refused(connection, attempt, &sealed.header, refusal, path);
             }
-            State::Session(session) => self.session_refused(connection, session, refusal, path),
+            State::Session(ref mut session) if connection.is_unknown_to_peer(refusal, path) => {
+                let sign =
+                    if refusal == Refusal::WrongNode { Sign::Stranger } else { Sign::Forgotten };
+                session.health.note_sign(self.now(), sign);
+                self.connections.keep(connection, state);
+            }
             State::Closing(_) if connection.is_unknown_to_peer(refusal, path) => {}
-            state @ State::Closing(_) => self.connections.keep(connection, state),
+            state => self.connections.keep(connection, state),
         }
     }
 
@@ -288,7 +314,7 @@ impl<H: Host> Engine<H> {
                 if let State::Session(session) = &mut state
                     && connection.heard_on == Some(Path::Ip(to))
                 {
-                    session.health.note_closed_port(self.now());
+                    session.health.note_sign(self.now(), Sign::ClosedPort);
                 }
                 self.connections.keep(connection, state);
             }
@@ -308,7 +334,7 @@ impl<H: Host> Engine<H> {
         if refusal != Refusal::NoConnection {
             self.counters.bump(Counter::ControlRefusals);
         }
-        self.send_back(arrival, &message::encode(&header, &Body::Refusal(refusal), None), &[]);
+        self.send_back(arrival, &message::encode_refusal(&header, refusal), &[]);
     }
 
     fn reply(&mut self, credentials: &Credentials, arrival: Arrival, body: &Body, files: &[File]) {

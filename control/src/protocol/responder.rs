@@ -3,12 +3,13 @@
 use spinwire_dataplane::base::{Cause, Counter};
 
 use super::connection::{Credentials, Key, State, Watch};
+use super::exchange::{Agreement, Exchange};
 use super::message::{
     Body, Challenge, Decline, DeclineCode, Header, LONGEST_REASON, Proposal, Refusal, Sealed,
     Welcome, version_mismatch,
 };
 use super::session::{RECONNECTED, Session};
-use super::{Arrival, Enclosure, Engine, Host, Job, Path, Prepared, Task};
+use super::{Arrival, Enclosure, Engine, Host, Job, Medium, Path, Prepared, Task};
 use crate::address::{Identity, WorkerId};
 use crate::text::printable;
 
@@ -27,6 +28,13 @@ impl PendingProposal {
     fn identity(&self) -> Identity {
         Identity { node: self.credentials.node, worker: self.proposal.from_worker }
     }
+
+    /// Our half of the key exchange, if either end wants encryption.
+    fn exchange(&self, prepared: &Prepared) -> Result<Option<(Agreement, Vec<u8>)>, String> {
+        let terms = &self.proposal.terms;
+        let is_wanted = matches!(prepared.medium, Medium::Network { encryption, .. } if encryption || terms.encryption);
+        is_wanted.then(|| Exchange::answer(&self.credentials, &terms.exchange)).transpose()
+    }
 }
 
 impl<H: Host> Engine<H> {
@@ -36,9 +44,10 @@ impl<H: Host> Engine<H> {
         arrival: Arrival,
         enclosure: Enclosure,
     ) {
-        let credentials = match self.prove(sealed) {
-            Ok(credentials) => credentials,
+        let (credentials, body) = match self.prove(sealed) {
+            Ok(proven) => proven,
             Err(refusal) => {
+                self.counters.add(Counter::ControlUnproven, (refusal == Refusal::Key).into());
                 if refusal == Refusal::Version {
                     self.report_version(&sealed.header, arrival.path);
                 }
@@ -47,7 +56,7 @@ impl<H: Host> Engine<H> {
         };
         let is_known = self.connections.get(credentials.key).is_some()
             || self.tombstones.get(credentials.key).is_some();
-        match sealed.body() {
+        match body {
             // A fresh cookie could let this connection's proposal in again after it has ended.
             Some(Body::Hello(_)) if is_known => {}
             Some(Body::Hello(_)) if credentials.by_key => {
@@ -80,26 +89,30 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    fn prove(&self, sealed: &Sealed<'_>) -> Result<Credentials, Refusal> {
+    /// Opens a message without the help of a connection. Its body may yet be malformed.
+    pub(super) fn prove(
+        &self,
+        sealed: &Sealed<'_>,
+    ) -> Result<(Credentials, Option<Body>), Refusal> {
         let (header, versions) = (&sealed.header, &self.profile.versions);
         let version = header.highest_version.min(*versions.end());
         if version < header.lowest_version.max(*versions.start()) {
             return Err(Refusal::Version);
         }
-        let secret =
-            if header.by_key { self.profile.key.as_ref() } else { Some(&self.profile.secret) };
-        let secret = secret.ok_or(Refusal::NotListening)?.clone();
-        if !sealed.is_tagged_by(&secret) {
-            self.counters.bump(Counter::ControlUnproven);
-            return Err(Refusal::Key);
-        }
-        Ok(Credentials {
-            key: Key::of(header),
-            node: header.sender,
-            by_key: header.by_key,
-            secret,
-            version,
-        })
+        let (key, by_key, name) =
+            (Key::of(header), header.by_key, sealed.name().ok_or(Refusal::Key)?);
+        let secrets = match by_key {
+            true if key.initiator || self.profile.listens => self.secrets(key.initiator, name),
+            true => return Err(Refusal::NotListening),
+            // An address proves no name.
+            false => name.is_empty().then(|| self.profile.secret.clone()).into_iter().collect(),
+        };
+        let opened = secrets.into_iter().find_map(|secret| Some((sealed.open(&secret)?, secret)));
+        let (body, secret) = opened.ok_or(Refusal::Key)?;
+        Ok((
+            Credentials { key, node: header.sender, by_key, name: name.into(), secret, version },
+            body,
+        ))
     }
 
     fn challenge(&mut self, credentials: &Credentials, arrival: Arrival, worker: WorkerId) {
@@ -132,12 +145,17 @@ impl<H: Host> Engine<H> {
         let PendingProposal { credentials, arrival, proposal } = &pending;
         let key = credentials.key;
         let answer_given = match self.connections.get(key) {
-            Some((_, State::Session(session))) => Some(session.welcome().map(Body::Welcome)),
-            Some((_, State::Closing(closing))) => Some(Some(Body::Goodbye(closing.goodbye))),
-            _ => self.tombstones.get(key).map(|(_, goodbye)| Some(Body::Goodbye(*goodbye))),
+            Some((it, State::Session(session))) => {
+                Some((&it.credentials, session.welcome().map(Body::Welcome)))
+            }
+            Some((it, State::Closing(closing))) => {
+                Some((&it.credentials, Some(Body::Goodbye(closing.goodbye))))
+            }
+            _ => self.tombstones.get(key).map(|(it, goodbye)| (it, Some(Body::Goodbye(*goodbye)))),
         };
-        if let Some(answer) = answer_given {
-            return answer.map_or((), |answer| self.reply(credentials, *arrival, &answer, &[]));
+        // Under the connection's own secret, which another caller with the same number may not have.
+        if let Some((theirs, answer)) = answer_given.map(|(it, answer)| (it.clone(), answer)) {
+            return answer.map_or((), |answer| self.reply(&theirs, *arrival, &answer, &[]));
         }
         let has_room = self.pending_proposals.len() < MOST_PENDING;
         if has_room && !self.pending_proposals.contains_key(&key) && self.is_admissible(&pending) {
@@ -180,7 +198,9 @@ impl<H: Host> Engine<H> {
         if !self.is_admissible(&pending) {
             return;
         }
-        let (code, reason) = match outcome.map(|prepared| self.accept(&pending, prepared)) {
+        let outcome = outcome.and_then(|prepared| Ok((pending.exchange(&prepared)?, prepared)));
+        let (code, reason) = match outcome.map(|(exchange, it)| self.accept(&pending, it, exchange))
+        {
             Ok(Some(())) => return,
             Ok(None) => {
                 (DeclineCode::Full, "it has as many peers as it may; raise its max_peers".into())
@@ -192,7 +212,12 @@ impl<H: Host> Engine<H> {
     }
 
     /// `None` if the worker has no room for another peer.
-    fn accept(&mut self, pending: &PendingProposal, prepared: Prepared) -> Option<()> {
+    fn accept(
+        &mut self,
+        pending: &PendingProposal,
+        prepared: Prepared,
+        exchange: Option<(Agreement, Vec<u8>)>,
+    ) -> Option<()> {
         let PendingProposal { credentials, arrival, proposal } = pending;
         let worker = proposal.to_worker;
         let identity = (!credentials.by_key).then(|| pending.identity());
@@ -225,10 +250,12 @@ impl<H: Host> Engine<H> {
             connection.watch = connection.watch.max(Watch::ThisEnd);
         }
         self.supersede(&connection, proposal.cookie.issued);
-        let welcome = Welcome { terms: self.terms(&connection, &prepared) };
+        let (agreement, answer) = exchange.unzip();
+        let welcome =
+            Welcome { terms: self.terms(&connection, &prepared, answer.unwrap_or_default()) };
         let session = Session::new(self.now(), &prepared, &proposal.terms, Some(welcome.clone()));
         // Our worker learns of the peer before the peer can send to it.
-        self.establish(connection, session, prepared, &welcome.terms, &proposal.terms);
+        self.establish(connection, session, (prepared, agreement), &welcome.terms, &proposal.terms);
         self.reply(credentials, *arrival, &Body::Welcome(welcome), &[]);
         Some(())
     }

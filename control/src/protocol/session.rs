@@ -5,13 +5,15 @@ use std::sync::Arc;
 use smol_str::SmolStr;
 use spinwire_dataplane::base::{Cause, Counter, Nanos, Peer};
 use spinwire_dataplane::link::shm::{Attachment, Doorbell, Side};
-use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Route, Vitals};
+use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Protection, Route, Vitals};
 
 use super::connection::{Connection, State, Watch};
-use super::health::{Action, Diagnosis, Finding, Health, Timeout};
+use super::exchange::Agreement;
+use super::health::{Action, Diagnosis, Finding, Health, Sign, Timeout};
 use super::message::{
-    Body, CloseReason, ConnectionId, FEATURES, Heartbeat, Refusal, Terms, Welcome,
+    Body, CloseReason, ConnectionId, FEATURES, Heartbeat, LONGEST_MESSAGE, Terms, Welcome,
 };
+use super::rotation::KeyProofs;
 use super::{Arrival, Delivery, Engine, Host, Medium, Path, Prepared};
 use crate::address::WorkerId;
 use crate::limits::LONGEST_NAME;
@@ -21,7 +23,8 @@ use crate::text::list;
 use crate::text::printable;
 
 pub const RECONNECTED: &str = "dropped this connection and has made a new one; use the new handle";
-const RESTARTED: &str = "has gone, and another process has its address; connect to that one";
+pub const FORGOTTEN: &str = "no longer has this connection; connect again";
+pub const RESTARTED: &str = "has gone, and another process has its address; connect to that one";
 
 pub struct Session {
     since: Nanos,
@@ -41,6 +44,8 @@ pub struct Session {
     pulse: Option<(Doorbell, u64)>,
     /// Whether the peer's Unix socket has vanished.
     is_gone: bool,
+    /// For a connection by key.
+    pub key_proofs: Option<Box<KeyProofs>>,
 }
 
 impl Session {
@@ -64,6 +69,7 @@ impl Session {
                 Medium::Network { .. } => None,
             },
             is_gone: false,
+            key_proofs: None,
         })
     }
 
@@ -80,6 +86,7 @@ impl Session {
             is_dormant: true,
             pulse: None,
             is_gone: false,
+            key_proofs: None,
         })
     }
 
@@ -102,17 +109,28 @@ impl<H: Host> Engine<H> {
         Timeout { span: connection.timeout, is_fatal: self.profile.fail_on_timeout }
     }
 
-    pub(super) fn terms(&mut self, connection: &Connection, prepared: &Prepared) -> Terms {
-        let (mtu, checksum) = match prepared.medium {
-            Medium::Shm { .. } => (0, false),
-            Medium::Network { mtu, checksum, .. } => (mtu as u16, checksum),
+    pub(super) fn terms(
+        &mut self,
+        connection: &Connection,
+        prepared: &Prepared,
+        exchange: Vec<u8>,
+    ) -> Terms {
+        let (mtu, checksum, encryption) = match prepared.medium {
+            Medium::Shm { .. } => (0, false, false),
+            Medium::Network { mtu, checksum, encryption, .. } => (mtu as u16, checksum, encryption),
         };
         Terms {
             features: FEATURES,
             serial: self.serial,
-            connection_id: ConnectionId::new(connection.peer, self.random.number()),
+            connection_id: ConnectionId::new(
+                connection.peer,
+                connection.credentials.key.initiator,
+                self.random.number(),
+            ),
             mtu,
             checksum,
+            encryption,
+            exchange,
             locator: self.profile.locator,
             name: self.profile.name.clone(),
         }
@@ -121,11 +139,30 @@ impl<H: Host> Engine<H> {
     pub(super) fn establish(
         &mut self,
         mut connection: Connection,
-        session: Box<Session>,
-        prepared: Prepared,
+        mut session: Box<Session>,
+        (prepared, agreement): (Prepared, Option<Agreement>),
         ours: &Terms,
         theirs: &Terms,
     ) {
+        let (credentials, log) = (&connection.credentials, &self.profile.key_log);
+        credentials.log_to(log);
+        let protection = match agreement.filter(|_| ours.encryption || theirs.encryption) {
+            Some(Agreement { key, .. }) => {
+                [ours, theirs].iter().for_each(|it| log.add("DATA", it.connection_id.0, || key));
+                Protection::Encryption(key)
+            }
+            None if ours.checksum || theirs.checksum => Protection::Checksum,
+            None => Protection::None,
+        };
+        if credentials.by_key {
+            let proofs = session.key_proofs.insert(Box::default());
+            proofs.binding = agreement.map(|it| it.binding).unwrap_or_default();
+            self.prove_keys(&connection, &mut session);
+        }
+        if !credentials.key.initiator && !credentials.name.is_empty() {
+            session.name = printable(&credentials.name, LONGEST_NAME).into();
+            session.vitals = Arc::new(Vitals::new(Some(credentials.name.as_str().into())));
+        }
         let route = match prepared.medium {
             Medium::Shm { segment, doorbell, pid } => {
                 let side =
@@ -133,11 +170,11 @@ impl<H: Host> Engine<H> {
                 let remote_index = theirs.connection_id.index();
                 Route::Shm(Attachment { segment, side, doorbell, remote_index, pid })
             }
-            Medium::Network { mtu, checksum, rails } => Route::Network(NetworkRoute {
+            Medium::Network { mtu, rails, .. } => Route::Network(NetworkRoute {
                 local_id: ours.connection_id.0,
                 remote_id: theirs.connection_id.0,
                 mtu: mtu.min(theirs.mtu.into()).max(SMALLEST_MTU),
-                checksum: checksum || theirs.checksum,
+                protection,
                 rails,
             }),
         };
@@ -177,7 +214,11 @@ impl<H: Host> Engine<H> {
     pub(super) fn supersede(&mut self, newcomer: &Connection, alive_at: Nanos) {
         let Some(path) = newcomer.heard_on else { return };
         let earlier = self.connections.heard_on(path).filter(|(old, state)| {
-            old.credentials.node != newcomer.credentials.node
+            // The holder of a credential must not end anyone else's connection.
+            let may_replace = newcomer.credentials.key.initiator
+                || [&*old.credentials.name, ""].contains(&&*newcomer.credentials.name);
+            may_replace
+                && old.credentials.node != newcomer.credentials.node
                 && matches!(state, State::Session(session) if session.since < alive_at)
         });
         for key in earlier.map(|(old, _)| old.credentials.key).collect::<Vec<_>>() {
@@ -259,6 +300,15 @@ impl<H: Host> Engine<H> {
                 self.transmit(&connection, everywhere, &ping, &[]) == Delivery::Absent
             }
             Action::DeclareDead => {
+                match session.health.sign() {
+                    Some(Sign::Stranger) => {
+                        return self.end(&connection, Cause::Restarted, RESTARTED, None);
+                    }
+                    Some(Sign::Forgotten) => {
+                        return self.end(&connection, Cause::Dropped, FORGOTTEN, None);
+                    }
+                    Some(Sign::ClosedPort) | None => {}
+                }
                 let text = if timeout.is_fatal {
                     format!(
                         "is dead: nothing came from {} within the peer timeout of {}; check its \
@@ -294,6 +344,7 @@ impl<H: Host> Engine<H> {
             unattended: attention.unattended_since.map_or(0, |since| self.now() - since),
             occupied: attention.occupied,
             moved: self.host.moved_ports(connection.worker),
+            key_proofs: session.key_proofs.as_ref().map(|it| it.ours.clone()).unwrap_or_default(),
         }
     }
 
@@ -304,16 +355,20 @@ impl<H: Host> Engine<H> {
         ping: &Heartbeat,
         arrival: Arrival,
     ) {
-        if session.health.hear_ping(self.now(), ping) {
+        let is_new = session.health.hear_ping(self.now(), ping);
+        if is_new {
             connection.heard_on = Some(arrival.path);
             self.host.follow_moves(connection.worker, &ping.moved);
             self.shortest_timeout.note(self.now(), ping.timeout);
+            self.hear_proofs(&mut connection, &mut session, &ping.key_proofs);
             if ping.watch {
                 connection.watch = connection.watch.max(Watch::ThisEnd);
             }
         }
         let pong = Body::Pong(self.heartbeat(&connection, &session, ping.sequence));
-        self.reply(&connection.credentials, arrival, &pong, &[]);
+        // A pong may have more to tell than the ping had. Only a replay could turn that against a third host.
+        let len = if is_new { LONGEST_MESSAGE } else { arrival.len };
+        self.reply(&connection.credentials, Arrival { len, ..arrival }, &pong, &[]);
         self.connections.keep(connection, State::Session(session));
     }
 
@@ -328,6 +383,7 @@ impl<H: Host> Engine<H> {
         if session.health.expects(pong) {
             connection.heard_on = Some(path);
             self.host.follow_moves(worker, &pong.moved);
+            self.hear_proofs(&mut connection, &mut session, &pong.key_proofs);
             let timeout = self.timeout(&connection);
             match session.health.hear_pong(self.now(), timeout, pong, &session.vitals) {
                 None => {}
@@ -345,27 +401,6 @@ impl<H: Host> Engine<H> {
             }
         }
         self.connections.keep(connection, State::Session(session));
-    }
-
-    pub(super) fn session_refused(
-        &mut self,
-        connection: Connection,
-        session: Box<Session>,
-        refusal: Refusal,
-        path: Path,
-    ) {
-        if !connection.is_unknown_to_peer(refusal, path) {
-            self.connections.keep(connection, State::Session(session));
-        } else if refusal == Refusal::WrongNode {
-            self.end(&connection, Cause::Restarted, RESTARTED, None);
-        } else {
-            self.end(
-                &connection,
-                Cause::Dropped,
-                "no longer has this connection; connect again",
-                None,
-            );
-        }
     }
 }
 

@@ -11,7 +11,7 @@ use toml::{Spanned, Value};
 use super::variables::{PREFIX, is_docker_link, near_miss, variable};
 use super::{Origin, Settings, declaration, find, normalized};
 use crate::Error;
-use crate::key::GivenKey;
+use crate::key::GivenKeys;
 use crate::text::list;
 
 const LARGEST_FILE: u64 = 1 << 20;
@@ -74,7 +74,7 @@ impl Settings {
                 continue;
             }
             if name == "KEY" {
-                self.key = Some(GivenKey::new(&text, &*full_name));
+                self.key = Some(GivenKeys::new(&text, &full_name));
             } else if declaration(&plain).is_some() {
                 self.assign(name, &text, origin)?;
             } else if let Some(nearest) = near_miss(&plain, &text).map(variable) {

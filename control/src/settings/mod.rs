@@ -20,7 +20,8 @@ pub use units::{UnitError, format_duration, format_size, parse_duration, parse_s
 
 use crate::Error;
 pub use crate::error::Origin;
-use crate::key::{self, GivenKey, Secret};
+use crate::key::{GivenKeys, KeyStore};
+use crate::notices::Notices;
 
 /// How a node is set up.
 ///
@@ -31,7 +32,7 @@ use crate::key::{self, GivenKey, Secret};
 pub struct Settings {
     values: Values,
     origins: BTreeMap<&'static str, Origin>,
-    key: Option<GivenKey>,
+    key: Option<GivenKeys>,
     /// As the file left them, before anything overruled it.
     filed: Option<Box<Self>>,
 }
@@ -63,10 +64,11 @@ pub struct Setting {
 }
 
 impl Settings {
-    /// The key that both ends of a `host:port` connection must have: 32 characters or more.
+    /// The key that both ends of a `host:port` connection must have: 32 characters or more. The text may
+    /// also hold several keys or credentials, one on each line, as a key file does.
     #[must_use]
     pub fn key(mut self, key: &str) -> Self {
-        self.key = Some(GivenKey::new(key, "the program"));
+        self.key = Some(GivenKeys::new(key, "the program"));
         self
     }
 
@@ -112,9 +114,8 @@ impl Settings {
         Ok(())
     }
 
-    pub(crate) fn load_key(&self) -> Result<Secret, Error> {
-        let from_file = || key::from_file(self.values.key_file.as_deref());
-        self.key.clone().map_or_else(from_file, Ok)?.checked()
+    pub(crate) fn key_store(&self, notices: Notices) -> KeyStore {
+        KeyStore::new(self.key.clone(), self.values.key_file.clone(), notices)
     }
 }
 

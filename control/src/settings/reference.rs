@@ -26,10 +26,10 @@ port_range = "7000-7099"
 
 ## The key
 
-Both ends of a `host:port` connection prove one shared key of 32 characters or more. It comes from
-`Settings::key`, else `SPINWIRE_KEY`, else the file that `key_file` names, which only its owner may
-have access to. A missing file is made with a random key: copy it to the other host. Workers that are
-given each other's addresses need no key.
+Both ends of a `host:port` connection, and all members of a group, prove one shared key of 32
+characters or more. It comes from `Settings::key`, else `SPINWIRE_KEY`, else the file that `key_file`
+names. A missing file is made with a random key: copy it to the other host. Workers that are given each
+other's addresses need no key. [Security](security.md) covers key files, rotation and credentials.
 
 ## All settings
 

@@ -140,6 +140,12 @@ settings! {
     /// The file that holds the key when `SPINWIRE_KEY` is not set. By default `spinwire/key` in the
     /// user's config folder. It is made on first use.
     key_file: Option<PathBuf> [impl Into<PathBuf> => some] = None, Auto(File);
+    /// Whether datagrams are encrypted. By default they are, except between two hosts of one
+    /// InfiniBand subnet. They are if either end asks, so `false` needs both.
+    encryption: Option<bool> [bool => Some] = None, Auto(Flag);
+    /// A file to which the keys of connections and feeds are added, so that a capture can be
+    /// decrypted. By default there is none.
+    key_log: Option<PathBuf> [impl Into<PathBuf> => some] = None, Auto(File);
     /// The traffic class byte of every packet: the DSCP value times four. By default 0, or on RoCE
     /// the class that the host has set for the port.
     traffic_class: Option<u8> [u8 => Some] = None, Auto(Number(0..=255));
@@ -151,8 +157,8 @@ settings! {
     mtu: Option<usize> [usize => Some] = None, Auto(Size(SMALLEST_MTU..=MAX_PACKET));
     /// The send and receive buffer to ask for on each UDP port.
     socket_buffer: usize [usize => same] = 4 << 20, Size(4 << 10..=1 << 30);
-    /// Whether datagrams carry a checksum of Spinwire's own. By default they do on UDP and not on
-    /// verbs. They do if either end asks.
+    /// Whether datagrams that are not encrypted carry a checksum of Spinwire's own. By default they do
+    /// on UDP and not on verbs. They do if either end asks.
     checksum: Option<bool> [bool => Some] = None, Auto(Flag);
 
     /// The size of each shared-memory ring. The end that makes contact decides.

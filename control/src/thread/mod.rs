@@ -32,6 +32,7 @@ use spinwire_dataplane::worker::{Mailbox, Request, Rescue, Surveys};
 
 use crate::address::WorkerId;
 use crate::discovery::GroupReactor;
+use crate::key::KeyStore;
 use crate::ports::Ports;
 use crate::protocol::message::LONGEST_MESSAGE;
 use crate::protocol::{Directory, Enclosure, Engine, Host};
@@ -40,6 +41,7 @@ use crate::sync::without_signals;
 use crate::{Error, PortInfo};
 
 const LOOK_INTERVAL: Nanos = 10 * MILLISECOND;
+const KEY_FILE_INTERVAL: Nanos = 1000 * MILLISECOND;
 /// Datagrams or messages taken from one source before timers get their turn.
 const BATCH: usize = 1024;
 
@@ -95,11 +97,18 @@ pub struct ControlThread {
     /// Dropped once no goodbye is being repeated.
     goodbye_waiters: Vec<mpsc::Sender<Infallible>>,
     devices: Devices,
+    keys: Arc<KeyStore>,
+    /// When to read the key file again: never if there is none, or while it is being read.
+    keys_due: Nanos,
     epoll: OwnedFd,
 }
 
 impl ControlThread {
-    pub fn spawn(engine: Engine<SystemHost>, devices: Devices) -> Result<JoinHandle<()>, Error> {
+    pub fn spawn(
+        engine: Engine<SystemHost>,
+        devices: Devices,
+        keys: Arc<KeyStore>,
+    ) -> Result<JoinHandle<()>, Error> {
         let groups = GroupReactor::new().map_err(Error::system("make an epoll set"))?;
         let watch_all = || {
             let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
@@ -121,6 +130,8 @@ impl ControlThread {
             groups,
             goodbye_waiters: Vec::new(),
             devices,
+            keys,
+            keys_due: NEVER,
             epoll,
         };
         let builder = thread::Builder::new().name("spinwire-ctl".into());
@@ -131,13 +142,14 @@ impl ControlThread {
     fn run(mut self) {
         self.engine.host.inbox.claim();
         self.affinity.apply();
+        self.take_up_keys();
         let started = Instant::now();
         let mut space = [MaybeUninit::uninit(); 32];
         let mut has_backlog = false;
         while !(self.is_stopping && self.engine.is_quiet()) {
             let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
             let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
-            let looks = looks.chain([self.groups.next_scan()]);
+            let looks = looks.chain([self.groups.next_scan(), self.keys_due]);
             let sleep =
                 self.engine.rest(if has_backlog { 0 } else { looks.min().unwrap_or(NEVER) });
             let sleep = sleep.and_then(|nanos| Duration::from_nanos(nanos).try_into().ok());
@@ -157,6 +169,7 @@ impl ControlThread {
                 self.groups.tidy();
             }
             self.groups.scan(self.engine.now());
+            self.read_keys_if_due();
             self.engine.expire();
             self.finish_jobs();
             if !self.engine.is_saying_goodbye() {
@@ -214,6 +227,27 @@ impl ControlThread {
                     monitor.port_is_readable(port, self.epoll.as_fd());
                 }
             }
+        }
+    }
+
+    /// A helper reads the file, as it may be on a network file system.
+    fn read_keys_if_due(&mut self) {
+        if self.engine.now() >= self.keys_due {
+            let (keys, inbox) = (self.keys.clone(), self.engine.host.inbox.clone());
+            self.keys_due = NEVER;
+            self.engine.host.blocking.run(move || {
+                let _ = keys.load();
+                let _ = inbox.run(Self::take_up_keys);
+            });
+        }
+    }
+
+    pub fn take_up_keys(&mut self) {
+        if let Some(keys) = self.keys.current() {
+            self.engine.set_keys(keys);
+        }
+        if self.keys.has_file() {
+            self.keys_due = self.keys_due.min(self.engine.now() + KEY_FILE_INTERVAL);
         }
     }
 

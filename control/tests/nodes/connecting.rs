@@ -9,6 +9,8 @@ use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::shm::Side;
 use spinwire_dataplane::worker::Request;
 
+use spinwire_dataplane::worker::Protection::Encryption;
+
 use crate::stand_in::{ANY_PORT, StandIn, settings, udp};
 
 #[test]
@@ -28,6 +30,23 @@ fn workers_on_one_host_share_memory_without_needing_ip() {
 }
 
 #[test]
+fn encryption_and_the_checksum_are_off_only_if_both_ends_say_so() {
+    let clear = || udp().encryption(false);
+    for (ours, theirs, expected) in [
+        (clear(), udp(), "Encryption"),
+        (udp(), clear(), "Encryption"),
+        (clear().checksum(false), clear(), "Checksum"),
+        (clear().checksum(false), clear().checksum(false), "None"),
+    ] {
+        let (one, other) = (StandIn::start(ours), StandIn::start(theirs));
+        one.contact(&other);
+        for (_, route) in [one.connected_by_network(), other.connected_by_network()] {
+            assert!(format!("{:?}", route.protection).starts_with(expected));
+        }
+    }
+}
+
+#[test]
 fn udp_routes_agree_and_carry_datagrams_both_ways() {
     let ipv6 = || udp().bind(Ipv6Addr::LOCALHOST);
     let mut cases = vec![(udp(), udp()), (settings(), udp()), (udp().device(["lo"]), settings())];
@@ -41,7 +60,11 @@ fn udp_routes_agree_and_carry_datagrams_both_ways() {
         assert_eq!((here.local_id, here.remote_id), (there.remote_id, there.local_id));
         assert_eq!(peer.index(), 1);
         assert_eq!([here.local_id, there.local_id].map(|id| id & 0xff_ffff), [1, 0]);
-        assert_eq!((here.mtu, there.mtu, here.checksum, there.checksum), (1000, 1000, true, true));
+        assert_eq!((here.mtu, there.mtu), (1000, 1000));
+        let protections = [here.protection, there.protection];
+        assert!(
+            matches!(protections, [Encryption(ours), Encryption(theirs)] if ours.0 == theirs.0)
+        );
         one.send(&here, b"out");
         assert_eq!(other.receive(), b"out");
         other.send(&there, b"back");

@@ -16,6 +16,7 @@ counters! {
     CreditStalls "credit_stalls" "Times that data waited for the receiver's credit.",
     DroppedMalformed "dropped_malformed" "Datagrams dropped for a header that cannot be right.",
     DroppedChecksum "dropped_checksum" "Datagrams dropped for a wrong checksum.",
+    DroppedForged "dropped_forged" "Encrypted datagrams dropped for a wrong tag.",
     DroppedToken "dropped_token" "Datagrams dropped as from another job or an earlier connection.",
     DroppedDuplicate "dropped_duplicate" "Datagrams dropped because they had arrived before.",
     DroppedNoRoom "dropped_no_room" "Datagrams dropped for want of room to hold them.",

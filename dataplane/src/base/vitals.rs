@@ -1,5 +1,6 @@
 //! What a worker and the control thread show each other of one connection.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// Why packets are going unacknowledged.
@@ -22,9 +23,14 @@ pub struct Vitals {
     /// The control thread's part.
     wants_check: AtomicBool,
     watched: AtomicBool,
+    pub proven_name: Option<Arc<str>>,
 }
 
 impl Vitals {
+    pub fn new(proven_name: Option<Arc<str>>) -> Self {
+        Self { proven_name, ..Self::default() }
+    }
+
     pub fn record(&self, heard: u64, progress: u64, awaited: bool, blockage: Option<Blockage>) {
         self.heard.store(heard, Relaxed);
         self.progress.store(progress, Relaxed);

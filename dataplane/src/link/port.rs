@@ -52,7 +52,7 @@ pub(super) trait Transmit {
 
 /// A link's receiving half. [`Receiver`] has the contract of each call.
 pub(super) trait Receive {
-    fn receive(&mut self, deliver: impl FnMut(&[u8])) -> usize;
+    fn receive(&mut self, deliver: impl FnMut(&mut [u8])) -> usize;
 
     fn arm(&mut self) {}
 }
@@ -100,12 +100,12 @@ impl Transmitter {
 }
 
 impl Receiver {
-    /// Shows `deliver` a bounded number of datagrams, where they landed, and returns how many. Only
+    /// Shows `deliver` a bounded number of datagrams, to decrypt where they landed, and returns how many. Only
     /// zero means that none is left.
     ///
     /// Each link calls it from one place, so it can afford to be `#[inline(always)]`.
     #[inline(always)]
-    pub fn receive(&mut self, deliver: impl FnMut(&[u8])) -> usize {
+    pub fn receive(&mut self, deliver: impl FnMut(&mut [u8])) -> usize {
         dispatch!(self, |link| link.receive(deliver))
     }
 

@@ -44,6 +44,7 @@ macro_rules! ports {
         }
 
         #[repr(u8)]
+        #[allow(clippy::large_enum_variant, reason = "a box would cost each send a load")]
         pub enum Transmitter {
             $($(#[cfg($built)])? $Link(super::$module::Transmitter),)*
         }

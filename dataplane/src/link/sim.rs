@@ -52,8 +52,8 @@ pub struct Receiver(Arc<Cable>);
 
 impl Receive for Receiver {
     #[inline(never)]
-    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
         let datagrams = std::iter::from_fn(|| self.0.incoming.pop()).take(BATCH);
-        datagrams.map(|datagram| deliver(&datagram)).count()
+        datagrams.map(|mut datagram| deliver(&mut datagram)).count()
     }
 }

@@ -1,6 +1,7 @@
 //! What a worker tells its program, apart from messages and completions.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use crate::base::{Cause, Counter, Counters, Failure, Peer, new_failure};
 use crate::multicast::{Publisher, SubscriberInfo};
@@ -18,6 +19,8 @@ pub enum Event {
     Up {
         /// The peer, which may have made the contact itself.
         peer: Peer,
+        /// The name that it has proven, if it dialled this node with a credential for that name.
+        name: Option<Arc<str>>,
     },
     /// The peer's process is alive, but its program has not polled for the peer timeout.
     #[non_exhaustive]

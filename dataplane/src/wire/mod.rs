@@ -1,13 +1,16 @@
 //! Packet and record formats: checked views over bytes. `docs/protocol.md` describes them.
 
+mod cipher;
 pub mod group;
 mod packet;
 mod queue;
 mod read;
 mod record;
+mod replay;
 mod sequence;
 mod signals;
 
+pub use cipher::{Key, Nonce, TAG};
 pub use packet::{
     Ack, CHECKSUM, ConnectionId, Flags, Form, HEADER, Header, MAIN_WINDOW, Packet, SIDE_WINDOW,
     VERSION, checksum,
@@ -18,5 +21,6 @@ pub use record::{
     ChunkHeader, ClearToSend, Done, Kind, MAX_RECORD, RECORD_HEADER, Record, RecordHeader,
     RequestToSend, TagHeader, copy_bytes,
 };
+pub use replay::ReplayWindow;
 pub use sequence::{PacketNumber, Sequence};
 pub use signals::{Drain, SignalRecord, Signals, Stream};

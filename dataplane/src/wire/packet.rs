@@ -1,4 +1,4 @@
-//! The datagram: a header, then records or an acknowledgement, then perhaps a checksum.
+//! The datagram: a header, then records or an acknowledgement, then perhaps a tag or a checksum.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -12,7 +12,7 @@ pub const CHECKSUM: usize = 4;
 pub const MAIN_WINDOW: usize = 512;
 pub const SIDE_WINDOW: usize = 1024;
 
-/// A datagram's first byte: the version, and what follows the header. Bits 2 and 3 are zero.
+/// A datagram's first byte: the version, and what follows the header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Form {
@@ -27,6 +27,11 @@ pub enum Form {
 }
 
 impl Form {
+    /// Two more bits of that byte. They are clear again once the datagram has been decrypted.
+    pub const ENCRYPTED: u8 = 1 << 3;
+    /// It changes with each renewal of the sender's key.
+    pub const KEY_PHASE: u8 = 1 << 2;
+
     #[inline]
     pub fn is_known(byte: u8) -> bool {
         byte & !3 == Self::Ack as u8

@@ -1,6 +1,6 @@
 //! What one end wants of the other until further notice. Signals pass messages that are stuck.
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// A sequence of messages that keeps its order: a channel, or the tagged messages.
@@ -105,5 +105,5 @@ pub struct SignalRecord {
     pub words: [U64; 5],
     /// The count of messages handled, which is final if the sender is leaving.
     pub handled: U64,
-    pub serial: U32,
+    pub serial: U16,
 }

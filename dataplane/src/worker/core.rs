@@ -114,10 +114,13 @@ impl Core {
         let Some(session) = self.peers.session(peer) else {
             let known = PeerStatus { is_known: true, is_delivered: true, ..PeerStatus::default() };
             return match self.peers.inactive(peer) {
-                Some(InactivePeer::Dormant { connection, sent, .. }) => PeerStatus {
+                Some(InactivePeer::Dormant(connection)) => PeerStatus {
                     link: connection.link(&self.cx.io),
-                    progress: Progress { sent: *sent, handled: *sent },
-                    flushed: *sent,
+                    progress: Progress {
+                        sent: connection.messages()[0],
+                        handled: connection.messages()[0],
+                    },
+                    flushed: connection.messages()[0],
                     was_up: true,
                     ..known
                 },
@@ -177,7 +180,7 @@ impl Core {
 
     /// The port of each of the peer's rails, and whether that rail is up.
     pub fn rails(&mut self, peer: Peer) -> Vec<(usize, bool)> {
-        if let Some(InactivePeer::Dormant { connection, .. }) = self.peers.inactive(peer) {
+        if let Some(InactivePeer::Dormant(connection)) = self.peers.inactive(peer) {
             return connection.rails().collect();
         }
         self.peers.connection(peer).map(|it| it.rails().collect()).unwrap_or_default()

@@ -9,7 +9,7 @@ use crate::base::{Counter, NEVER, Nanos, Peer, Request};
 use crate::conduit::Conduit;
 use crate::conduit::datagram::{Arrival, RailChange};
 use crate::protocol::{Event, Message};
-use crate::wire::{Flags, Form, Header, Kind, Packet, Record};
+use crate::wire::{Flags, Form, Header, Kind, Packet, Record, VERSION};
 
 /// Held packets of one peer that one poll delivers.
 const HELD_BURST: usize = 32;
@@ -20,7 +20,7 @@ const SCAN_PER_TIMER: Nanos = 100;
 #[inline(never)]
 pub fn on_datagram(
     core: &mut Core,
-    datagram: &[u8],
+    datagram: &mut [u8],
     handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
 ) {
     let Some(header) = Header::of(datagram) else { return on_stray(core, datagram, handler) };
@@ -32,7 +32,9 @@ pub fn on_datagram(
     let Conduit::Datagram(_, connection) = &mut endpoint.conduit else {
         return on_stray(core, datagram, handler);
     };
-    let Some(payload) = connection.open_datagram(header, datagram, &mut core.cx.io) else { return };
+    let Some((header, payload)) = connection.open_datagram(datagram, &mut core.cx.io) else {
+        return;
+    };
     if !(connection.is_next(header) && *is_up && inbox.is_plain()) {
         return on_any_packet(core, peer, header, payload, handler);
     }
@@ -57,12 +59,14 @@ pub fn on_datagram(
 
 /// A datagram for no connection, or for one that is dormant.
 #[cold]
-fn on_stray(core: &mut Core, datagram: &[u8], mut handler: &mut Handler) {
-    let Some(id) = Header::of(datagram).filter(|it| Form::is_known(it.form)).map(Header::id) else {
+fn on_stray(core: &mut Core, datagram: &mut [u8], mut handler: &mut Handler) {
+    let Some(id) = Header::of(datagram).filter(|it| it.form >> 4 == VERSION).map(Header::id) else {
         return core.cx.io.counters.bump(Counter::DroppedMalformed);
     };
     match core.peers.inactive_at(id.index()) {
-        Some((peer, InactivePeer::Dormant { connection, .. })) if connection.id == id => {
+        Some((peer, InactivePeer::Dormant(it)))
+            if it.is_woken_by(peer, datagram, &mut core.cx.io) =>
+        {
             core.wake(peer);
             on_datagram(core, datagram, &mut handler);
         }
@@ -87,7 +91,7 @@ fn on_any_packet(
     // A message shows as well as an answer does that the peer is there, and must come second.
     if !session.is_up && (has_records || connection.is_proven()) {
         session.is_up = true;
-        core.cx.announce(Event::Up { peer });
+        core.cx.announce(session.up());
     }
     match arrival {
         Arrival::Nothing | Arrival::Dropped => return,

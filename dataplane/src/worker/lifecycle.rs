@@ -54,7 +54,8 @@ pub fn connect_shm(
     let (rings, incoming, remote) = shm::Connection::new(attachment);
     let session = connect(core, peer, Conduit::Ring(rings), vitals);
     (session.mover, session.is_up) = (Mover::with_remote_memory(remote), true);
-    core.cx.announce(Event::Up { peer });
+    let up = session.up();
+    core.cx.announce(up);
     Some(incoming)
 }
 
@@ -98,10 +99,9 @@ pub fn make_dormant_if_idle(core: &mut Core, peer: Peer) {
     if !is_at_rest {
         return;
     }
-    let Session { endpoint, inbox, .. } = *core.peers.close(peer).expect("it was found above");
+    let Session { endpoint, .. } = *core.peers.close(peer).expect("it was found above");
     let Conduit::Datagram(_, connection) = endpoint.conduit else { unreachable!("it is idle") };
-    let (connection, sent, received) = (Dormant::new(connection), endpoint.sent, inbox.received);
-    core.peers.set_inactive(peer, InactivePeer::Dormant { connection, sent, received });
+    core.peers.set_inactive(peer, InactivePeer::Dormant(Dormant::new(connection)));
     io.counters.bump(Counter::PeersDormant);
     io.control.request(Request::Dormant { peer });
     // A crowd that has gone quiet must not leave these at its size.
@@ -118,15 +118,14 @@ pub fn make_dormant_if_idle(core: &mut Core, peer: Peer) {
 #[cold]
 #[inline(never)]
 pub fn wake(core: &mut Core, peer: Peer) {
-    if !matches!(core.peers.inactive(peer), Some(InactivePeer::Dormant { .. })) {
+    if !matches!(core.peers.inactive(peer), Some(InactivePeer::Dormant(_))) {
         return;
     }
-    let InactivePeer::Dormant { connection, sent, received } =
-        core.peers.set_inactive(peer, InactivePeer::Known)
-    else {
+    let InactivePeer::Dormant(dormant) = core.peers.set_inactive(peer, InactivePeer::Known) else {
         unreachable!("it was matched above");
     };
-    let connection = connection.wake(peer, sent, &mut core.cx.io);
+    let [sent, received] = dormant.messages();
+    let connection = dormant.wake(peer, &mut core.cx.io);
     let session = core.peers.open(peer, || Session::new(peer)).expect("it has a slot");
     session.endpoint.connect(Conduit::Datagram(false, connection), &mut core.cx);
     (session.endpoint.sent, session.inbox.received) = (sent, received);

@@ -24,7 +24,7 @@ mod upkeep;
 
 pub use self::core::{Core, PeerStatus};
 pub use crate::base::{Blockage, Control, Limits, Request, Vitals};
-pub use crate::conduit::datagram::{NetworkRoute, RailRoute};
+pub use crate::conduit::datagram::{NetworkRoute, Protection, RailRoute};
 pub use driver::{BoxedHandler, Driver};
 pub use idle::{IdlePolicy, Idler};
 pub use mail::{Command, Mailbox, Parts, Rescue, Rescued, Route};

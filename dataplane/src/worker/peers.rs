@@ -13,11 +13,7 @@ const VACANT: Peer = new_peer(u32::MAX, 0);
 pub enum InactivePeer {
     Known,
     /// All of its messages have been handled, each way.
-    Dormant {
-        connection: Dormant,
-        sent: u64,
-        received: u64,
-    },
+    Dormant(Dormant),
     /// This stays until its slot is reused.
     Ended {
         failure: Failure,

@@ -9,7 +9,7 @@ use crate::conduit::{Conduit, Io};
 use crate::memory::Mover;
 use crate::protocol::rendezvous::{RendezvousReceives, RendezvousSends};
 use crate::protocol::tagged::Tagged;
-use crate::protocol::{Context, Endpoint, Inbox};
+use crate::protocol::{Context, Endpoint, Event, Inbox};
 use crate::wire::{ChunkHeader, ClearToSend, Done, Drain, Kind, Record};
 
 /// Bytes read from a side ring in one poll.
@@ -214,6 +214,11 @@ impl Session {
             self.inbox.discard(cx);
             self.receives.discard(cx);
         }
+    }
+
+    pub fn up(&self) -> Event {
+        let name = self.vitals.as_ref().and_then(|vitals| vitals.proven_name.clone());
+        Event::Up { peer: self.endpoint.peer, name }
     }
 
     /// Lets the peer see how many of its messages have been handled.

@@ -254,7 +254,7 @@ fn receives_and_arming_are_those_of_libmlx5() {
                     assert!(sender.post(Outgoing { target, packet, len, signal: Some(1) }).is_ok());
                     step();
                     assert!(sender.poll().is_some());
-                    assert_eq!(queue.poll().unwrap().ok(), Some(&packet[..len]));
+                    assert_eq!(queue.poll().unwrap().ok().as_deref(), Some(&packet[..len]));
                     assert!(queue.poll().is_none());
                 }
                 queue.post_group().unwrap();

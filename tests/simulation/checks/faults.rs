@@ -95,7 +95,8 @@ fn bad_packets_are_counted_by_reason_and_change_nothing() {
         strangers: 0.05,
         ..Weather::FAIR
     };
-    let terms = Terms { checksum: true, ..Terms::default() };
+    let terms =
+        Terms { protection: spinwire_dataplane::worker::Protection::Checksum, ..Terms::default() };
     let mut traffic = Traffic::star(&[modest(); 2], terms, weather);
     traffic.start(0, 1, 1000, 3000);
     traffic.start(1, 0, 20, 100_000);

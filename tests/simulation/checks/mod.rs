@@ -1,5 +1,6 @@
 mod bounds;
 mod channels;
+mod encryption;
 mod endings;
 mod faults;
 mod figures;

@@ -42,9 +42,23 @@ fn a_seed_replays_exactly() {
 fn the_seeds_reach_every_kind_of_trouble() {
     use Counter::*;
     let runs: Vec<_> = (0..100).map(scenario::run).collect();
-    let drops = [DroppedMalformed, DroppedChecksum, DroppedToken, DroppedDuplicate, DroppedNoRoom];
-    let rest =
-        [SendsRefused, Rescues, PacketsResent, CreditStalls, RailFailovers, TransfersPipelined];
+    let drops = [
+        DroppedMalformed,
+        DroppedChecksum,
+        DroppedForged,
+        DroppedToken,
+        DroppedDuplicate,
+        DroppedNoRoom,
+    ];
+    let rest = [
+        SendsRefused,
+        Rescues,
+        PacketsResent,
+        CreditStalls,
+        RailFailovers,
+        TransfersPipelined,
+        KeysRenewed,
+    ];
     for counter in drops.into_iter().chain(rest) {
         let reached = runs.iter().filter(|run| run[counter as usize] > 0).count();
         assert!(reached >= 5, "only {reached} seeds count {}", counter.name());

@@ -76,7 +76,7 @@ pub fn prepare(job: &Job) -> Prepared {
     let to = rank_at(job.path).expect("ranks are heard over IP");
     let route = RailRoute { port: 0, destination: Destination::Sim(sim::Destination(to)) };
     Prepared {
-        medium: Medium::Network { mtu: 1472, checksum: true, rails: vec![route] },
+        medium: Medium::Network { mtu: 1472, checksum: true, encryption: true, rails: vec![route] },
         description: "udp on the simulated network".into(),
         rails: vec![Rail { offer: 0, address: PORT_ADDRESS.into() }],
         files: Vec::new(),

@@ -38,7 +38,9 @@ fn when_hellos_cross_only_one_link_is_made() {
         sim.contact(1, 0);
         sim.run(MILLISECOND);
         assert!(are_joined(sim.only(0), sim.only(1)));
-        let bodies = sim.tape.iter().filter_map(|it| Sealed::parse(&it.bytes)?.body());
+        let secrets = [0, 1].map(|index| Secret::new(&sim.machines[index].address.secret()));
+        let open = |sealed: Sealed| secrets.iter().find_map(|secret| sealed.open(secret)?);
+        let bodies = sim.tape.iter().filter_map(|it| open(Sealed::parse(&it.bytes)?));
         assert_eq!(bodies.filter(|body| matches!(body, Body::Proposal(_))).count(), 1);
     });
 }

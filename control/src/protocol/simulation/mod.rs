@@ -2,6 +2,7 @@
 
 mod goodbyes;
 mod handshake;
+mod keys;
 mod liveness;
 mod strangers;
 mod waiting;
@@ -11,7 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use spinwire_dataplane::base::{Cause, Counters, Failure, MILLISECOND, NEVER, Nanos, Peer};
-use spinwire_dataplane::worker::{Command, Route, Vitals};
+use spinwire_dataplane::worker::{Command, Protection, Route, Vitals};
 
 use super::message::{Endpoint, LinkCode, VERSIONS};
 use super::{
@@ -20,7 +21,7 @@ use super::{
 };
 use crate::Address;
 use crate::address::{Identity, Locator, NodeId, WorkerId};
-use crate::key::Secret;
+use crate::key::{KeyLog, Keyring, Secret};
 use crate::sync::lock;
 
 const SECOND: Nanos = 1000 * MILLISECOND;
@@ -70,6 +71,7 @@ impl Host for Recorder {
 struct Handle {
     /// Ours, and the peer's.
     ids: Option<(u64, u64)>,
+    key: Option<[u8; 16]>,
     vitals: Arc<Vitals>,
     /// When, and whether it stalled or resumed.
     stalls: Vec<(Nanos, bool)>,
@@ -93,6 +95,7 @@ struct Machine {
     alarm: Nanos,
     stopped_until: Nanos,
     has_broken_verbs: bool,
+    encryption: bool,
     /// On which networks its host answers with "port unreachable".
     closed_ports: [bool; 2],
 }
@@ -144,8 +147,10 @@ fn network_and_machine(endpoint: SocketAddr) -> (u8, usize) {
     (ip.octets()[1], ip.octets()[3].into())
 }
 
-fn shared_key() -> Secret {
-    Secret::new(b"the key that every machine has")
+const SHARED_KEY: &str = "the key that every machine has at first";
+
+fn keyring(lines: &[&str]) -> Keyring {
+    Keyring::parse(&lines.join("\n"), "the test's file").unwrap()
 }
 
 impl Simulation {
@@ -175,7 +180,8 @@ impl Simulation {
             name: format!("machine{index}"),
             locator,
             secret: Secret::new(&secret),
-            key: Some(shared_key()),
+            listens: true,
+            key_log: KeyLog::default(),
             versions: VERSIONS,
             peer_timeout: self.timeout,
             fail_on_timeout: true,
@@ -184,6 +190,7 @@ impl Simulation {
         let mut engine = Engine::new(profile, Recorder::default(), Counters::default(), &seed);
         let directory = Arc::new(Mutex::new(Directory::new(2000)));
         engine.attach(0, directory.clone());
+        engine.set_keys(keyring(&[SHARED_KEY]));
         Machine {
             engine,
             directory,
@@ -193,6 +200,7 @@ impl Simulation {
             alarm: NEVER,
             stopped_until: 0,
             has_broken_verbs: false,
+            encryption: true,
             closed_ports: [false; 2],
         }
     }
@@ -269,7 +277,7 @@ impl Simulation {
     }
 
     fn deliver(&mut self, index: usize, event: Event) {
-        let Machine { stopped_until, has_broken_verbs, .. } = self.machines[index];
+        let Machine { stopped_until, has_broken_verbs, encryption, .. } = self.machines[index];
         if stopped_until > self.now {
             return self.schedule(stopped_until - self.now, index, event);
         }
@@ -285,7 +293,8 @@ impl Simulation {
                 engine.prepared(key, Err("its cable is out".into()))
             }
             Event::Prepared(key, link) => {
-                let medium = Medium::Network { mtu: 1000, checksum: false, rails: Vec::new() };
+                let medium =
+                    Medium::Network { mtu: 1000, checksum: false, encryption, rails: Vec::new() };
                 let description = format!("{link} from here to there");
                 engine.prepared(
                     key,
@@ -311,7 +320,10 @@ impl Simulation {
     fn dial(&mut self, from: usize, to: usize) -> Peer {
         let peer = lock(&self.machines[from].directory).admit(None, "a listener").unwrap();
         self.machines[from].handles.entry(peer).or_default();
-        self.act(from, |engine| engine.dial(0, peer, vec![endpoint(0, to)], shared_key()));
+        let keys = self.machines[from].engine.keys.clone().unwrap();
+        let name = keys.dialling_name().unwrap();
+        let key = keys.dials(name).remove(0);
+        self.act(from, |engine| engine.dial(0, peer, vec![endpoint(0, to)], (name, key)));
         peer
     }
 
@@ -362,6 +374,9 @@ impl Machine {
                 let is_replay = known_ids.iter().any(|(_, theirs)| *theirs == route.remote_id);
                 assert!(!is_replay, "one proposal made two connections");
                 (handle.ids, handle.vitals) = (Some((route.local_id, route.remote_id)), vitals);
+                if let Protection::Encryption(key) = route.protection {
+                    handle.key = Some(key.0);
+                }
             }
             Command::Connected { .. } => unreachable!("no shm is offered"),
             Command::Ended { failure, handled, .. } => handle.end = Some((now, failure, handled)),

@@ -1,7 +1,7 @@
 //! Replays, forgeries and junk.
 
 use super::*;
-use crate::limits::MOST_RAILS;
+use crate::limits::{LONGEST_NAME, MOST_RAILS};
 use crate::protocol::message::{self, *};
 
 /// A whole connection's life, from hello to goodbye.
@@ -122,7 +122,10 @@ fn the_largest_answers_fit_within_a_padded_request() {
         Body::Challenge(Challenge { worker: 0, cookie, offers }),
         Body::Decline(Decline { code: DeclineCode::Link, reason: "x".repeat(LONGEST_REASON) }),
     ] {
-        assert!(encode(&header, &body, Some(&shared_key())).len() <= PADDED_LEN);
+        assert!(
+            encode(&header, &"n".repeat(LONGEST_NAME), &body, &Secret::new(b"any")).len()
+                <= PADDED_LEN
+        );
     }
 }
 
@@ -140,12 +143,12 @@ fn the_wire_format_is_as_documented() {
         receiver: NodeId(0x33),
     };
     let goodbye = Body::Goodbye(Goodbye { reason: CloseReason::Aborted, handled: Some(5) });
-    let bytes = encode(&header, &goodbye, Some(&Secret::new(b"0123456789abcdef")));
+    let bytes = encode(&header, "ab", &goodbye, &Secret::new(b"0123456789abcdef"));
     let expected = [
         "53505743 01 01 01 00 00 1100000000000000 2200000000000000 3300000000000000",
-        "08 01 01 0500000000000000",
-        "4e9feb0733959279aaf2f8cab231f1efb8da1087ed60345e99b3af135f84bc72",
+        "08 02 6162 15a18d3f82332728bc75fb4b2c7e2bc9",
+        "cc3fc195d0ab41c81014",
+        "61107484520752eb1238ee4200d6c363",
     ];
-    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-    assert_eq!(hex, expected.concat().replace(' ', ""));
+    assert_eq!(hex::encode(bytes), expected.concat().replace(' ', ""));
 }

@@ -2,15 +2,16 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::NetworkRoute;
 use super::flight::{MAIN, SIDE};
 use super::inbound::{Arrival, Inbound, ack_soon};
+use super::keys::{Keys, Phase};
 use super::outbound::Outbound;
-use super::path::Path;
+use super::path::{Path, Trailer};
 use super::probing::{self, Inquiry, Prober};
 use super::rail::{Rail, Rails};
 use super::reorder::Held;
 use super::round_trip::ACK_DELAY;
+use super::{NetworkRoute, Protection};
 use crate::base::{Blockage, Counter, Flow, Flows, MILLISECOND, NEVER, Nanos, Peer};
 use crate::conduit::{Io, StallReason};
 use crate::link::{Capabilities, Destination, Transmitter};
@@ -39,8 +40,8 @@ pub struct Connection {
     unsent_signals: Option<Signals>,
     peer_signals: Signals,
     /// The serial number of the last signals sent, and of the last received since the connection woke.
-    pub(super) serial: u32,
-    peer_serial: Option<u32>,
+    pub(super) serial: u16,
+    peer_serial: Option<u16>,
     /// When the control thread last had the rails checked.
     checked_at: Nanos,
     /// The packets sent and received that the link's totals include.
@@ -53,7 +54,17 @@ impl Connection {
         let (id, remote) = (ConnectionId(route.local_id), ConnectionId(route.remote_id));
         let ((ours, first_out), (theirs, first_in)) = (remote.origin(), id.origin());
         let rails = route.rails.into_iter().map(|rail| Rail::new(rail, ours.0.into(), theirs));
-        let terms = (route.mtu, route.checksum);
+        let trailer = match route.protection {
+            Protection::None => Trailer::None,
+            Protection::Checksum => Trailer::Checksum,
+            Protection::Encryption(key) => {
+                let numbers = [ours, theirs].map(|number| number.0.into());
+                let mut keys = Keys::new(Phase::first(key), [id, remote], numbers);
+                keys.start_lifetime(numbers[0], io.read_clock());
+                Trailer::Tag(keys.into())
+            }
+        };
+        let terms = (route.mtu, trailer);
         let path = Path::new(peer, remote, ours.0.into(), terms, Rails::new(rails));
         let mut connection = Self::new(id, theirs, path, [[first_out; 2], [first_in; 2]], io);
         connection.prober(io).ping_idle_rails();
@@ -145,31 +156,20 @@ impl Connection {
         self.outbound.send_chunks(lens, fill, &mut self.path, io)
     }
 
-    /// What follows the header of a datagram that names this connection's slot, unless it is not ours
-    /// or is damaged.
+    /// The header and payload of a datagram that names this connection's slot, unless it is not ours,
+    /// or is damaged, forged or replayed.
     #[inline(always)]
     pub fn open_datagram<'a>(
         &mut self,
-        header: &Header,
-        datagram: &'a [u8],
+        datagram: &'a mut [u8],
         io: &mut Io,
-    ) -> Option<&'a [u8]> {
-        let payload = (header.id() == self.id).then(|| self.path.open(datagram)).flatten();
-        if payload.is_none() {
-            self.reject(header, datagram.len(), io);
+    ) -> Option<(&'a Header, &'a [u8])> {
+        if Header::of(datagram)?.id() != self.id {
+            self.drop_as(Counter::DroppedToken, io);
+            return None;
         }
-        payload
-    }
-
-    #[cold]
-    fn reject(&mut self, header: &Header, len: usize, io: &mut Io) {
-        let reason = match len % 8 == self.path.trailer() {
-            _ if !Form::is_known(header.form) => Counter::DroppedMalformed,
-            _ if header.id() != self.id => Counter::DroppedToken,
-            true => Counter::DroppedChecksum,
-            false => Counter::DroppedMalformed,
-        };
-        self.path.count_trouble(reason, io);
+        let len = self.path.open(datagram, io)?;
+        Header::ref_from_prefix(datagram.get(..len)?).ok()
     }
 
     /// Whether a packet is the commonest: the latest, with no flag and the next records of the main lane.
@@ -209,6 +209,10 @@ impl Connection {
         }
         if packet.has(Flags::PING) {
             ack_soon(index, &mut self.path, io);
+            // The peer may have renewed its key, and we are to follow.
+            if self.path.is_key_due(io.now) {
+                self.path.wake_by(io.now, io);
+            }
         }
         arrival
     }
@@ -348,7 +352,7 @@ impl Connection {
     /// False if `body` is no [`SignalRecord`].
     pub fn on_signals(&mut self, body: &[u8]) -> bool {
         let Ok(record) = SignalRecord::read_from_bytes(body) else { return false };
-        if self.peer_serial.is_none_or(|last| record.serial.get().wrapping_sub(last) as i32 > 0) {
+        if self.peer_serial.is_none_or(|last| record.serial.get().wrapping_sub(last) as i16 > 0) {
             self.peer_serial = Some(record.serial.get());
             self.peer_signals = Signals::from_words(record.words.map(|word| word.get()));
             self.on_handled(record.handled.get());
@@ -393,6 +397,9 @@ impl Connection {
         }
         self.review(self.inbound.last_data_at);
         self.is_flushing &= self.confirmed < self.sent;
+        if self.path.is_key_due(io.now) {
+            self.prober(io).renew_key();
+        }
         let inquiry = match self.confirmed < self.sent {
             true if self.is_flushing => Inquiry::Urgent,
             true => Inquiry::Idle,
@@ -480,13 +487,22 @@ impl Connection {
         self.path.capabilities(io)
     }
 
-    /// The two ends of a rail, if there is one of that index, and the largest datagram.
+    pub fn is_encrypted(&self) -> bool {
+        self.path.is_encrypted()
+    }
+
+    /// The two ends of a rail, if there is one of that index that RDMA may use, and the largest datagram.
     pub fn rail<'a>(
         &'a self,
         index: usize,
         io: &'a Io,
     ) -> Option<(&'a Transmitter, &'a Destination, usize)> {
-        let rail = self.path.rails.iter().nth(index)?;
+        let rail = self
+            .path
+            .rails
+            .iter()
+            .nth(index)
+            .filter(|_| self.capabilities(io).reads_remote_memory)?;
         Some((&io.network.transmitters[rail.port], &rail.destination, self.path.mtu))
     }
 

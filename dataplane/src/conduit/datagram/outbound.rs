@@ -13,8 +13,6 @@ use crate::wire::{Flags, Form, HEADER, Kind, Record, RecordHeader, SIDE_WINDOW, 
 const BACKLOG: usize = 64;
 /// Bytes of chunks that go on one rail in a row: an offloaded send's worth. One call sends two.
 const STRIPE: usize = 65_000;
-/// Chunks whose checksums are taken together, so that the processor can overlap them.
-const SEALED_TOGETHER: usize = 8;
 
 pub struct Outbound {
     pub flight: Flight,
@@ -177,8 +175,7 @@ impl Outbound {
 
     fn launch_small(&mut self, lane: usize, path: &mut Path, io: &mut Io) {
         let (sequence, rail) = (self.flight.lanes[lane].launched, path.best);
-        let (packet, len) = self.launch(lane, rail, path, io);
-        path.queue(packet, len, rail, io);
+        self.launch(lane, rail, path, io);
         if !self.mirrors {
             return;
         }
@@ -186,28 +183,24 @@ impl Outbound {
         let others =
             path.rails.iter().enumerate().filter(|(it, twin)| *it != rail && !twin.is_down);
         if let Some((twin, _)) = others.min_by_key(|(_, twin)| !twin.is_healthy())
-            && send_copy(self.flight.lanes[lane].slot(sequence), sequence, twin as u8, path, io)
+            && let slot = self.flight.lanes[lane].slot(sequence)
+            && let Some(copy) = send_copy(slot, sequence, twin as u8, path, io)
         {
+            io.network.pool.release(copy);
             io.counters.bump(Counter::PacketsMirrored);
         }
     }
 
-    /// Stamps a lane's next packet for its first trip, for the caller to queue.
+    /// Queues a lane's next packet for its first trip.
     #[inline(always)]
-    fn launch(
-        &mut self,
-        lane: usize,
-        rail: usize,
-        path: &mut Path,
-        io: &mut Io,
-    ) -> (PacketId, usize) {
+    fn launch(&mut self, lane: usize, rail: usize, path: &mut Path, io: &mut Io) {
         let sequence = self.flight.lanes[lane].launched.take();
         let slot = self.flight.lanes[lane].slot(sequence);
         let asks = u8::from(std::mem::take(&mut self.is_credit_blocked)) * Flags::CREDIT_BLOCKED;
         let flags = rail as u8 | asks | io.network.flags;
         path.stamp(io.network.pool.bytes_mut(slot.packet), slot.form, sequence, flags);
         track(slot, rail, &mut self.packets_sent, path, io);
-        (slot.packet, slot.len.into())
+        path.queue(slot.packet, slot.len.into(), rail, io);
     }
 
     /// Sends lost packets again as far as the window allows, and each lane's first in any case.
@@ -220,7 +213,11 @@ impl Outbound {
                     break;
                 }
                 let (slot, flags) = (lane.slot(sequence), rail as u8 | Flags::RESENT | Flags::PING);
-                if slot.state == State::Lost && send_copy(slot, sequence, flags, path, io) {
+                if slot.state == State::Lost
+                    && let Some(copy) = send_copy(slot, sequence, flags, path, io)
+                {
+                    // The copy is under the latest key, so a packet that is stuck holds no old one back.
+                    io.network.pool.release(std::mem::replace(&mut slot.packet, copy));
                     (slot.is_resent, *lost) = (true, *lost - 1);
                     put_in_flight(slot, rail, path, io);
                     path.count_trouble(Counter::PacketsResent, io);
@@ -244,7 +241,6 @@ impl Outbound {
         (0..path.rails.len()).for_each(|rail| path.rails[rail].grow_window());
         let (stripe, most) = (STRIPE / path.mtu, self.room - RecordHeader::size_for(header));
         let (mut sent, mut rail, unacked) = (0, path.best, self.flight.unacked(path));
-        let mut unsealed = [None; SEALED_TOGETHER];
         while sent < 2 * stripe && left > 0 && self.flight.lanes[SIDE].queued() == 0 {
             // The last place in each window is kept for a small message.
             let has_credit = unacked + (sent as u32) + 1 < self.flight.credit.max(2);
@@ -266,13 +262,9 @@ impl Outbound {
             fill(Record::lay_out(record, Kind::CHUNK, 0, len));
             // A large message always wants more than the allowance; asking early saves a round trip.
             (self.is_credit_blocked, self.flight.send_limit) = (true, 0);
-            unsealed[sent % SEALED_TOGETHER] = Some((self.launch(SIDE, rail, path, io), rail));
+            self.launch(SIDE, rail, path, io);
             (sent, left) = (sent + 1, left - (len - header));
-            if sent.is_multiple_of(SEALED_TOGETHER) {
-                queue_all(&mut unsealed, path, io);
-            }
         }
-        queue_all(&mut unsealed, path, io);
         io.network.flush();
         sent
     }
@@ -299,18 +291,22 @@ fn put_in_flight(slot: &mut Slot, index: usize, path: &mut Path, io: &mut Io) {
 }
 
 /// Sends a packet in a buffer of its own: a device may still be reading the original.
-fn send_copy(slot: &Slot, sequence: Sequence, flags: u8, path: &mut Path, io: &mut Io) -> bool {
-    let Some(copy) = io.network.pool.take() else { return false };
-    io.network.pool.copy(slot.packet, copy, HEADER + usize::from(slot.len));
-    path.stamp(io.network.pool.bytes_mut(copy), slot.form, sequence, flags | io.network.flags);
-    path.queue(copy, slot.len.into(), (flags & Flags::RAIL).into(), io);
-    io.network.pool.release(copy);
-    true
-}
-
-#[inline(never)]
-fn queue_all(stamped: &mut [Option<((PacketId, usize), usize)>], path: &Path, io: &mut Io) {
-    for ((packet, len), rail) in stamped.iter_mut().map_while(Option::take) {
-        path.queue(packet, len, rail, io);
+fn send_copy(
+    slot: &Slot,
+    sequence: Sequence,
+    flags: u8,
+    path: &mut Path,
+    io: &mut Io,
+) -> Option<PacketId> {
+    let (pool, len) = (&mut io.network.pool, usize::from(slot.len));
+    let copy = pool.take()?;
+    pool.copy(slot.packet, copy, HEADER + len + path.trailer_len());
+    // Only damaged memory fails. The peer is then found unreachable, and gets nothing wrong.
+    if !path.unseal(pool.bytes_mut(copy), len) {
+        pool.release(copy);
+        return None;
     }
+    path.stamp(pool.bytes_mut(copy), slot.form, sequence, flags | io.network.flags);
+    path.queue(copy, len, (flags & Flags::RAIL).into(), io);
+    Some(copy)
 }

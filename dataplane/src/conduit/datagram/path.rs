@@ -4,24 +4,43 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::RailChange;
 use super::credit::ALLOWANCE;
+use super::keys::{Keys, Unopened};
 use super::rail::{Rail, Rails};
 use crate::base::{Counter, Flow, Flows, NEVER, Nanos, PacketId, Peer};
 use crate::conduit::Io;
 use crate::link::Capabilities;
-use crate::wire::{self, CHECKSUM, ConnectionId, Form, HEADER, Header, PacketNumber, Sequence};
+use crate::wire::{
+    self, CHECKSUM, ConnectionId, Form, HEADER, Header, PacketNumber, Sequence, TAG,
+};
 
 /// What is counted for the peer and its link as well as for the worker.
-const TROUBLES: [(Counter, Flow); 9] = [
+const TROUBLES: [(Counter, Flow); 10] = [
     (Counter::PacketsResent, Flow::PacketsResent),
     (Counter::PacketsRepaired, Flow::PacketsRepaired),
     (Counter::Probes, Flow::Probes),
     (Counter::CreditStalls, Flow::CreditStalls),
     (Counter::DroppedMalformed, Flow::DroppedMalformed),
     (Counter::DroppedChecksum, Flow::DroppedChecksum),
+    (Counter::DroppedForged, Flow::DroppedForged),
     (Counter::DroppedToken, Flow::DroppedToken),
     (Counter::DroppedDuplicate, Flow::DroppedDuplicate),
     (Counter::DroppedNoRoom, Flow::DroppedNoRoom),
 ];
+
+/// What ends each datagram.
+#[repr(u8)] // A plain tag is the quickest to test.
+pub enum Trailer {
+    None,
+    Checksum,
+    Tag(Box<Keys>),
+}
+
+impl Trailer {
+    #[inline]
+    pub fn keys(&self) -> Option<&Keys> {
+        if let Self::Tag(keys) = self { Some(keys) } else { None }
+    }
+}
 
 pub struct Path {
     pub peer: Peer,
@@ -30,7 +49,7 @@ pub struct Path {
     /// The last one used.
     pub packet_number: u64,
     pub mtu: usize,
-    pub has_checksum: bool,
+    pub trailer: Trailer,
     pub rails: Rails,
     /// The rail for everything but chunks: the first that is healthy.
     pub best: usize,
@@ -50,7 +69,7 @@ impl Path {
         peer: Peer,
         remote: ConnectionId,
         packet_number: u64,
-        (mtu, has_checksum): (usize, bool),
+        (mtu, trailer): (usize, Trailer),
         rails: Rails,
     ) -> Self {
         let (connection, credit) = (remote.0.into(), (ALLOWANCE as u16).into());
@@ -60,7 +79,7 @@ impl Path {
             header: Header { connection, credit, ..Header::new_zeroed() },
             packet_number,
             mtu,
-            has_checksum,
+            trailer,
             best,
             striped: usize::MAX - 1,
             rails,
@@ -73,15 +92,40 @@ impl Path {
 
     /// Bytes of records that fit in a packet.
     pub fn room(&self) -> usize {
-        (self.mtu - HEADER - self.trailer()) & !7
+        (self.mtu - HEADER - self.trailer_len()) & !7
     }
 
-    pub fn trailer(&self) -> usize {
-        if self.has_checksum { CHECKSUM } else { 0 }
+    pub fn trailer_len(&self) -> usize {
+        match self.trailer {
+            Trailer::None => 0,
+            Trailer::Checksum => CHECKSUM,
+            Trailer::Tag(_) => TAG,
+        }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.trailer.keys().is_some()
+    }
+
+    #[inline]
+    pub fn is_key_due(&self, now: Nanos) -> bool {
+        self.trailer.keys().is_some_and(|keys| keys.is_due(self.packet_number, now))
+    }
+
+    /// Whether the peer is known to have the key that we send under.
+    pub fn is_key_followed(&self) -> bool {
+        let Trailer::Tag(keys) = &self.trailer else { return true };
+        keys.renewed_at
+            .is_none_or(|first| self.rails.iter().any(|rail| rail.largest_acked >= first))
     }
 
     pub fn capabilities(&self, io: &Io) -> Capabilities {
-        io.network.capabilities[self.rails[self.best].port]
+        let link = io.network.capabilities[self.rails[self.best].port];
+        // The adapter would pass the cipher by.
+        Capabilities {
+            reads_remote_memory: link.reads_remote_memory && !self.is_encrypted(),
+            ..link
+        }
     }
 
     pub fn last_number(&self) -> PacketNumber {
@@ -97,29 +141,61 @@ impl Path {
         buffer[..HEADER].copy_from_slice(header.as_bytes());
     }
 
-    /// Completes a datagram with `payload` bytes after its header, and returns its length.
+    /// Completes the datagram that was stamped last, with `payload` bytes after its header. Returns its
+    /// length.
     #[inline(always)]
     pub fn seal(&self, buffer: &mut [u8], payload: usize) -> usize {
-        let len = HEADER + payload;
-        if !self.has_checksum {
-            return len;
+        match self.trailer {
+            Trailer::None => HEADER + payload,
+            _ => self.add_trailer(buffer, HEADER + payload),
+        }
+    }
+
+    #[inline(never)]
+    fn add_trailer(&self, buffer: &mut [u8], len: usize) -> usize {
+        if let Trailer::Tag(keys) = &self.trailer {
+            keys.seal(self.packet_number, &mut buffer[..len + TAG]);
+            return len + TAG;
         }
         let (covered, trailer) = buffer.split_at_mut(len);
         trailer[..CHECKSUM].copy_from_slice(&wire::checksum(covered));
         len + CHECKSUM
     }
 
-    /// The reverse: what follows the header, unless the datagram is damaged.
-    #[inline(always)]
-    pub fn open<'a>(&self, datagram: &'a [u8]) -> Option<&'a [u8]> {
-        if !self.has_checksum {
-            return datagram.get(HEADER..);
-        }
-        let (covered, checksum) = datagram.split_last_chunk()?;
-        covered.get(HEADER..).filter(|_| wire::checksum(covered) == *checksum)
+    /// Undoes [`Self::seal`], for a datagram that is to be stamped again.
+    pub fn unseal(&self, buffer: &mut [u8], payload: usize) -> bool {
+        let Trailer::Tag(keys) = &self.trailer else { return true };
+        keys.unseal(self.packet_number, &mut buffer[..HEADER + payload + TAG])
     }
 
-    /// Seals a stamped datagram, and has the next flush send it.
+    /// Checks and decrypts a datagram of the peer's, and gives its length without the trailer. One that
+    /// fails is counted.
+    #[inline(always)]
+    pub fn open(&mut self, datagram: &mut [u8], io: &mut Io) -> Option<usize> {
+        match self.trailer {
+            Trailer::None => Some(datagram.len()),
+            _ => self.check_trailer(datagram, io),
+        }
+    }
+
+    #[inline(never)]
+    fn check_trailer(&mut self, datagram: &mut [u8], io: &mut Io) -> Option<usize> {
+        let len = datagram.len() - self.trailer_len();
+        let reason = match &mut self.trailer {
+            _ if len < HEADER || !len.is_multiple_of(8) => Counter::DroppedMalformed,
+            Trailer::Tag(keys) => match keys.open(datagram) {
+                Ok(()) => return Some(len),
+                Err(Unopened::Replayed) => Counter::DroppedDuplicate,
+                Err(Unopened::Forged) => Counter::DroppedForged,
+            },
+            _ if wire::checksum(&datagram[..len]) == datagram[len..] => return Some(len),
+            _ => Counter::DroppedChecksum,
+        };
+        self.count_trouble(reason, io);
+        None
+    }
+
+    /// Seals the datagram that was stamped last, and has the next flush send it.
     pub fn queue(&self, buffer: PacketId, payload: usize, rail: usize, io: &mut Io) {
         let (network, rail) = (&mut io.network, &self.rails[rail]);
         let len = self.seal(network.pool.bytes_mut(buffer), payload);

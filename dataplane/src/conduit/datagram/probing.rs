@@ -3,12 +3,12 @@
 use super::flight::Flight;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use super::path::Path;
+use super::path::{Path, Trailer};
 use super::rail::SLOWEST_PROBE;
 use super::round_trip::ACK_DELAY;
 use crate::base::{Blockage, Counter, MILLISECOND, NEVER, Nanos};
 use crate::conduit::Io;
-use crate::wire::{Flags, HEADER};
+use crate::wire::{Flags, HEADER, PacketNumber};
 
 /// How soon we ask whether acknowledged messages were handled, if nobody is waiting to know.
 const IDLE_INQUIRY: Nanos = MILLISECOND;
@@ -127,6 +127,26 @@ impl Prober<'_> {
         }
     }
 
+    /// Moves to the next key, if nothing needs the one before the present. The ping's answer shows that the
+    /// peer has followed.
+    #[cold]
+    pub fn renew_key(&mut self) {
+        let (last_number, is_followed) = (self.path.packet_number, self.path.is_key_followed());
+        let Trailer::Tag(keys) = &mut self.path.trailer else { return };
+        let is_needed = keys.renewed_at.is_some_and(|first| {
+            let mut outstanding = self.outbound.flight.lanes.iter().flat_map(|it| it.outstanding());
+            outstanding.any(|slot| slot.number.is_before(PacketNumber(first as u32)))
+        });
+        if is_followed && !is_needed {
+            keys.renew(last_number, self.io.now);
+            self.io.counters.bump(Counter::KeysRenewed);
+        } else {
+            keys.postpone(last_number, self.io.now);
+        }
+        self.ping(self.path.best);
+        self.io.network.flush();
+    }
+
     /// Pings the rails on which nothing is in flight.
     pub fn ping_idle_rails(&mut self) {
         for rail in 0..self.path.rails.len() {
@@ -159,7 +179,7 @@ pub fn blockage(flight: &Flight, path: &Path) -> Option<Blockage> {
         return None;
     }
     let oldest = flight.lanes.iter().filter_map(|lane| lane.outstanding().next());
-    match oldest.map(|slot| HEADER + usize::from(slot.len) + path.trailer()).max() {
+    match oldest.map(|slot| HEADER + usize::from(slot.len) + path.trailer_len()).max() {
         _ if !path.any_rail_works() => Some(Blockage::Silence),
         Some(size) if size > SURELY_SMALL => Some(Blockage::LosesLarge(size)),
         size => size.map(|_| Blockage::Silence),

@@ -109,7 +109,7 @@ impl Receiver {
 
 impl Receive for Receiver {
     #[inline(always)]
-    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
         let count = self.fetch();
         for index in 0..count {
             deliver(self.buffers.datagram(index));

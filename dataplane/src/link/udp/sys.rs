@@ -154,8 +154,8 @@ impl ReceiveBuffers {
     }
 
     #[inline]
-    pub fn datagram(&self, index: usize) -> &[u8] {
-        &self.buffers.bytes()[self.datagrams[index].clone()]
+    pub fn datagram(&mut self, index: usize) -> &mut [u8] {
+        &mut self.buffers.bytes_mut()[self.datagrams[index].clone()]
     }
 
     /// Takes one datagram from a socket that does not merge them. Returns whether there was one.

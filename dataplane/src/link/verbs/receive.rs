@@ -60,7 +60,7 @@ impl Receiver {
 
 impl Receive for Receiver {
     #[inline(always)]
-    fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> usize {
+    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
         let mut count = 0;
         while let Some(arrival) = self.queue.poll() {
             match arrival {

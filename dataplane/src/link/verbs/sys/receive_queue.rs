@@ -125,7 +125,7 @@ impl ReceiveQueue {
     /// The next datagram, where it landed. It borrows the queue, so its buffer cannot be posted again
     /// meanwhile.
     #[inline(always)]
-    pub fn poll(&mut self) -> Option<Result<&[u8], Failed>> {
+    pub fn poll(&mut self) -> Option<Result<&mut [u8], Failed>> {
         let (start, len) = match &mut self.ring {
             Some(ring) => ring.poll()?,
             None => {
@@ -139,7 +139,7 @@ impl ReceiveQueue {
             return Some(Err(Failed));
         }
         // SAFETY: that is in a buffer that the device has finished with.
-        Some(Ok(unsafe { std::slice::from_raw_parts(start, len) }))
+        Some(Ok(unsafe { std::slice::from_raw_parts_mut(start.cast_mut(), len) }))
     }
 
     #[inline]

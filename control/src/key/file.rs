@@ -1,0 +1,74 @@
+//! Reading and making a key file. Its text passes only through memory that no core dump holds.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use super::Keyring;
+use super::secret::{hidden_memory, leaving_no_trace};
+use crate::Error;
+
+/// Room for some 5,000 credentials.
+const LARGEST: usize = 1 << 20;
+
+pub fn default_path() -> Result<PathBuf, Error> {
+    let name = PathBuf::from("spinwire/key");
+    match dirs::config_dir() {
+        Some(folder) => Ok(folder.join(name)),
+        None => Err(Error::KeyFile { path: name, error: io::Error::other("HOME is not set") }),
+    }
+}
+
+pub fn read(path: &Path) -> Result<Keyring, Error> {
+    let failed = |error| Error::KeyFile { path: path.into(), error };
+    let mut file = File::open(path).map_err(failed)?;
+    let metadata = file.metadata().map_err(failed)?;
+    // Root may share one with a group, as Kubernetes and systemd do.
+    if metadata.mode() & if metadata.uid() == 0 { 0o027 } else { 0o077 } != 0 {
+        return Err(Error::ExposedKey { path: path.into() });
+    }
+    // Only the pages that are used take memory.
+    let mut memory = hidden_memory(4 * LARGEST).map_err(failed)?;
+    let text = leaving_no_trace(|| read_text(&mut file, &mut memory)).map_err(failed)?;
+    Keyring::parse(text, &format!("{path:?}"))
+}
+
+fn read_text<'a>(file: &mut File, memory: &'a mut [u8]) -> io::Result<&'a str> {
+    let (raw, text) = memory.split_at_mut(LARGEST);
+    let mut len = 0;
+    while let more @ 1.. = file.read(&mut raw[len..])? {
+        len += more;
+    }
+    let (_, _, written, is_damaged) =
+        encoding_rs::UTF_8.new_decoder().decode_to_utf8(&raw[..len], text, true);
+    if len == LARGEST {
+        return Err(io::Error::other("a key file must be smaller than 1 MiB"));
+    }
+    let text = str::from_utf8(&text[..written]).ok().filter(|it| !is_damaged && !it.contains('\0'));
+    text.ok_or_else(|| io::Error::other("it is not text; save it as UTF-8"))
+}
+
+/// Writes a new key and a line end.
+pub fn write_new_key(to: &mut impl Write) -> io::Result<()> {
+    let mut memory = hidden_memory(32 + 65)?;
+    let (random, line) = memory.split_at_mut(32);
+    super::fill_with_random(random)?;
+    hex::encode_to_slice(&*random, &mut line[..64]).expect("two digits for each byte");
+    line[64] = b'\n';
+    to.write_all(line)
+}
+
+/// Returns whether this call made the file. Processes that start together all end up with the one key
+/// that reached the name first.
+pub fn create(path: &Path) -> io::Result<bool> {
+    let folder = path.parent().unwrap_or(path);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    write_new_key(&mut draft)?;
+    draft.as_file().sync_all()?;
+    match draft.persist_noclobber(path) {
+        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+        made => Ok(made.is_ok()),
+    }
+}
