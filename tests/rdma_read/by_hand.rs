@@ -9,7 +9,7 @@ use spinwire_dataplane::conduit::Io;
 use spinwire_dataplane::conduit::datagram::{Arrival, Connection, Network};
 use spinwire_dataplane::link::Receiver;
 use spinwire_dataplane::link::verbs::{ReliablePair, RemoteKey, Role};
-use spinwire_dataplane::wire::{Kind, Packet, PairTerms, PartKey, PartRequest, Record};
+use spinwire_dataplane::wire::{Header, Kind, Packet, PairTerms, PartKey, PartRequest, Record};
 use spinwire_dataplane::worker::{Command, Route};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -72,7 +72,8 @@ impl ByHand {
         let Self { receiver, connection, io, arrived, .. } = self;
         io.read_clock();
         receiver.receive(|datagram| {
-            let (header, mut records) = connection.open_datagram(datagram, io).unwrap();
+            let header = Header::of(datagram).unwrap();
+            let mut records = connection.open_datagram(header, datagram, io).ok().unwrap();
             let (Arrival::Main | Arrival::Side) =
                 connection.on_packet(Packet::new(header, records), io)
             else {

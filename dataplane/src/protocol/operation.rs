@@ -43,10 +43,10 @@ impl Operation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The send's buffer is free. A synchronous send has also been matched.
-    Sent,
     /// The whole message is in the buffer.
     Received(Status),
+    /// The send's buffer is free. A synchronous send has also been matched.
+    Sent,
     /// The message was longer than the buffer, which holds its start.
     Truncated(Status),
     /// The receive was cancelled before anything matched it.

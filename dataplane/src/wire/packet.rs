@@ -107,19 +107,26 @@ impl Header {
     }
 }
 
-/// A datagram that has been checked. Its first two bytes are apart from the header, so that code which
+/// A datagram that has been checked. Its first fields are apart from the header, so that code which
 /// is inlined where they are known drops what they rule out.
 #[derive(Clone, Copy)]
 pub struct Packet<'a> {
     pub form: u8,
     pub flags: u8,
+    pub sequence: Sequence,
     pub header: &'a Header,
     pub payload: &'a [u8],
 }
 
 impl<'a> Packet<'a> {
     pub fn new(header: &'a Header, payload: &'a [u8]) -> Self {
-        Self { form: header.form, flags: header.flags, header, payload }
+        Self {
+            form: header.form,
+            flags: header.flags,
+            sequence: header.sequence.into(),
+            header,
+            payload,
+        }
     }
 
     #[inline]

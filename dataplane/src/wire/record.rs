@@ -8,6 +8,7 @@ use crate::base::Limits;
 pub const RECORD_HEADER: usize = 8;
 /// The longest record with its padding: an eager message, its headers and a cache line.
 pub const MAX_RECORD: usize = Limits::MAX_EAGER + 128;
+const LONGEST_BODY: usize = MAX_RECORD - RECORD_HEADER - 64;
 
 /// What a record holds. Zero marks the end of a ring's records.
 pub struct Kind;
@@ -84,8 +85,13 @@ impl RecordHeader {
     /// The length of the body, unless the header is impossible.
     #[inline]
     pub fn body_len(self) -> Option<usize> {
-        let len = self.stride().wrapping_sub(RECORD_HEADER + usize::from((self.0 >> 8) as u8));
-        (len <= MAX_RECORD - RECORD_HEADER - 64).then_some(len)
+        let len = self.stride().wrapping_sub(RECORD_HEADER + self.padding());
+        (len <= LONGEST_BODY).then_some(len)
+    }
+
+    #[inline]
+    fn padding(self) -> usize {
+        usize::from((self.0 >> 8) as u8)
     }
 }
 
@@ -108,11 +114,12 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub fn parse_alone(bytes: &'a [u8]) -> Option<Self> {
         let header = RecordHeader::read(bytes)?;
-        if header.stride() != bytes.len() {
+        if header.stride() != bytes.len() || bytes.len() > LONGEST_BODY {
             std::hint::cold_path();
             return None;
         }
-        Some(Self { header, body: bytes[RECORD_HEADER..].get(..header.body_len()?)? })
+        let rest = &bytes[RECORD_HEADER..];
+        Some(Self { header, body: &rest[..rest.len().checked_sub(header.padding())?] })
     }
 
     /// Makes a record of all of `bytes`, and returns its body for the caller to fill.

@@ -7,7 +7,7 @@ use super::session::Session;
 use super::{Core, Sender};
 use crate::base::{Counter, NEVER, Nanos, Peer, Request};
 use crate::conduit::Conduit;
-use crate::conduit::datagram::{Arrival, RailChange};
+use crate::conduit::datagram::{Arrival, RailChange, Unchecked};
 use crate::protocol::{Event, Message};
 use crate::wire::{Flags, Form, Header, Kind, Packet, Record, VERSION};
 
@@ -23,6 +23,25 @@ pub fn on_datagram(
     datagram: &mut [u8],
     handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
 ) {
+    take_in::<false>(core, datagram, handler);
+}
+
+/// Apart, so that a datagram in the clear is known not to change while it is read.
+#[inline(never)]
+fn on_encrypted(
+    core: &mut Core,
+    datagram: &mut [u8],
+    handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+) {
+    take_in::<true>(core, datagram, handler);
+}
+
+#[inline(always)]
+fn take_in<const IS_ENCRYPTED: bool>(
+    core: &mut Core,
+    datagram: &mut [u8],
+    handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+) {
     let Some(header) = Header::of(datagram) else { return on_stray(core, datagram, handler) };
     let Some((peer, Session { endpoint, ending: None, inbox, is_up, .. })) =
         core.peers.at(header.id().index())
@@ -32,14 +51,21 @@ pub fn on_datagram(
     let Conduit::Datagram(_, connection) = &mut endpoint.conduit else {
         return on_stray(core, datagram, handler);
     };
-    let Some((header, payload)) = connection.open_datagram(datagram, &mut core.cx.io) else {
-        return;
+    let (header, payload) = if IS_ENCRYPTED {
+        let Some(parts) = connection.decrypt(datagram, &mut core.cx.io) else { return };
+        parts
+    } else {
+        match connection.open_datagram(header, datagram, &mut core.cx.io) {
+            Ok(payload) => (header, payload),
+            Err(Unchecked::Encrypted) => return on_encrypted(core, datagram, handler),
+            Err(Unchecked::Dropped) => return,
+        }
     };
     if !(connection.is_next(header) && *is_up && inbox.is_plain()) {
         return on_any_packet(core, peer, header, payload, handler);
     }
     // The same code as for any packet, but compiled without what these constants rule out.
-    let packet = Packet { form: Form::Main as u8, flags: 0, header, payload };
+    let packet = Packet { form: Form::Main as u8, flags: 0, ..Packet::new(header, payload) };
     connection.on_packet(packet, &mut core.cx.io);
     // Most packets hold one record, which is spared the loop.
     let Some(record) = Record::parse_alone(payload) else {

@@ -89,7 +89,7 @@ impl Driver {
             move |engine| {
                 let work = engine.poll(
                     #[inline(always)]
-                    |sender: &mut Sender<'_>, message: Message<'_>| match &mut handlers
+                    move |sender: &mut Sender<'_>, message: Message<'_>| match &mut handlers
                         [usize::from(message.channel())]
                     {
                         Some(handler) => handler(sender, message),

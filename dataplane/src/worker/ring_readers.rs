@@ -112,38 +112,40 @@ impl RingReader {
     }
 }
 
-/// The hot rings come first, so that changing between hot and cold is a swap and never allocates.
+/// Each list has room for all the rings, so that changing between hot and cold never allocates.
 #[derive(Default)]
 pub struct RingReaders {
-    all: Vec<RingReader>,
-    hot: usize,
-    /// Where each peer's ring is in `all`, by the peer's index.
-    places: BTreeMap<usize, usize>,
+    lists: [Vec<RingReader>; 2],
+    /// The list and the place of each peer's ring, by the peer's index.
+    places: BTreeMap<usize, (usize, usize)>,
 }
+
+const HOT: usize = 0;
+const COLD: usize = 1;
 
 impl RingReaders {
     #[inline(always)]
     pub fn hot(&mut self) -> &mut [RingReader] {
-        &mut self.all[..self.hot]
+        &mut self.lists[HOT]
     }
 
     /// The peers of the first few hot rings, which after a silence are all of them.
     pub fn always_hot(&self) -> impl Iterator<Item = Peer> {
-        self.all[..self.hot.min(ALWAYS_HOT)].iter().map(|reader| reader.peer)
+        self.lists[HOT].iter().take(ALWAYS_HOT).map(|reader| reader.peer)
     }
 
     /// Has every ring be read the long way, as after a change to its inbox that was not its own.
     pub fn review_all(&mut self) {
-        self.all.iter_mut().for_each(|it| (it.is_plain, it.is_clear) = (false, false));
+        self.lists.iter_mut().flatten().for_each(|it| (it.is_plain, it.is_clear) = (false, false));
     }
 
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.places.is_empty()
     }
 
     pub fn add(&mut self, peer: Peer, ring: Consumer, now: Nanos) {
-        self.places.insert(peer.index(), self.all.len());
-        self.all.push(RingReader {
+        self.lists.iter_mut().for_each(|list| list.reserve(self.places.len() + 1 - list.len()));
+        let reader = RingReader {
             ring,
             peer,
             pace: Pace::default(),
@@ -153,61 +155,65 @@ impl RingReaders {
             moved_at: now,
             cooling_since: None,
             horizon: None,
-        });
-        self.warm(peer.index(), now);
+        };
+        self.push(HOT, reader);
     }
 
     pub fn remove(&mut self, peer: Peer) -> Option<Consumer> {
-        let mut place = *self.places.get(&peer.index())?;
-        if place < self.hot {
-            self.hot -= 1;
-            self.swap(place, self.hot);
-            place = self.hot;
-        }
-        self.swap(place, self.all.len() - 1);
-        self.places.remove(&peer.index());
-        self.all.pop().map(|reader| reader.ring)
+        let place = self.places.remove(&peer.index())?;
+        Some(self.take(place).ring)
     }
 
-    fn swap(&mut self, first: usize, second: usize) {
-        self.all.swap(first, second);
-        for place in [first, second] {
-            self.places.insert(self.all[place].peer.index(), place);
+    fn push(&mut self, list: usize, reader: RingReader) {
+        self.places.insert(reader.peer.index(), (list, self.lists[list].len()));
+        self.lists[list].push(reader);
+    }
+
+    /// The list's last ring takes the place.
+    fn take(&mut self, (list, place): (usize, usize)) -> RingReader {
+        let reader = self.lists[list].swap_remove(place);
+        if let Some(moved) = self.lists[list].get(place) {
+            self.places.insert(moved.peer.index(), (list, place));
         }
+        reader
     }
 
     pub fn has_records(&self, index: usize) -> bool {
-        self.places.get(&index).is_some_and(|&place| !self.all[place].ring.is_empty())
+        self.places
+            .get(&index)
+            .is_some_and(|&(list, place)| !self.lists[list][place].ring.is_empty())
     }
 
     /// Whether all has been read that an ended peer wrote. Its ring may never look empty.
     pub fn is_spent(&mut self, index: usize) -> bool {
-        let Some(&place) = self.places.get(&index) else { return true };
-        let RingReader { ring, horizon, .. } = &mut self.all[place];
+        let Some(&(list, place)) = self.places.get(&index) else { return true };
+        let RingReader { ring, horizon, .. } = &mut self.lists[list][place];
         ring.is_empty() || ring.position() >= *horizon.get_or_insert(ring.horizon())
     }
 
     /// Has every poll read the ring of the peer with `index`, if it has one.
     pub fn warm(&mut self, index: usize, now: Nanos) {
-        let Some(&place) = self.places.get(&index) else { return };
-        self.all[place].set_cooling(None);
-        self.all[place].moved_at = now;
-        if place >= self.hot {
-            self.swap(place, self.hot);
-            self.hot += 1;
+        let Some(&(list, place)) = self.places.get(&index) else { return };
+        self.lists[list][place].set_cooling(None);
+        self.lists[list][place].moved_at = now;
+        if list == COLD {
+            let reader = self.take((list, place));
+            self.push(HOT, reader);
         }
     }
 
     /// Warms the rings whose writers may have rung, and names each. Returns how many of them hold something.
     pub fn answer(&mut self, calls: Calls, now: Nanos, mut each: impl FnMut(Peer)) -> usize {
         let mut waiting = 0;
-        // Warming swaps a ring with one that has been passed.
-        for place in 0..if calls.any_peer() { self.all.len() } else { 0 } {
-            let index = self.all[place].peer.index();
-            if calls.peer(index) {
-                waiting += usize::from(!self.all[place].ring.is_empty());
-                each(self.all[place].peer);
-                self.warm(index, now);
+        // Backwards, since a ring that is warmed leaves its place to the last.
+        for list in [HOT, COLD].into_iter().filter(|_| calls.any_peer()) {
+            for place in (0..self.lists[list].len()).rev() {
+                let RingReader { ring, peer, .. } = &self.lists[list][place];
+                if calls.peer(peer.index()) {
+                    waiting += usize::from(!ring.is_empty());
+                    each(*peer);
+                    self.warm(peer.index(), now);
+                }
             }
         }
         waiting
@@ -216,13 +222,13 @@ impl RingReaders {
     /// Stops reading the rings that have been silent, beyond the few that always stay hot.
     pub fn cool_silent(&mut self, now: Nanos) {
         let mut warm = self.hot().iter().filter(|reader| reader.cooling_since.is_none()).count();
-        for place in (0..self.hot).rev() {
-            let reader = &mut self.all[place];
+        for place in (0..self.hot().len()).rev() {
+            let reader = &mut self.lists[HOT][place];
             if reader.ring.position() != reader.position || !reader.ring.is_empty() {
                 (reader.position, reader.moved_at) = (reader.ring.position(), now);
             } else if reader.cooling_since.is_some_and(|since| now >= since + GRACE) {
-                self.hot -= 1;
-                self.swap(place, self.hot);
+                let reader = self.take((HOT, place));
+                self.push(COLD, reader);
             } else if warm > ALWAYS_HOT
                 && reader.cooling_since.is_none()
                 && now >= reader.moved_at + SILENCE_TO_COOL

@@ -6,7 +6,7 @@ use super::flight::{MAIN, SIDE};
 use super::inbound::{Arrival, Inbound, ack_soon};
 use super::keys::{Keys, Phase};
 use super::outbound::Outbound;
-use super::path::{Path, Trailer};
+use super::path::{Path, Trailer, Unchecked};
 use super::probing::{self, Inquiry, Prober};
 use super::rail::{Rail, Rails};
 use super::reorder::Held;
@@ -156,20 +156,30 @@ impl Connection {
         self.outbound.send_chunks(lens, fill, &mut self.path, io)
     }
 
-    /// The header and payload of a datagram that names this connection's slot, unless it is not ours,
-    /// or is damaged, forged or replayed.
+    /// What follows the header of a datagram that names this connection's slot, unless it is not ours
+    /// or is damaged.
     #[inline(always)]
     pub fn open_datagram<'a>(
+        &mut self,
+        header: &Header,
+        datagram: &'a [u8],
+        io: &mut Io,
+    ) -> Result<&'a [u8], Unchecked> {
+        if header.id() != self.id {
+            self.drop_as(Counter::DroppedToken, io);
+            return Err(Unchecked::Dropped);
+        }
+        self.path.check(datagram, io)
+    }
+
+    /// The header and the payload of one that has turned out encrypted, unless it is forged or replayed.
+    #[inline(always)]
+    pub fn decrypt<'a>(
         &mut self,
         datagram: &'a mut [u8],
         io: &mut Io,
     ) -> Option<(&'a Header, &'a [u8])> {
-        if Header::of(datagram)?.id() != self.id {
-            self.drop_as(Counter::DroppedToken, io);
-            return None;
-        }
-        let len = self.path.open(datagram, io)?;
-        Header::ref_from_prefix(datagram.get(..len)?).ok()
+        Header::ref_from_prefix(self.path.decrypt(datagram, io)?).ok()
     }
 
     /// Whether a packet is the commonest: the latest, with no flag and the next records of the main lane.
@@ -177,7 +187,7 @@ impl Connection {
     pub fn is_next(&self, header: &Header) -> bool {
         u16::from_le_bytes([header.form, header.flags]) == Form::Main as u16
             && self.largest_received.is_before(header.packet_number.into())
-            && self.inbound.is_next(header)
+            && self.inbound.is_next(header.sequence.into())
     }
 
     /// Takes in a datagram that has been [opened](Self::open_datagram).

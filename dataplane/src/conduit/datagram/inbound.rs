@@ -59,14 +59,14 @@ impl Inbound {
 
     /// Whether a packet of the main lane can be delivered with nothing before or after it.
     #[inline(always)]
-    pub fn is_next(&self, header: &Header) -> bool {
-        Sequence::from(header.sequence) == self.main.next && !self.has_held
+    pub fn is_next(&self, sequence: Sequence) -> bool {
+        sequence == self.main.next && !self.has_held
     }
 
     /// Takes in a packet with records.
     #[inline(always)]
     pub fn on_packet(&mut self, packet: Packet, path: &mut Path, io: &mut Io) -> Arrival {
-        if !(packet.is(Form::Main) && self.is_next(packet.header)) {
+        if !(packet.is(Form::Main) && self.is_next(packet.sequence)) {
             return self.sort(packet.header, packet.payload, path, io);
         }
         self.main.next.take();
@@ -98,7 +98,7 @@ impl Inbound {
             path.header.side_ack = self.side.next.0.into();
             (Arrival::Side, is_regular)
         } else {
-            let is_regular = self.is_next(header);
+            let is_regular = self.is_next(sequence);
             (self.place(packet, path, io), is_regular)
         };
         if !is_regular {

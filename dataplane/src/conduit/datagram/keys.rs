@@ -126,7 +126,7 @@ impl Keys {
     }
 
     /// `datagram` ends with room for the tag.
-    #[inline]
+    #[inline(never)]
     pub fn seal(&self, number: u64, datagram: &mut [u8]) {
         let Direction { current, nonce_bit, .. } = &self.outgoing;
         datagram[0] |= current.bits;

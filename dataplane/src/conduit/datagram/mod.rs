@@ -26,4 +26,5 @@ pub use dormant::Dormant;
 pub use inbound::Arrival;
 pub use keys::Phase;
 pub use network::{Network, RailChange};
+pub use path::Unchecked;
 pub use route::{NetworkRoute, Protection, RailRoute};

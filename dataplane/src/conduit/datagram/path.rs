@@ -35,6 +35,13 @@ pub enum Trailer {
     Tag(Box<Keys>),
 }
 
+/// Why a datagram has given no payload.
+pub enum Unchecked {
+    Dropped,
+    /// It has to be decrypted first.
+    Encrypted,
+}
+
 impl Trailer {
     #[inline]
     pub fn keys(&self) -> Option<&Keys> {
@@ -145,15 +152,13 @@ impl Path {
     /// length.
     #[inline(always)]
     pub fn seal(&self, buffer: &mut [u8], payload: usize) -> usize {
-        match self.trailer {
-            Trailer::None => HEADER + payload,
-            _ => self.add_trailer(buffer, HEADER + payload),
+        let len = HEADER + payload;
+        if matches!(self.trailer, Trailer::None) {
+            return len;
         }
-    }
-
-    #[inline(never)]
-    fn add_trailer(&self, buffer: &mut [u8], len: usize) -> usize {
         if let Trailer::Tag(keys) = &self.trailer {
+            // The cipher costs far more than a jump.
+            std::hint::cold_path();
             keys.seal(self.packet_number, &mut buffer[..len + TAG]);
             return len + TAG;
         }
@@ -168,31 +173,40 @@ impl Path {
         keys.unseal(self.packet_number, &mut buffer[..HEADER + payload + TAG])
     }
 
-    /// Checks and decrypts a datagram of the peer's, and gives its length without the trailer. One that
-    /// fails is counted.
+    /// What follows the header of a datagram in the clear. One that is damaged is counted.
     #[inline(always)]
-    pub fn open(&mut self, datagram: &mut [u8], io: &mut Io) -> Option<usize> {
-        match self.trailer {
-            Trailer::None => Some(datagram.len()),
-            _ => self.check_trailer(datagram, io),
+    pub fn check<'a>(&mut self, datagram: &'a [u8], io: &mut Io) -> Result<&'a [u8], Unchecked> {
+        if matches!(self.trailer, Trailer::None) {
+            return datagram.get(HEADER..).ok_or(Unchecked::Dropped);
         }
+        if self.is_encrypted() {
+            std::hint::cold_path();
+            return Err(Unchecked::Encrypted);
+        }
+        let sound = datagram.split_last_chunk().filter(|(it, sum)| wire::checksum(it) == **sum);
+        sound.and_then(|(covered, _)| covered.get(HEADER..)).ok_or_else(|| {
+            self.count_damaged(datagram.len(), Counter::DroppedChecksum, io);
+            Unchecked::Dropped
+        })
     }
 
-    #[inline(never)]
-    fn check_trailer(&mut self, datagram: &mut [u8], io: &mut Io) -> Option<usize> {
-        let len = datagram.len() - self.trailer_len();
-        let reason = match &mut self.trailer {
-            _ if len < HEADER || !len.is_multiple_of(8) => Counter::DroppedMalformed,
-            Trailer::Tag(keys) => match keys.open(datagram) {
-                Ok(()) => return Some(len),
-                Err(Unopened::Replayed) => Counter::DroppedDuplicate,
-                Err(Unopened::Forged) => Counter::DroppedForged,
-            },
-            _ if wire::checksum(&datagram[..len]) == datagram[len..] => return Some(len),
-            _ => Counter::DroppedChecksum,
-        };
-        self.count_trouble(reason, io);
+    /// Decrypts a datagram in place, and gives it without its tag. One that fails is counted.
+    #[inline(always)]
+    pub fn decrypt<'a>(&mut self, datagram: &'a mut [u8], io: &mut Io) -> Option<&'a [u8]> {
+        let Trailer::Tag(keys) = &mut self.trailer else { return None };
+        match keys.open(datagram) {
+            Ok(()) => return Some(&datagram[..datagram.len() - TAG]),
+            Err(Unopened::Replayed) => self.count_trouble(Counter::DroppedDuplicate, io),
+            Err(Unopened::Forged) => self.count_damaged(datagram.len(), Counter::DroppedForged, io),
+        }
         None
+    }
+
+    #[cold]
+    fn count_damaged(&mut self, len: usize, if_whole: Counter, io: &mut Io) {
+        let is_whole =
+            len.checked_sub(HEADER + self.trailer_len()).is_some_and(|it| it.is_multiple_of(8));
+        self.count_trouble(if is_whole { if_whole } else { Counter::DroppedMalformed }, io);
     }
 
     /// Seals the datagram that was stamped last, and has the next flush send it.

@@ -51,7 +51,11 @@ impl Pattern {
     pub fn accepts(&self, label: &Label) -> bool {
         (self.tag ^ label.tag) & !self.ignore == 0
             && self.context == label.context
-            && (self.source == label.source || self.source == Peer::NOBODY)
+            && (self.source == label.source || {
+                // Most receives name their source, and this keeps that test first.
+                std::hint::cold_path();
+                self.source == Peer::NOBODY
+            })
     }
 
     #[inline]
