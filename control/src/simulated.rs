@@ -2,7 +2,7 @@
 
 use crate::Address;
 pub use crate::address::{Identity, Locator, NodeId, WorkerId};
-pub use crate::key::{KeyLog, Secret};
+pub use crate::key::{GroupSecret, KeyLog, Keyring, Secret, for_worker};
 pub use crate::protocol::message::{Endpoint, LinkCode, Rail, VERSIONS};
 pub use crate::protocol::{
     Delivery, Directory, Enclosure, Engine, File, Host, Job, Medium, Offers, Path, Prepared,

@@ -23,7 +23,7 @@ use crate::support::until;
 const TIMEOUT: &str = "--peer-timeout 3s";
 const BEYOND_TIMEOUT: Duration = Duration::from_millis(3500);
 
-fn command(venue: Venue, name: &str, unicast_flag: &str, flags: &str) -> Command {
+pub fn command(venue: Venue, name: &str, unicast_flag: &str, flags: &str) -> Command {
     let link = if venue.way == Way::Ring { "shm" } else { "udp" };
     let mut command = spinwire(&format!("{name} {} --link {link} {flags}", venue.group()));
     command.args(venue.unicast().iter().flat_map(|it| [unicast_flag.into(), it.to_string()]));
@@ -54,18 +54,18 @@ fn under_way(venue: Venue, publishing: &str, subscribing: &str) -> (Running, Run
     (publisher, subscriber)
 }
 
-fn pass(publisher: &mut Running, subscriber: &mut Running, lines: &str) {
+pub fn pass(publisher: &mut Running, subscriber: &mut Running, lines: &str) {
     publisher.child.stdin.as_mut().unwrap().write_all(lines.as_bytes()).unwrap();
     expect(subscriber, lines);
 }
 
-fn expect(subscriber: &mut Running, lines: &str) {
+pub fn expect(subscriber: &mut Running, lines: &str) {
     let mut printed = vec![0; lines.len()];
     subscriber.child.stdout.as_mut().unwrap().read_exact(&mut printed).unwrap();
     assert!(printed == lines.as_bytes());
 }
 
-fn await_note(running: &mut Running, words: &str) -> String {
+pub fn await_note(running: &mut Running, words: &str) -> String {
     let mut notes = std::iter::repeat_with(|| running.next_error_line());
     notes
         .find(|note| note.is_empty() || note.contains(words))

@@ -11,6 +11,7 @@ mod talker;
 
 mod calls;
 mod commands;
+mod keys;
 mod processes;
 
 use group::{Venue, WAYS};

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::Release;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MILLISECOND, Nanos, Request};
+use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::link::shm::{ControlBlock, Doorbell, Mailbox};
 use spinwire_dataplane::multicast::LocalSubscriber;
 use spinwire_dataplane::wire::group::name_from;
 
+use super::handshake::Handshake;
 use super::socket::{
     self, FLAGS, MOST_PUBLISHERS, Message, Nonce, Registration, Socket, SocketNames,
 };
-use crate::key;
+use crate::key::{self, GroupSecrets};
 
 /// The listening socket's token. Clients' are numbered from 1.
 const LISTENER: u32 = 0;
@@ -26,6 +27,7 @@ const PATIENCE: Nanos = 1000 * MILLISECOND;
 /// What the acceptor knows of its publisher.
 pub struct PublisherInfo {
     pub names: SocketNames,
+    pub keys: GroupSecrets,
     pub epoch: u64,
     pub name: String,
     pub timeout: Nanos,
@@ -39,7 +41,10 @@ pub struct PublisherInfo {
 struct Client {
     socket: Socket,
     came_at: Nanos,
-    nonces: Option<[Nonce; 2]>,
+    nonce: Nonce,
+    /// From its hello on.
+    handshake: Option<Handshake>,
+    /// It keeps this until it closes the socket, also if it is refused, as it may still write there.
     slot: Option<u8>,
 }
 
@@ -80,10 +85,21 @@ impl ShmAcceptor {
         if id == LISTENER {
             return self.accept(now);
         }
+        let had_slot = self.clients.get(&id).is_some_and(|client| client.slot.is_some());
         if self.handle_message(id).is_err_and(|error| error != Errno::AGAIN) {
             self.clients.remove(&id);
+        }
+        // It may have gone, declined or been refused.
+        if had_slot {
             self.publisher.inbox.doorbell().ring_for_mail();
         }
+    }
+
+    pub fn set_keys(&mut self, keys: GroupSecrets) {
+        for Client { socket, handshake, .. } in self.clients.values() {
+            handshake.iter().for_each(|handshake| handshake.on_keys(socket, &keys));
+        }
+        self.publisher.keys = keys;
     }
 
     /// Clients beyond the limit wait in the listen queue, until the next of them or the next scan.
@@ -95,8 +111,11 @@ impl ShmAcceptor {
             && let Ok(socket) = net::accept_with(&self.listener, FLAGS)
         {
             self.last_client = self.last_client % (u32::MAX - 1) + 1;
-            if let Ok(socket) = self.registration.add(socket, self.last_client, EventFlags::IN) {
-                let client = Client { socket, came_at: now, nonces: None, slot: None };
+            if let Ok(socket) = self.registration.add(socket, self.last_client, EventFlags::IN)
+                && let Ok(nonce) = key::random()
+                && socket.send(&Message::Hello(nonce), &[]).is_ok()
+            {
+                let client = Client { socket, came_at: now, nonce, handshake: None, slot: None };
                 self.clients.entry(self.last_client).or_insert(client);
             }
         }
@@ -107,22 +126,27 @@ impl ShmAcceptor {
         let free_slot = (0..=u8::MAX).find(is_free);
         let (publisher, client) = (&self.publisher, self.clients.get_mut(&id).ok_or(Errno::AGAIN)?);
         let (message, files) = client.socket.receive()?;
-        match (message, client.nonces.take(), &files[..]) {
-            // The socket stays open, or it would only join again.
-            (Message::Decline, None, []) if client.slot.is_some() => {
-                client.socket.is_gone.store(true, Release);
-                publisher.inbox.doorbell().ring_for_mail();
+        match (message, &mut client.handshake, &files[..]) {
+            (Message::Hello(theirs), None, []) => {
+                let name = publisher.names.name(self.index);
+                client.handshake =
+                    Some(Handshake::new(Role::Publisher, &name, [client.nonce, theirs]));
                 Ok(())
             }
-            _ if client.slot.is_some() => Err(Errno::PROTO),
-            (Message::Hello { nonce: theirs }, None, []) => {
-                let nonce = key::random().map_err(|_| Errno::IO)?;
-                let nonces = client.nonces.insert([theirs, nonce]);
-                let proof = publisher.names.proof("publisher", self.index, nonces);
-                client.socket.send(&Message::Challenge { nonce, proof }, &[])
+            (Message::Proofs(proofs), Some(handshake), []) => {
+                let is_first = handshake.on_proofs(&client.socket, &publisher.keys, proofs);
+                match is_first && handshake.is_proven(&client.socket) {
+                    true => handshake.prove(&client.socket, &publisher.keys),
+                    false => Ok(()),
+                }
             }
-            (Message::Join { proof, request }, Some(nonces), [doorbell])
-                if publisher.names.verifies("subscriber", self.index, &nonces, &proof) =>
+            // The socket stays open, or it would only join again.
+            (Message::Decline, _, []) if client.slot.is_some() => {
+                client.socket.status.set_gone();
+                Ok(())
+            }
+            (Message::Join(request), Some(handshake), [doorbell])
+                if client.slot.is_none() && handshake.is_proven(&client.socket) =>
             {
                 let Some(slot) = free_slot else {
                     publisher.requests.request(Request::Notice(format!(
@@ -147,7 +171,7 @@ impl ShmAcceptor {
                     timeout: request.timeout,
                     slot,
                     doorbell,
-                    is_gone: client.socket.is_gone.clone(),
+                    status: client.socket.status.clone(),
                 });
                 Ok(())
             }

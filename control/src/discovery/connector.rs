@@ -8,20 +8,23 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MemoryError, Request};
+use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Mailbox};
 use spinwire_dataplane::multicast::{LocalPublisher, Prepared};
 use spinwire_dataplane::wire::group::name_from;
 
+use super::handshake::Handshake;
 use super::socket::{
-    self, JoinRequest, MOST_PUBLISHERS, Message, Nonce, Registration, Socket, SocketNames,
+    self, JoinRequest, MOST_PUBLISHERS, Message, Registration, Socket, SocketNames,
 };
-use crate::key;
+use crate::key::{self, GroupSecrets};
 use crate::notices::Notices;
 use crate::protocol::File;
 
 /// What discovery knows of its subscriber.
 pub struct SubscriberInfo {
     pub names: SocketNames,
+    pub keys: GroupSecrets,
     pub request: JoinRequest,
     pub doorbell: File,
     pub lock_memory: bool,
@@ -30,18 +33,18 @@ pub struct SubscriberInfo {
     pub notices: Notices,
 }
 
-#[derive(Clone, Copy)]
-enum Stage {
-    SentHello(Nonce),
-    SentJoin,
-    Joined,
+struct Connection {
+    socket: Arc<Socket>,
+    /// From the publisher's hello on.
+    handshake: Option<Handshake>,
+    has_offer: bool,
 }
 
 pub struct ShmDiscovery {
     subscriber: SubscriberInfo,
     registration: Registration,
     /// By the index of the publisher's socket name.
-    connections: BTreeMap<u32, (Arc<Socket>, Stage)>,
+    connections: BTreeMap<u32, Connection>,
 }
 
 impl ShmDiscovery {
@@ -51,17 +54,19 @@ impl ShmDiscovery {
 
     /// What fails is tried again on the next scan.
     pub fn scan(&mut self) -> Result<()> {
+        // A publisher gives our slot away once the socket closes, so the worker must let go first.
+        self.connections.retain(|_, Connection { socket, .. }| {
+            !socket.status.is_refused() || Arc::strong_count(&socket.status) > 1
+        });
         let mut spare = socket::open()?;
         for index in 0..MOST_PUBLISHERS {
             if !self.connections.contains_key(&index)
                 && net::connect(&spare, &self.subscriber.names.address(index)).is_ok()
             {
                 let connected = std::mem::replace(&mut spare, socket::open()?);
-                let socket = self.registration.add(connected, index, EventFlags::IN)?;
-                let nonce = key::random().map_err(|_| Errno::IO)?;
-                if socket.send(&Message::Hello { nonce }, &[]).is_ok() {
-                    self.connections.insert(index, (socket.into(), Stage::SentHello(nonce)));
-                }
+                let socket = self.registration.add(connected, index, EventFlags::IN)?.into();
+                self.connections
+                    .insert(index, Connection { socket, handshake: None, has_offer: false });
             }
         }
         Ok(())
@@ -69,27 +74,53 @@ impl ShmDiscovery {
 
     /// The socket to the publisher at `index` is readable.
     pub fn serve(&mut self, index: u32) {
+        let had_offer = self.connections.get(&index).is_some_and(|it| it.has_offer);
         if self.handle_message(index).is_err_and(|error| error != Errno::AGAIN) {
             self.connections.remove(&index);
+        }
+        // The publisher may have gone, or been refused.
+        if had_offer {
             self.subscriber.inbox.doorbell().ring_for_mail();
         }
     }
 
+    pub fn set_keys(&mut self, keys: GroupSecrets) {
+        for Connection { socket, handshake, .. } in self.connections.values() {
+            handshake.iter().for_each(|handshake| handshake.on_keys(socket, &keys));
+        }
+        self.subscriber.keys = keys;
+    }
+
     fn handle_message(&mut self, index: u32) -> Result<()> {
-        let (subscriber, (socket, stage)) =
+        let (subscriber, Connection { socket, handshake, has_offer }) =
             (&self.subscriber, self.connections.get_mut(&index).ok_or(Errno::AGAIN)?);
-        match (socket.receive()?, *stage) {
-            ((Message::Challenge { nonce, proof }, _), Stage::SentHello(ours))
-                if subscriber.names.verifies("publisher", index, &[ours, nonce], &proof) =>
-            {
-                *stage = Stage::SentJoin;
-                let proof = subscriber.names.proof("subscriber", index, &[ours, nonce]);
-                let message = Message::Join { proof, request: subscriber.request.clone() };
-                socket.send(&message, &[subscriber.doorbell.as_fd()])
+        match (socket.receive()?, handshake) {
+            ((Message::Hello(theirs), _), handshake @ None) => {
+                let ours = key::random().map_err(|_| Errno::IO)?;
+                socket.send(&Message::Hello(ours), &[])?;
+                let name = subscriber.names.name(index);
+                let new = Handshake::new(Role::Subscriber, &name, [theirs, ours]);
+                handshake.insert(new).prove(socket, &subscriber.keys)
             }
-            ((Message::Offer { epoch, name, timeout, slot }, files), Stage::SentJoin) => {
-                *stage = Stage::Joined;
-                let (name, is_gone) = (name_from(name.as_bytes()), socket.is_gone.clone());
+            ((Message::Proofs(proofs), _), Some(handshake)) => {
+                let is_first = handshake.on_proofs(socket, &subscriber.keys, proofs);
+                if is_first && handshake.is_proven(socket) {
+                    let message = Message::Join(subscriber.request.clone());
+                    return socket.send(&message, &[subscriber.doorbell.as_fd()]);
+                } else if is_first {
+                    subscriber.notices.add(format!(
+                        "in group {}, a publisher on this host is ignored, as the two ends prove no \
+                         key in common; give them the same SPINWIRE_KEY, or credentials made from it",
+                        subscriber.names.0
+                    ));
+                }
+                Ok(())
+            }
+            ((Message::Offer { epoch, name, timeout, slot }, files), Some(handshake))
+                if handshake.is_proven(socket) && !*has_offer =>
+            {
+                *has_offer = true;
+                let (name, status) = (name_from(name.as_bytes()), socket.status.clone());
                 let (inbox, notices, lock) =
                     (subscriber.inbox.clone(), subscriber.notices.clone(), subscriber.lock_memory);
                 let map = move || {
@@ -98,7 +129,7 @@ impl ShmDiscovery {
                     };
                     let (ring, control) =
                         (BroadcastReader::open(ring, lock)?, ControlBlock::open(control, lock)?);
-                    Ok(LocalPublisher { epoch, name, timeout, ring, control, slot, is_gone })
+                    Ok(LocalPublisher { epoch, name, timeout, ring, control, slot, status })
                 };
                 let socket = Arc::downgrade(socket);
                 subscriber.requests.request(Request::Run(Box::new(move || match map() {

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Release};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -15,9 +14,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use spinwire_dataplane::base::Nanos;
+use spinwire_dataplane::multicast::RingStatus;
 use spinwire_dataplane::wire::group::VERSION;
-
-use crate::key::{Secret, TAG_LEN};
 
 /// The publishers of one group on one host that can share their rings.
 pub const MOST_PUBLISHERS: u32 = 32;
@@ -26,22 +24,25 @@ pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK)
 /// The token of all the network feeds of one publisher or subscriber.
 pub const FEEDS: u32 = u32::MAX;
 
+/// Room for the proofs of as many keys as an end can have.
+const LONGEST_MESSAGE: usize = 2048;
+
 pub type Nonce = [u8; 16];
 
 #[derive(BorshSerialize, BorshDeserialize)]
+pub struct Proof {
+    /// The id of a group key.
+    pub key: u32,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(BorshSerialize, BorshDeserialize)]
 pub enum Message {
-    Hello {
-        nonce: Nonce,
-    },
-    Challenge {
-        nonce: Nonce,
-        proof: [u8; TAG_LEN],
-    },
+    Hello(Nonce),
+    /// None at all is a refusal.
+    Proofs(Vec<Proof>),
     /// With the subscriber's doorbell.
-    Join {
-        proof: [u8; TAG_LEN],
-        request: JoinRequest,
-    },
+    Join(JoinRequest),
     /// With the ring and its control block.
     Offer {
         epoch: u64,
@@ -70,39 +71,16 @@ pub struct JoinRequest {
     pub since: Nanos,
 }
 
-/// One group's socket names. Those with another key or version have others.
-#[derive(Clone)]
-pub struct SocketNames {
-    key: Secret,
-    prefix: String,
-}
+/// One group's socket names. They are the same under every key, so that keys can change.
+pub struct SocketNames(pub SocketAddrV4);
 
 impl SocketNames {
-    pub fn new(key: Secret, group: SocketAddrV4) -> Self {
-        let tag = key.tag(format!("spinwire doors {VERSION} {group}").as_bytes());
-        let hex: String = tag[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { key, prefix: format!("spinwire/group/{hex}") }
-    }
-
-    fn name(&self, index: u32) -> String {
-        format!("{}/{index}", self.prefix)
+    pub fn name(&self, index: u32) -> String {
+        format!("spinwire/group/{VERSION}/{}/{index}", self.0)
     }
 
     pub fn address(&self, index: u32) -> SocketAddrUnix {
         SocketAddrUnix::new_abstract_name(self.name(index).as_bytes()).expect("a short name")
-    }
-
-    /// It holds the socket's name, so that one who listens at another cannot pass a proof on.
-    fn claim(&self, role: &str, index: u32, nonces: &[Nonce; 2]) -> Vec<u8> {
-        [format!("{role} at {}", self.name(index)).as_bytes(), nonces.as_flattened()].concat()
-    }
-
-    pub fn proof(&self, role: &str, index: u32, nonces: &[Nonce; 2]) -> [u8; TAG_LEN] {
-        self.key.tag(&self.claim(role, index, nonces))
-    }
-
-    pub fn verifies(&self, role: &str, index: u32, nonces: &[Nonce; 2], proof: &[u8]) -> bool {
-        self.key.verifies(&self.claim(role, index, nonces), proof)
     }
 }
 
@@ -132,7 +110,7 @@ impl Registration {
 
     pub fn add(&self, socket: OwnedFd, id: u32, flags: EventFlags) -> Result<Socket> {
         epoll::add(&self.epoll, &socket, self.token(id), flags)?;
-        Ok(Socket { socket, epoll: self.epoll.clone(), is_gone: Arc::default() })
+        Ok(Socket { socket, epoll: self.epoll.clone(), status: Arc::default() })
     }
 }
 
@@ -140,7 +118,7 @@ impl Registration {
 pub struct Socket {
     socket: OwnedFd,
     epoll: Arc<OwnedFd>,
-    pub is_gone: Arc<AtomicBool>,
+    pub status: Arc<RingStatus>,
 }
 
 impl Socket {
@@ -156,7 +134,7 @@ impl Socket {
 
     /// The error is [`Errno::AGAIN`] if nothing has come. Any other ends the connection.
     pub fn receive(&self) -> Result<(Message, Vec<OwnedFd>)> {
-        let mut bytes = [0; 256];
+        let mut bytes = [0; LONGEST_MESSAGE];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
@@ -178,7 +156,7 @@ impl AsFd for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        self.is_gone.store(true, Release);
+        self.status.set_gone();
         // A forked child may hold the socket, and then closing it would do neither.
         let _ = epoll::delete(&self.epoll, &self.socket);
         let _ = net::shutdown(&self.socket, net::Shutdown::Both);

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use spinwire_dataplane::base::{Control, Request};
 use spinwire_dataplane::link::group::Membership;
 use spinwire_dataplane::multicast::GroupControl;
+use spinwire_dataplane::wire::Key;
 
 use crate::discovery::Registration;
+use crate::key::KeyLog;
 use crate::thread::Requests;
 
 /// Dropping it closes the group's sockets on this host.
@@ -14,6 +16,7 @@ pub struct GroupHandle {
     pub registration: Registration,
     pub memberships: Vec<Arc<dyn Membership>>,
     pub requests: Requests,
+    pub key_log: KeyLog,
 }
 
 impl Control for GroupHandle {
@@ -26,6 +29,13 @@ impl GroupControl for GroupHandle {
     fn watch(&self) {
         for feed in self.memberships.iter().filter_map(|membership| membership.descriptor()) {
             self.registration.watch_feed(feed);
+        }
+    }
+
+    fn log_key(&self, epoch: u64, key: Key) {
+        if self.key_log.is_open() {
+            let log = self.key_log.clone();
+            self.request(Request::Run(Box::new(move || log.add("FEED", epoch, || key))));
         }
     }
 }

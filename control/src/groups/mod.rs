@@ -21,15 +21,16 @@ use spinwire_dataplane::multicast::{
     History, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
 use spinwire_dataplane::protocol::TimeSource;
-use spinwire_dataplane::wire::group::{Key, LONGEST_NAME};
+use spinwire_dataplane::wire::Key;
+use spinwire_dataplane::wire::group::LONGEST_NAME;
 
 use crate::Error;
 use crate::address::WorkerId;
 use crate::discovery::{
-    Handler, JoinRequest, MOST_PUBLISHERS, PublisherInfo, Registration, ShmAcceptor, ShmDiscovery,
-    SocketNames, SubscriberInfo,
+    Handler, JoinRequest, KeyUser, MOST_PUBLISHERS, PublisherInfo, Registration, ShmAcceptor,
+    ShmDiscovery, SocketNames, SubscriberInfo,
 };
-use crate::key::{self, KeyLog, Keyring, Secret};
+use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Obstacle, Rdma, interfaces};
 use crate::protocol::File;
@@ -64,16 +65,17 @@ pub struct Opener<'a> {
 impl Opener<'_> {
     pub fn publication(&self, options: &PublisherOptions) -> Result<Publication, Error> {
         options.check()?;
-        let (key, values) = (self.keys.shared_key("publish")?.clone(), self.values);
+        let (keys, values) = (self.secrets(&options.feeds, Role::Publisher)?, self.values);
         let (history, files) =
             History::create(options.history, values.lock_memory).map_err(Error::memory)?;
         let (mut resources, registration, listening) =
-            self.resources(&options.feeds, Role::Publisher, &key)?;
+            self.resources(&options.feeds, Role::Publisher, &keys)?;
         resources.id = (resources.id >> 16).max(1);
         resources.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
         if resources.place != 0 {
             let publisher = PublisherInfo {
-                names: SocketNames::new(key, resources.groups[0]),
+                names: SocketNames(resources.group),
+                keys,
                 epoch: resources.id,
                 name: resources.name.to_string(),
                 timeout: resources.timeout,
@@ -90,6 +92,7 @@ impl Opener<'_> {
                 }
             }
         }
+        self.follow_keys(&registration, &options.feeds, Role::Publisher, &resources)?;
         let PublisherOptions { policy, repair_percent, repair_rate, .. } = *options;
         Ok(Publication::new(
             resources,
@@ -100,12 +103,13 @@ impl Opener<'_> {
 
     pub fn subscription(&self, options: &SubscriberOptions) -> Result<Subscription, Error> {
         options.feeds.check()?;
-        let key = self.keys.shared_key("subscribe")?.clone();
+        let keys = self.secrets(&options.feeds, Role::Subscriber)?;
         let (resources, registration, _) =
-            self.resources(&options.feeds, Role::Subscriber, &key)?;
+            self.resources(&options.feeds, Role::Subscriber, &keys)?;
         if resources.place != 0 {
             let subscriber = SubscriberInfo {
-                names: SocketNames::new(key, resources.groups[0]),
+                names: SocketNames(resources.group),
+                keys,
                 request: JoinRequest {
                     id: resources.id,
                     name: resources.name.to_string(),
@@ -124,7 +128,28 @@ impl Opener<'_> {
                 Handler::ShmDiscovery(ShmDiscovery::new(subscriber, registration.clone())),
             )?;
         }
+        self.follow_keys(&registration, &options.feeds, Role::Subscriber, &resources)?;
         Ok(Subscription::new(resources, options.start))
+    }
+
+    fn secrets(&self, feeds: &Feeds, role: Role) -> Result<GroupSecrets, Error> {
+        match (self.keys.group_secrets(&feeds.groups(), role), role) {
+            (secrets, _) if !secrets.is_empty() => Ok(secrets),
+            (_, Role::Publisher) => Err(self.keys.lacks("publish")),
+            (_, Role::Subscriber) => Err(self.keys.lacks(&format!("subscribe to {}", feeds.a))),
+        }
+    }
+
+    fn follow_keys<Mail>(
+        &self,
+        registration: &Registration,
+        feeds: &Feeds,
+        role: Role,
+        resources: &Resources<Mail>,
+    ) -> Result<(), Error> {
+        let user = KeyUser { groups: feeds.groups(), role, changes: resources.key_changes.clone() };
+        let (entry, keys) = (registration.entry, self.keys.clone());
+        self.inbox.run(move |thread| thread.groups.follow_keys(entry, user, &keys))
     }
 
     /// Two publishers of one node must not pass for a restart.
@@ -163,7 +188,7 @@ impl Opener<'_> {
         &self,
         feeds: &Feeds,
         role: Role,
-        key: &Secret,
+        keys: &GroupSecrets,
     ) -> Result<(Resources<Mail>, Registration, Vec<SocketAddr>), Error> {
         let Self { values, notices, rdma, counters, .. } = self;
         let buffers = match role {
@@ -182,7 +207,8 @@ impl Opener<'_> {
             .iter_mut()
             .for_each(|feed| feed.mtu = feed.mtu.min(values.mtu.unwrap_or(usize::MAX)));
 
-        let id = key::random().map_err(Error::system("draw random numbers"))?;
+        let random = key::random().and_then(|id| Ok((id, key::random()?)));
+        let (id, seed) = random.map_err(Error::system("draw random numbers"))?;
         let doorbell = self.doorbell.clone();
         let memberships: Vec<_> = opened.iter().map(|feed| feed.membership.clone()).collect();
         let tended = memberships.iter().map(Arc::downgrade).collect();
@@ -190,10 +216,13 @@ impl Opener<'_> {
         let resources = Resources {
             id: u64::from_le_bytes(id).max(1),
             name: Arc::from(self.name),
-            groups: feeds.groups(),
-            key: Key::new(&first_bytes(key, b"spinwire group key")),
+            group: feeds.a.into(),
+            keys: key::for_worker(keys),
+            key_changes: Mailbox::new(self.doorbell.clone()),
+            seed: Key(seed),
+            wants_encryption: values.encryption != Some(false),
             timeout: values.peer_timeout.as_nanos() as Nanos,
-            place: if values.allows(LinkKind::Shm) { place(key) } else { 0 },
+            place: if values.allows(LinkKind::Shm) { place() } else { 0 },
             feeds: opened,
             pool,
             inbox: Mailbox::new(self.doorbell.clone()),
@@ -201,6 +230,7 @@ impl Opener<'_> {
                 registration: registration.clone(),
                 memberships,
                 requests: self.requests(),
+                key_log: self.key_log.clone(),
             }),
             clock: self.clock.clone(),
             counters: counters.clone(),
@@ -209,16 +239,12 @@ impl Opener<'_> {
     }
 }
 
-fn first_bytes<const N: usize>(key: &Secret, purpose: &[u8]) -> [u8; N] {
-    *key.tag(purpose).first_chunk().expect("a tag is longer")
-}
-
 /// The same for all who are under one running kernel and in one network namespace, and never zero.
-fn place(key: &Secret) -> u64 {
+fn place() -> u64 {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino());
     let whereabouts = format!("spinwire place {} {namespace}", boot.trim());
-    u64::from_le_bytes(first_bytes(key, whereabouts.as_bytes())).max(1)
+    u64::from_le_bytes(Secret::new(&[]).short_tag(whereabouts.as_bytes())).max(1)
 }
 
 /// Joins by verbs, or else by IP multicast. A link that was asked for is used or refused, and any

@@ -28,6 +28,10 @@ impl KeyLog {
         Ok(Self(Some((file.into(), notices.clone()))))
     }
 
+    pub fn is_open(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Adds a line, in one write, so that processes can share the file. `id` is what datagrams under
     /// the key carry in the clear.
     pub fn add(&self, kind: &str, id: u64, key: impl FnOnce() -> Key) {

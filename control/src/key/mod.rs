@@ -1,6 +1,7 @@
 //! Keys: where they come from, what they open, and how they are kept. `docs/security.md` describes them.
 
 mod file;
+mod group;
 mod log;
 mod ring;
 mod secret;
@@ -8,6 +9,7 @@ mod store;
 
 use std::io;
 
+pub use group::{GroupSecret, GroupSecrets, for_worker};
 pub use log::KeyLog;
 pub use ring::{GivenKeys, Keyring, MOST_KEYS};
 use rustix::rand::{GetRandomFlags, getrandom};

@@ -1,9 +1,13 @@
 //! The keys and credentials that a node has been given, and the text that they come in.
 
+use std::net::SocketAddrV4;
 use std::sync::Arc;
 
 use hmac::Mac;
+use spinwire_dataplane::link::group::Role;
+use spinwire_dataplane::multicast::GroupKey;
 
+use super::group::{GroupSecret, GroupSecrets, PublicKey};
 use super::secret::{Secret, TAG_LEN, hash, hidden_memory, leaving_no_trace};
 use crate::Error;
 use crate::limits::LONGEST_NAME;
@@ -12,6 +16,7 @@ use crate::limits::LONGEST_NAME;
 pub const MOST_KEYS: usize = 8;
 const SHORTEST_KEY: usize = 32;
 const DIAL: &str = "spinwire-dial:";
+const SUBSCRIBE: &str = "spinwire-subscribe:";
 
 /// What a secret opens.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +24,17 @@ enum Scope {
     /// A shared key opens everything.
     All,
     Dial(Arc<str>),
+    /// With the key by which it knows the group's publishers.
+    Subscribe(SocketAddrV4, PublicKey),
+}
+
+impl Scope {
+    fn has_purpose_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Subscribe(group, _), Self::Subscribe(other, _)) => group == other,
+            _ => self == other,
+        }
+    }
 }
 
 /// In the order given: of those that suit a purpose, all are accepted and the first is used.
@@ -77,7 +93,7 @@ impl Keyring {
     }
 
     fn with<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Secret> {
-        self.entries.iter().filter(move |it| it.0 == *scope).map(|(_, secret)| secret)
+        self.entries.iter().filter(move |it| it.0.has_purpose_of(scope)).map(|(_, secret)| secret)
     }
 
     pub fn shared_keys(&self) -> impl Iterator<Item = &Secret> {
@@ -89,7 +105,7 @@ impl Keyring {
         self.shared_keys().next().ok_or_else(|| self.lacks(action))
     }
 
-    fn lacks(&self, action: &str) -> Error {
+    pub(crate) fn lacks(&self, action: &str) -> Error {
         let reason =
             format!("it holds only credentials, and none that may {action}; use the shared key");
         Error::BadKey { from: self.source.to_string(), reason }
@@ -100,6 +116,7 @@ impl Keyring {
         let mut names = self.entries.iter().filter_map(|(scope, _)| match scope {
             Scope::All => Some(""),
             Scope::Dial(name) => Some(&**name),
+            Scope::Subscribe(..) => None,
         });
         let shared = names.clone().find(|name| name.is_empty());
         shared.or_else(|| names.next()).ok_or_else(|| self.lacks("dial"))
@@ -131,6 +148,42 @@ impl Keyring {
             |secret: &Secret| format!("{DIAL}{}:{name}", secret.with_bytes(|it| hex::encode(it)));
         Ok(self.accepts(name).iter().map(line).collect())
     }
+
+    /// All with which this end may play `role` in one of `groups`, each once.
+    pub fn group_secrets(&self, groups: &[SocketAddrV4], role: Role) -> GroupSecrets {
+        let mut secrets = GroupSecrets::new();
+        for ((scope, secret), &group) in
+            self.entries.iter().flat_map(|entry| groups.iter().map(move |group| (entry, group)))
+        {
+            let secret = match *scope {
+                Scope::All => GroupSecret::of_shared_key(secret, group),
+                Scope::Subscribe(named, public_key)
+                    if named == group && role == Role::Subscriber =>
+                {
+                    GroupSecret::of_credential(secret.clone(), public_key)
+                }
+                _ => continue,
+            };
+            if secrets.iter().all(|known| known.id() != secret.id()) {
+                secrets.push(secret.into());
+            }
+        }
+        secrets
+    }
+
+    /// For each shared key, a line with which its holder can only subscribe, and only to `group`.
+    pub fn subscribe_credentials(
+        &self,
+        group: impl Into<SocketAddrV4>,
+    ) -> Result<Vec<String>, Error> {
+        self.shared_key("make credentials")?;
+        let group = group.into();
+        let line = |key: &Arc<GroupSecret>| {
+            let secret = key.secret.with_bytes(|it| hex::encode(it));
+            format!("{SUBSCRIBE}{secret}{}:{group}", hex::encode(key.public_key()))
+        };
+        Ok(self.group_secrets(&[group], Role::Publisher).iter().map(line).collect())
+    }
 }
 
 const NO_NAME: &str =
@@ -143,7 +196,7 @@ fn is_name(name: &str) -> bool {
 }
 
 fn is_credential(line: &str) -> bool {
-    after_prefix(line, DIAL).is_some()
+    [DIAL, SUBSCRIBE].iter().any(|prefix| after_prefix(line, prefix).is_some())
 }
 
 fn after_prefix<'a>(line: &'a str, prefix: &str) -> Option<&'a str> {
@@ -164,8 +217,10 @@ fn why_no_list(lines: &[(&str, usize)]) -> Option<String> {
 
 /// Writes the secret that `lines` stand for. The error follows the words "line 1".
 fn read_entry(lines: &[(&str, usize)], secret: &mut [u8]) -> Result<Scope, String> {
-    if let Some(credential) = after_prefix(lines[0].0, DIAL) {
-        let damaged = || "is a damaged credential; make it again with `spinwire key`".to_string();
+    let damaged = || "is a damaged credential; make it again with `spinwire key`".to_string();
+    if let Some(credential) = after_prefix(lines[0].0, SUBSCRIBE) {
+        return read_subscribe_credential(credential, secret).ok_or_else(damaged);
+    } else if let Some(credential) = after_prefix(lines[0].0, DIAL) {
         let (digits, name) =
             credential.split_once(':').filter(|it| is_name(it.1)).ok_or_else(damaged)?;
         return hex::decode_to_slice(digits, secret)
@@ -176,6 +231,13 @@ fn read_entry(lines: &[(&str, usize)], secret: &mut [u8]) -> Result<Scope, Strin
     lines.iter().for_each(|(line, _)| mac.update(line.as_bytes()));
     secret.copy_from_slice(&mac.finalize().into_bytes());
     Ok(Scope::All)
+}
+
+fn read_subscribe_credential(credential: &str, secret: &mut [u8]) -> Option<Scope> {
+    let (digits, group) = credential.split_once(':')?;
+    let (secret_digits, public_digits) = digits.split_at_checked(2 * TAG_LEN)?;
+    hex::decode_to_slice(secret_digits, secret).ok()?;
+    Some(Scope::Subscribe(group.parse().ok()?, hex::FromHex::from_hex(public_digits).ok()?))
 }
 
 /// Keys from the program or the environment. What is wrong with them matters only once they are needed.
@@ -252,6 +314,34 @@ mod tests {
         assert!(caller.accepts("").is_empty() && caller.accepts("desk 7: rates").is_empty());
         assert!(caller.dial_credentials("another").is_err());
         assert!(["", " x", "a\nb"].iter().all(|name| listener.dial_credentials(name).is_err()));
+    }
+
+    #[test]
+    fn a_credential_for_a_group_subscribes_to_that_and_no_more() {
+        let [group, other] = ["239.0.0.1:7500", "239.0.0.1:7501"].map(|it| it.parse().unwrap());
+        let shared = ring(&format!("{NEW}\n{OLD}"));
+        let lines = shared.subscribe_credentials(group).unwrap();
+        let holder = ring(&lines.join("\r\n").to_uppercase());
+        let theirs = shared.group_secrets(&[group, group], Role::Publisher);
+        let ours = holder.group_secrets(&[group, other], Role::Subscriber);
+        assert_eq!((ours.len(), theirs.len()), (2, 2));
+        for (ours, theirs) in ours.iter().zip(&theirs) {
+            assert!(ours.id() == theirs.id() && ours.epoch_key(7).0 == theirs.epoch_key(7).0);
+            assert_ne!(ours.epoch_key(7).0, ours.epoch_key(8).0);
+            let signature = theirs.sign(b"claim").unwrap();
+            assert!(ours.is_signed(b"claim", &signature) && !ours.is_signed(b"other", &signature));
+            assert!(ours.sign(b"claim").is_none() && !ours.is_signed(b"claim", &signature[1..]));
+        }
+        let renamed = ring(&lines[0].replace(":7500", ":7501"));
+        let [renamed, real] =
+            [renamed, shared].map(|it| it.group_secrets(&[other], Role::Subscriber));
+        assert_ne!(renamed[0].epoch_key(7).0, real[0].epoch_key(7).0);
+        assert!(holder.group_secrets(&[group], Role::Publisher).is_empty());
+        assert!(holder.dialling_name().is_err() && holder.accepts("").is_empty());
+        assert!(holder.subscribe_credentials(group).is_err());
+        for damaged in [&lines[0][..100], &lines[0].replace(":7500", ""), "spinwire-subscribe:"] {
+            assert!(refusal(damaged).contains("line 1 is a damaged"));
+        }
     }
 
     #[test]

@@ -243,8 +243,10 @@ impl ControlThread {
     }
 
     pub fn take_up_keys(&mut self) {
-        if let Some(keys) = self.keys.current() {
-            self.engine.set_keys(keys);
+        if let Some(keys) = self.keys.current()
+            && self.engine.set_keys(keys.clone())
+        {
+            self.groups.set_keys(keys);
         }
         if self.keys.has_file() {
             self.keys_due = self.keys_due.min(self.engine.now() + KEY_FILE_INTERVAL);

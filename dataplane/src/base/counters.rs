@@ -89,7 +89,7 @@ counters! {
     GroupBytesResent "group_bytes_resent" "Bytes of those repairs.",
     GroupBytesSent "group_bytes_sent" "Bytes of every datagram sent for groups, on every feed, without the link's headers.",
     GroupPacketsReceived "group_packets_received" "Datagrams that brought a subscriber new data.",
-    GroupUnneeded "group_unneeded" "Datagrams of data that a subscriber had already, or had no room for.",
+    GroupUnneeded "group_unneeded" "Datagrams of data that a subscriber had already, or had no room or no key for yet.",
     GroupRequests "group_requests" "Reports by which a subscriber asked for repair.",
     GroupRequestsMerged "group_requests_merged" "Holes that a publisher was asked for while their repair was on its way.",
     GroupMalformed "group_malformed" "Datagrams of groups dropped as cut short or not in our format.",

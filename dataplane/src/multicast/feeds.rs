@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::keys::SealingKey;
 use crate::base::{Counter, Counters, MAX_PACKET, PacketId, Pool};
 use crate::link::group::{Feed, Listener, Membership, Reach};
 use crate::link::{Destination, LinkKind, Receiver, Transmitter};
-use crate::wire::group::{HEADER, Header, Key};
+use crate::wire::group::{HEADER, Header, seal};
+use crate::wire::{Key, TAG};
 
 /// The least that a peer can make of our MTU.
 pub const SMALLEST_MTU: usize = 256;
@@ -24,7 +26,7 @@ pub fn charge(is_socket: bool, len: usize) -> u32 {
 
 pub type Halves = (FeedReceiver, FeedSender);
 
-pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> Halves {
+pub fn split(feeds: Vec<Feed>, pool: Pool, seed: &Key, counters: Counters) -> Halves {
     let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.port.capabilities.kind);
     let mtu = feeds.iter().map(|feed| feed.mtu).fold(MAX_PACKET, usize::min).max(SMALLEST_MTU);
     let capacity = feeds.iter().map(|feed| feed.port.capabilities.capacity).min().unwrap_or(0);
@@ -40,7 +42,10 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, key: Key, counters: Counters) -> Halv
     });
     let (sources, ports) = halves.unzip();
     let receiver = FeedReceiver { sources, buffer: vec![0; MAX_PACKET].into() };
-    (receiver, FeedSender { ports, pool, key, link, is_socket, mtu, room, counters })
+    // Stream keys are derived from 1 on.
+    let nonce = u128::from_le_bytes(seed.derive(0).0);
+    let (number, salt) = (nonce as u64, (nonce >> 64) as u32);
+    (receiver, FeedSender { ports, pool, number, salt, link, is_socket, mtu, room, counters })
 }
 
 pub struct FeedReceiver {
@@ -52,7 +57,10 @@ impl FeedReceiver {
     /// Shows `deliver` a bounded number of datagrams, each with its feed and, on a listener's, its
     /// sender's address. Returns how many.
     #[inline]
-    pub fn receive(&mut self, mut deliver: impl FnMut(usize, &[u8], Option<Destination>)) -> usize {
+    pub fn receive(
+        &mut self,
+        mut deliver: impl FnMut(usize, &mut [u8], Option<Destination>),
+    ) -> usize {
         let mut count = 0;
         for (feed, (receiver, listener)) in self.sources.iter_mut().enumerate() {
             let Some(listener) = listener else {
@@ -61,7 +69,7 @@ impl FeedReceiver {
             };
             for _ in 0..BATCH {
                 let Some((len, from)) = listener.receive(&mut self.buffer) else { break };
-                deliver(feed, &self.buffer[..len], Some(from));
+                deliver(feed, &mut self.buffer[..len], Some(from));
                 count += 1;
             }
         }
@@ -84,7 +92,9 @@ pub struct FeedSender {
     // Declared before the pool, which they have registered, so that they are dropped first.
     pub ports: Vec<FeedPort>,
     pool: Pool,
-    key: Key,
+    /// The nonce of the last datagram, under whichever key.
+    number: u64,
+    salt: u32,
     pub link: LinkKind,
     pub is_socket: bool,
     pub mtu: usize,
@@ -113,22 +123,25 @@ impl FeedSender {
         self.ports.iter().all(|port| port.to.is_some())
     }
 
-    /// Queues a datagram of a header and the parts of a body on every feed. A feed without an address
-    /// of its own sends a copy to each of `to`. Returns the length, unless no link had room.
+    /// Seals a datagram of a header and the parts of a body, and queues it on every feed. A feed
+    /// without an address of its own sends a copy to each of `to`. Returns the length, unless no link
+    /// had room.
     #[inline]
     pub fn send<'a, To: IntoIterator<Item = &'a Destination>>(
         &mut self,
+        key: &SealingKey,
         header: Header,
         body: &[&[u8]],
         to: impl Fn(usize) -> To,
     ) -> Option<usize> {
-        self.send_on(0..self.ports.len(), header, body, to)
+        self.send_on(0..self.ports.len(), key, header, body, to)
     }
 
     #[inline]
     pub fn send_on<'a, To: IntoIterator<Item = &'a Destination>>(
         &mut self,
         feeds: impl IntoIterator<Item = usize>,
+        key: &SealingKey,
         header: Header,
         body: &[&[u8]],
         to: impl Fn(usize) -> To,
@@ -138,6 +151,9 @@ impl FeedSender {
             self.reap();
             self.take_buffer()
         })?;
+        self.number = self.number.wrapping_add(1);
+        let (number, salt) = (self.number.into(), self.salt.into());
+        let header = Header { number, salt, key: key.id.into(), ..header };
         let bytes = self.pool.bytes_mut(packet);
         bytes[..HEADER].copy_from_slice(header.as_bytes());
         let mut len = HEADER;
@@ -145,7 +161,8 @@ impl FeedSender {
             bytes[len..len + part.len()].copy_from_slice(part);
             len += part.len();
         }
-        self.key.seal(&mut bytes[..len]);
+        len += TAG;
+        seal(&key.key, &mut bytes[..len]);
         for feed in feeds {
             match self.ports[feed].to {
                 Some(_) => self.queue(feed, None, packet, len),
@@ -176,15 +193,5 @@ impl FeedSender {
     /// Takes send completions, and sends what the links had no room for.
     pub fn reap(&mut self) {
         self.ports.iter_mut().for_each(|port| port.transmitter.reap_now(&mut self.pool));
-    }
-
-    /// Whether a holder of the key made `datagram`. It is counted if not.
-    #[inline]
-    pub fn verifies(&self, datagram: &[u8]) -> bool {
-        let is_proven = self.key.verifies(datagram);
-        if !is_proven {
-            self.counters.bump(Counter::GroupUnproven);
-        }
-        is_proven
     }
 }

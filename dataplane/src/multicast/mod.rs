@@ -6,17 +6,20 @@
 
 mod feeds;
 mod groups;
+mod keys;
 mod liveness;
 mod publish;
+mod rejections;
 mod resources;
 mod subscribe;
 
 pub use groups::{Groups, Publisher};
+pub use keys::{GroupKey, GroupKeys};
 pub use publish::{
     History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, SubscriberEvent,
     SubscriberInfo,
 };
-pub use resources::{GroupControl, Resources};
+pub use resources::{GroupControl, Resources, RingStatus};
 pub use subscribe::{
     Delivery, LocalPublisher, Prepared, Start, Subscriber, Subscription, Taken, first_wanted,
 };

@@ -2,20 +2,28 @@
 
 use std::net::SocketAddrV4;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::GroupKeys;
 use crate::base::{Clock, Control, Counters, Nanos, Pool};
 use crate::link::group::Feed;
 use crate::link::shm::Mailbox;
-use crate::wire::group::Key;
+use crate::wire::Key;
 
 pub struct Resources<T> {
     /// A publisher's epoch, of 48 bits, or a subscriber's identity. Random, and never zero.
     pub id: u64,
     /// At most [`LONGEST_NAME`](crate::wire::group::LONGEST_NAME) bytes.
     pub name: Arc<str>,
-    /// Of feeds A and B, which may be the same.
-    pub groups: [SocketAddrV4; 2],
-    pub key: Key,
+    /// That of feed A.
+    pub group: SocketAddrV4,
+    pub keys: GroupKeys,
+    /// All of its keys anew, whenever the node's have changed.
+    pub key_changes: Mailbox<GroupKeys>,
+    /// Random, and known to nobody else. Its nonces and stream keys come from this.
+    pub seed: Key,
+    pub wants_encryption: bool,
     pub timeout: Nanos,
     /// The same for all who can share memory, or zero if this end does not.
     pub place: u64,
@@ -32,4 +40,35 @@ pub struct Resources<T> {
 pub trait GroupControl: Control {
     /// Has the worker's doorbell rung, once, when one of the feeds is readable.
     fn watch(&self);
+
+    /// Adds a key that is in use to the key log, if there is one.
+    fn log_key(&self, epoch: u64, key: Key);
+}
+
+/// What the control thread has learnt of the end with which a ring is shared.
+#[derive(Default)]
+pub struct RingStatus {
+    is_gone: AtomicBool,
+    is_refused: AtomicBool,
+}
+
+impl RingStatus {
+    /// Whether it has let go of the ring, or has been refused.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Acquire)
+    }
+
+    /// Whether the two ends no longer have a key in common.
+    pub fn is_refused(&self) -> bool {
+        self.is_refused.load(Acquire)
+    }
+
+    pub fn set_gone(&self) {
+        self.is_gone.store(true, Release);
+    }
+
+    pub fn set_refused(&self) {
+        self.is_refused.store(true, Release);
+        self.set_gone();
+    }
 }

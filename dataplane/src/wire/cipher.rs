@@ -53,9 +53,14 @@ impl Key {
 
     /// The key that follows this one. It does not give this one away.
     pub fn next(&self) -> Self {
-        let mut next = [0; 16];
-        Aegis128L::<TAG>::new(&self.0, &widen(0, Use::NextKey)).stream(&mut next);
-        Self(next)
+        self.derive(0)
+    }
+
+    /// One of a family of keys, none of which gives away this one or another.
+    pub fn derive(&self, index: u32) -> Self {
+        let mut key = [0; 16];
+        Aegis128L::<TAG>::new(&self.0, &widen(index.into(), Use::NextKey)).stream(&mut key);
+        Self(key)
     }
 }
 

@@ -3,12 +3,17 @@
 use std::net::SocketAddrV4;
 use std::ops::RangeInclusive;
 
-use siphasher::sip::SipHasher24;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub const VERSION: u8 = 1;
+use super::{Key, Nonce, TAG};
+
+pub const VERSION: u8 = 2;
 pub const HEADER: usize = size_of::<Header>();
+/// What a datagram has beside its body.
+pub const OVERHEAD: usize = HEADER + TAG;
+/// A call is padded to this length, so that its answer is shorter.
+pub const CALL_LEN: usize = 256;
 pub const ENTRY_HEADER: usize = 8;
 pub const LONGEST_NAME: usize = 64;
 /// The sizes that a history may have, if they are powers of two.
@@ -16,7 +21,7 @@ pub const HISTORY_SIZES: RangeInclusive<usize> = 64 << 10..=1 << 30;
 /// Positions, sequence numbers and times stay below this, so that sums of them cannot overflow.
 pub const FAR: u64 = 1 << 62;
 
-const TAG: usize = size_of::<U64>();
+pub type Signature = [u8; 64];
 
 pub struct Kind;
 
@@ -25,39 +30,64 @@ impl Kind {
     pub const DATA: u8 = 1;
     /// The same, sent on request.
     pub const REPAIR: u8 = 2;
-    /// A [`Beacon`], then the address of the publisher's port.
+    /// A [key list](key_list), a [`Beacon`], then the address of the publisher's port.
     pub const BEACON: u8 = 3;
-    /// A [`Welcome`], then an [`Admission`] for each new subscriber.
+    /// An [`Admission`] for each new subscriber.
     pub const WELCOME: u8 = 4;
     /// From a subscriber: a [`Report`], its name, then a [`Hole`] for each repair that it wants.
     pub const REPORT: u8 = 5;
+    /// A [`Signature`] of what follows: a [`Certificate`], and an [`Admission`] without a start for
+    /// each report that has asked.
+    pub const CERTIFICATE: u8 = 6;
+    /// From a subscriber that connects by unicast: a [key list](key_list), then padding.
+    pub const CALL: u8 = 7;
+    /// A bit beside the kind: the body is authenticated, but not encrypted.
+    pub const CLEAR: u8 = 1 << 7;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Header {
-    /// Of all that follows it in the datagram.
-    pub tag: U64,
+    /// With the salt, the nonce. Each sender counts from a random one.
+    pub number: U64,
     pub version: u8,
     pub kind: u8,
     /// The publisher's.
     pub epoch: [u8; 6],
     /// Where data starts, how far a publisher has sent, or how far a subscriber has it all.
     pub position: U64,
+    pub salt: U32,
+    /// The id of the key that has sealed it.
+    pub key: U32,
 }
 
 impl Header {
     #[inline]
     pub fn new(kind: u8, epoch: u64, position: u64) -> Self {
         let [epoch @ .., _, _] = epoch.to_le_bytes();
-        Self { tag: U64::ZERO, version: VERSION, kind, epoch, position: position.into() }
+        Self { version: VERSION, kind, epoch, position: position.into(), ..Self::new_zeroed() }
     }
 
-    /// The header of a datagram in this version, and the body. Its tag is yet to be checked.
+    /// The header of a datagram in this version, and the body. Neither is authenticated yet.
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(&Self, &[u8])> {
-        let parts = Self::ref_from_prefix(datagram).ok();
+        let parts = Self::ref_from_prefix(datagram.split_last_chunk::<TAG>()?.0).ok();
         parts.filter(|(header, _)| header.version == VERSION && header.position.get() < FAR)
+    }
+
+    #[inline]
+    pub fn kind(&self) -> u8 {
+        self.kind & !Kind::CLEAR
+    }
+
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.kind & Kind::CLEAR != 0
+    }
+
+    #[inline]
+    pub fn nonce(&self) -> Nonce {
+        Nonce::from(self.salt.get()) << 64 | Nonce::from(self.number.get())
     }
 
     #[inline]
@@ -68,25 +98,51 @@ impl Header {
     }
 }
 
-/// What tags the datagrams of groups. Those given to it hold a header at the least.
-#[derive(Clone, Copy)]
-pub struct Key(SipHasher24);
+/// The ids of the keys that the sender of a beacon or a call accepts, and the rest of its body.
+pub fn key_list(body: &[u8]) -> Option<(&[U32], &[u8])> {
+    let (&count, rest) = body.split_first()?;
+    FromBytes::ref_from_prefix_with_elems(rest, count.into()).ok()
+}
 
-impl Key {
-    pub fn new(bytes: &[u8; 16]) -> Self {
-        Self(SipHasher24::new_with_key(bytes))
+pub fn write_key_list(ids: impl Iterator<Item = u32>) -> Vec<u8> {
+    let mut list = vec![0];
+    list.extend(ids.flat_map(u32::to_le_bytes));
+    list[0] = (list.len() / size_of::<u32>()) as u8;
+    list
+}
+
+/// A datagram's nonce, and how many of its bytes are not encrypted.
+#[inline]
+fn layout(datagram: &[u8]) -> Option<(Nonce, usize)> {
+    let (header, body) = Header::parse(datagram)?;
+    let clear = match header.kind {
+        _ if header.is_clear() => body.len(),
+        Kind::BEACON => body.len() - key_list(body)?.1.len(),
+        _ => 0,
+    };
+    Some((header.nonce(), HEADER + clear))
+}
+
+/// `datagram` ends with room for the tag. One that nobody could open is left as it is.
+#[inline]
+pub fn seal(key: &Key, datagram: &mut [u8]) {
+    if let Some((nonce, clear)) = layout(datagram) {
+        key.seal(nonce, datagram, clear);
     }
+}
 
-    #[inline]
-    pub fn seal(&self, datagram: &mut [u8]) {
-        let (tag, rest) = datagram.split_at_mut(TAG);
-        tag.copy_from_slice(&self.0.hash(rest).to_le_bytes());
-    }
+/// Decrypts in place, and gives the body if it is authentic. If not, the body may be erased.
+#[inline]
+pub fn open<'a>(key: &Key, datagram: &'a mut [u8]) -> Option<&'a [u8]> {
+    let (nonce, clear) = layout(datagram)?;
+    key.open(nonce, datagram, clear).then(|| &datagram[HEADER..datagram.len() - TAG])
+}
 
-    #[inline]
-    pub fn verifies(&self, datagram: &[u8]) -> bool {
-        let parts = datagram.split_first_chunk();
-        parts.is_some_and(|(tag, rest)| u64::from_le_bytes(*tag) == self.0.hash(rest))
+/// For tools: as [`open`], and marks the datagram as [clear](Kind::CLEAR). Its tag stays in place.
+pub fn decrypt(key: &Key, datagram: &mut [u8]) -> bool {
+    open(key, datagram).is_some() && {
+        datagram[std::mem::offset_of!(Header, kind)] |= Kind::CLEAR;
+        true
     }
 }
 
@@ -169,6 +225,10 @@ pub struct Beacon {
     /// The size of the history, as a power of two.
     pub history: u8,
     pub flags: u8,
+    /// The id of the stream key, which seals data and repairs.
+    pub generation: U32,
+    /// That key, or zeros in a beacon under a key that is no longer accepted.
+    pub key: [u8; 16],
 }
 
 impl Beacon {
@@ -209,17 +269,17 @@ pub fn group_id(group: SocketAddrV4) -> GroupId {
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct Welcome {
-    /// Of feeds A and B.
-    pub groups: [GroupId; 2],
+pub struct Certificate {
+    pub epoch: U64,
     /// Padded with zeros.
     pub name: [u8; LONGEST_NAME],
 }
 
-impl Welcome {
-    pub fn parse(body: &[u8]) -> Option<(&Self, &[Admission])> {
-        let (welcome, rest) = Self::ref_from_prefix(body).ok()?;
-        Some((welcome, FromBytes::ref_from_bytes(rest).ok()?))
+impl Certificate {
+    /// From the bytes that are signed.
+    pub fn parse(signed: &[u8]) -> Option<(&Self, &[Admission])> {
+        let (certificate, rest) = Self::ref_from_prefix(signed).ok()?;
+        Some((certificate, Admission::parse_all(rest)?))
     }
 }
 
@@ -238,6 +298,10 @@ impl Admission {
     pub const EARLY: u8 = 1;
     /// It came later, and wants a message beyond the publisher's next.
     pub const AHEAD: u8 = 1 << 1;
+
+    pub fn parse_all(bytes: &[u8]) -> Option<&[Self]> {
+        FromBytes::ref_from_bytes(bytes).ok()
+    }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -269,6 +333,10 @@ impl Report {
     pub const LEAVING: u8 = 1 << 1;
     /// It has heard that the publisher has ended.
     pub const KNOWS_END: u8 = 1 << 2;
+    /// It wants a certificate. If it is joining, it wants nothing else yet.
+    pub const CHALLENGE: u8 = 1 << 3;
+    /// It takes no data in the clear.
+    pub const WANTS_ENCRYPTION: u8 = 1 << 4;
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

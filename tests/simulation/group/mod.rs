@@ -1,33 +1,37 @@
 //! The shipping publishers and subscribers of one group, on a simulated clock and network.
 
+mod key_log;
 mod programs;
 mod stand_ins;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
+use spinwire_control::simulated::{Keyring, for_worker};
 use spinwire_dataplane::base::{
     Clock, Counter, Counters, MICROSECOND, MILLISECOND, MemoryOptions, NEVER, Nanos, Pool,
 };
 use spinwire_dataplane::link::LinkKind;
-use spinwire_dataplane::link::group::{Feed, Reach};
+use spinwire_dataplane::link::group::{Feed, Reach, Role};
 use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Doorbell, Mailbox};
 use spinwire_dataplane::link::sim::{self, Cable};
 use spinwire_dataplane::multicast::{
-    History, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication, PublisherConfig,
-    PublisherInfo, Resources, Start, Subscription, first_wanted,
+    GroupKeys, History, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication,
+    PublisherConfig, PublisherInfo, Resources, RingStatus, Start, Subscription, first_wanted,
 };
-use spinwire_dataplane::wire::group::Key;
+use spinwire_dataplane::wire::Key;
 
+pub use self::key_log::{KeyLog, beacon_offset};
 pub use self::programs::{Account, Hearer, Speaker, Told};
 use self::stand_ins::{Address, Callers, Calls, Helper, to};
 use crate::network::{Network, Path, Weather};
 
-pub const KEY: [u8; 16] = *b"simulated groups";
+pub const KEY: &str = "the key of the groups that are simulated";
+pub const NEW_KEY: &str = "the key to which those groups may move";
 pub const TIMEOUT: Nanos = 500 * MILLISECOND;
 /// The destination that stands for every subscriber.
 const GROUP: usize = usize::MAX;
@@ -40,7 +44,9 @@ pub const FAIR: Weather = Weather { rate: 100_000, ..Weather::FAIR };
 /// How the next publisher or subscriber is made.
 #[derive(Clone, Copy, Debug)]
 pub struct Style {
-    pub key: [u8; 16],
+    /// The text of a key file.
+    pub key: &'static str,
+    pub wants_encryption: bool,
     pub group_port: u16,
     pub feeds: usize,
     pub mtu: usize,
@@ -58,6 +64,7 @@ impl Default for Style {
     fn default() -> Self {
         Self {
             key: KEY,
+            wants_encryption: true,
             group_port: 7500,
             feeds: 1,
             mtu: 1472,
@@ -68,6 +75,18 @@ impl Default for Style {
             repair_percent: 25,
             repair_rate: 32 << 20,
         }
+    }
+}
+
+impl Style {
+    pub fn group(&self) -> SocketAddrV4 {
+        SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), self.group_port)
+    }
+
+    /// All that the lines of a key file give for the group.
+    pub fn keys(&self, lines: &[&str]) -> GroupKeys {
+        let keyring = Keyring::parse(&lines.join("\n"), "a check").expect("keys");
+        for_worker(&keyring.group_secrets(&[self.group()], Role::Subscriber))
     }
 }
 
@@ -85,6 +104,8 @@ pub struct Member {
     pub doorbell: Doorbell,
     /// The host that its beacons name, which is itself.
     pub address: Arc<AtomicU32>,
+    pub notices: Arc<Mutex<Vec<String>>>,
+    key_changes: Mailbox<GroupKeys>,
     cables: Vec<(Arc<Cable>, Option<Calls>)>,
     wake_at: Nanos,
 }
@@ -99,6 +120,7 @@ pub struct Arena {
     pub network: Network,
     pub members: Vec<Member>,
     pub now: Nanos,
+    pub key_log: KeyLog,
     clock: Clock,
     hand: Arc<quanta::Mock>,
     agenda: BinaryHeap<Reverse<(Nanos, usize)>>,
@@ -108,8 +130,8 @@ impl Arena {
     pub fn new(seed: u64, style: Style) -> Self {
         let (clock, hand) = Clock::simulated();
         let network = Network::new(Rng::with_seed(seed), FAIR);
-        let (members, agenda) = Default::default();
-        Self { style, network, members, now: 0, clock, hand, agenda }
+        let (members, agenda, key_log) = Default::default();
+        Self { style, network, members, now: 0, key_log, clock, hand, agenda }
     }
 
     /// Adds a member that is yet to be given its part.
@@ -130,12 +152,18 @@ impl Arena {
         };
         let (feeds, cables) = (0..style.feeds).map(feed).unzip();
         let (counters, doorbell) = (Counters::default(), Doorbell::create().expect("a doorbell").0);
+        let (keys, key_changes) = (style.keys(&[style.key]), Mailbox::new(doorbell.clone()));
+        // Calls have nothing to decrypt, so nobody else logs their keys.
+        keys.iter().for_each(|key| self.key_log.add(0, key.epoch_key(0)));
+        let helper = Helper { key_log: self.key_log.clone(), notices: Arc::default() };
         self.members.push(Member {
             part: Part::Gone,
             stopped_until: 0,
             counters: counters.clone(),
             doorbell: doorbell.clone(),
             address,
+            notices: helper.notices.clone(),
+            key_changes: key_changes.clone(),
             cables,
             wake_at: NEVER,
         });
@@ -143,14 +171,17 @@ impl Arena {
         Resources {
             id: id_of(host),
             name: name.into(),
-            groups: [SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), style.group_port); 2],
-            key: Key::new(&style.key),
+            group: style.group(),
+            keys,
+            key_changes,
+            seed: Key(u128::from(id_of(host)).to_le_bytes()),
+            wants_encryption: style.wants_encryption,
             timeout: TIMEOUT,
             place: 0,
             feeds,
             pool: Pool::new(1, MemoryOptions::default()).expect("a pool"),
             inbox: Mailbox::new(doorbell),
-            control: Box::new(Helper),
+            control: Box::new(helper),
             clock: self.clock.clone(),
             counters,
         }
@@ -202,10 +233,10 @@ impl Arena {
         host
     }
 
-    /// Gives `host` the ring of `publisher`. Returns the flag that tells each of the other's death.
-    pub fn introduce(&mut self, host: usize, publisher: usize, start: Start) -> Arc<AtomicBool> {
+    /// Gives `host` the ring of `publisher`. Returns what tells each of the other's death.
+    pub fn introduce(&mut self, host: usize, publisher: usize, start: Start) -> Arc<RingStatus> {
         let (slot, doorbell) = (host as u8, self.members[host].doorbell.clone());
-        let (speaker, is_gone) = (self.speaker(publisher), Arc::<AtomicBool>::default());
+        let (speaker, status) = (self.speaker(publisher), Arc::<RingStatus>::default());
         let ring = BroadcastReader::open(&speaker.files[0], false).expect("a ring");
         let control = ControlBlock::open(&speaker.files[1], false).expect("a control block");
         speaker.inbox.post(LocalSubscriber {
@@ -216,7 +247,7 @@ impl Arena {
             timeout: TIMEOUT,
             slot,
             doorbell,
-            is_gone: is_gone.clone(),
+            status: status.clone(),
         });
         let (epoch, name) = (id_of(publisher), speaker.publication.info().name);
         let neighbour = LocalPublisher {
@@ -226,10 +257,27 @@ impl Arena {
             ring,
             control,
             slot,
-            is_gone: is_gone.clone(),
+            status: status.clone(),
         };
         self.hearer(host).inbox.post(Prepared::Local(neighbour));
-        is_gone
+        status
+    }
+
+    pub fn give_keys(&mut self, host: usize, keys: GroupKeys) {
+        keys.iter().for_each(|key| self.key_log.add(0, key.epoch_key(0)));
+        self.members[host].key_changes.post(keys);
+        self.wake(host, self.now);
+    }
+
+    /// As if the key file of `host` now had these lines.
+    pub fn set_keys(&mut self, host: usize, lines: &[&str]) {
+        self.give_keys(host, self.style.keys(lines));
+    }
+
+    /// How many of its notices have `words`.
+    pub fn notices(&self, host: usize, words: &str) -> usize {
+        let notices = self.members[host].notices.lock().expect("no panic");
+        notices.iter().filter(|notice| notice.contains(words)).count()
     }
 
     pub fn speaker(&mut self, host: usize) -> &mut Speaker {

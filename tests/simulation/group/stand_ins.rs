@@ -9,21 +9,33 @@ use spinwire_dataplane::base::{Control, Request};
 use spinwire_dataplane::link::group::{Listener, Membership};
 use spinwire_dataplane::link::{Destination, sim};
 use spinwire_dataplane::multicast::GroupControl;
+use spinwire_dataplane::wire::Key;
+
+use super::KeyLog;
 
 pub type Calls = Arc<Mutex<VecDeque<(usize, Vec<u8>)>>>;
 
-pub struct Helper;
+pub struct Helper {
+    pub key_log: KeyLog,
+    pub notices: Arc<Mutex<Vec<String>>>,
+}
 
 impl Control for Helper {
     fn request(&self, request: Request) {
-        if let Request::Run(chore) = request {
-            chore();
+        match request {
+            Request::Run(chore) => chore(),
+            Request::Notice(text) => self.notices.lock().expect("no panic").push(text),
+            _ => {}
         }
     }
 }
 
 impl GroupControl for Helper {
     fn watch(&self) {}
+
+    fn log_key(&self, epoch: u64, key: Key) {
+        self.key_log.add(epoch, key);
+    }
 }
 
 pub struct Address(pub Arc<AtomicU32>);

@@ -7,17 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use spinwire_dataplane::base::{MICROSECOND, MILLISECOND, SharedRegion};
 use spinwire_dataplane::multicast::{Policy, Start};
-use spinwire_dataplane::wire::group::{Beacon, HEADER, Key, Kind};
+use spinwire_dataplane::wire::group::{Beacon, HEADER, Kind, OVERHEAD, seal};
 
 use super::{LINES, Script};
-use crate::group::{Arena, KEY, Style};
+use crate::group::{Arena, KEY, NEW_KEY, Style, beacon_offset};
 
 const PUBLISHER: usize = 0;
 const SUBSCRIBERS: [usize; 2] = [1, 2];
 /// The control block's three lines of the publisher's, and the neighbour's slot.
 const CONTROL_LINES: [usize; 4] = [1536, 1664, 1792, 4096 + 128 * SUBSCRIBERS[1]];
 
-/// Forges and drops datagrams, and overwrites the ring and the control block. Nobody may panic or spin.
+/// Forges and drops datagrams, changes keys, and overwrites the ring and the control block. Nobody may
+/// panic or spin.
 pub fn groups(script: &[u8]) {
     let mut script = Script(script);
     let how = script.byte();
@@ -26,6 +27,7 @@ pub fn groups(script: &[u8]) {
         is_unicast: how & 2 != 0,
         feeds: 1 + usize::from(how & 4 != 0),
         mtu: 512,
+        wants_encryption: how & 0x40 == 0,
         ..Style::default()
     };
     let mut arena = Arena::new(0, style);
@@ -44,6 +46,7 @@ pub fn groups(script: &[u8]) {
     if how & 8 != 0 {
         files[0] = file;
     }
+    arena.style.wants_encryption = how & 0x80 == 0;
     let start = [Start::Now, Start::Oldest, Start::Sequence(3), Start::Sequence(u64::MAX)];
     let start = start[usize::from(how >> 4 & 3)];
     for host in [arena.add_subscriber(start), arena.add_neighbour(PUBLISHER, start)] {
@@ -74,10 +77,18 @@ pub fn groups(script: &[u8]) {
                 arena.hearer(host).busy_until = arena.now + script.number() as u64 * MICROSECOND;
             }
             12..14 => to_drop.set(script.byte()),
+            14 => {
+                let which = usize::from(script.byte());
+                let files = [&[KEY][..], &[NEW_KEY, KEY], &[KEY, NEW_KEY], &[NEW_KEY]];
+                arena.set_keys(which & 1, files[which >> 1 & 3]);
+            }
             _ => {
                 let real = seen.borrow().iter().nth_back(usize::from(script.byte() % 16)).cloned();
                 if let Some((path, datagram)) = real {
-                    arena.network.inject(arena.now, path, forge(datagram, &mut script));
+                    let (key, datagram) = arena.key_log.open(&datagram).expect("a logged key");
+                    let mut datagram = forge(datagram, &mut script);
+                    seal(&key, &mut datagram);
+                    arena.network.inject(arena.now, path, datagram);
                 }
             }
         }
@@ -91,28 +102,27 @@ fn forge(mut datagram: Vec<u8>, script: &mut Script) -> Vec<u8> {
     let how = script.byte();
     if how & 1 != 0 {
         // A later age or count, without which it would be dropped as a repeat.
-        let place = HEADER + if datagram[9] == Kind::REPORT { 8 } else { 0 };
+        let place = beacon_offset(&datagram).unwrap_or(HEADER + 8);
         let later = (u64::from(script.byte()) << 40).to_le_bytes();
         datagram.iter_mut().skip(place).zip(later).for_each(|(to, from)| *to = from);
     }
     if how & 0x0e == 2 {
-        datagram[9] = script.byte() % 6;
+        datagram[9] = script.byte() & (Kind::CLEAR | 7);
     }
     if how & 0x30 == 0x10 {
-        datagram.resize(HEADER + script.number() % 256, script.byte());
+        datagram.resize(OVERHEAD + script.number() % 256, script.byte());
     }
     for _ in 0..how >> 6 {
-        let place = 8 + 4 * usize::from(script.byte() % 36);
+        let place = 8 + 4 * usize::from(script.byte() % 56);
         if let Some(word) = datagram.get_mut(place..).and_then(<[u8]>::first_chunk_mut) {
             *word = script.mangle(u64::from_le_bytes(*word)).to_le_bytes();
         }
     }
     // A new publisher with a history of 1 GiB is sound, and would only take long.
-    if datagram[9] == Kind::BEACON
-        && let Some(history @ 18..=30) = datagram.get_mut(HEADER + offset_of!(Beacon, history))
+    if let Some(beacon) = beacon_offset(&datagram)
+        && let Some(history @ 18..=30) = datagram.get_mut(beacon + offset_of!(Beacon, history))
     {
         *history = 17;
     }
-    Key::new(&KEY).seal(&mut datagram);
     datagram
 }

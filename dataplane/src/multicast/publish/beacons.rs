@@ -18,6 +18,8 @@ pub struct BeaconTimer {
     data_at: Nanos,
     /// The smoothed time between sends of data.
     gap: Nanos,
+    /// When the stream key last changed, if it has.
+    pub renewed_at: Option<Nanos>,
 }
 
 impl BeaconTimer {
@@ -27,7 +29,9 @@ impl BeaconTimer {
 
     pub fn on_beacon(&mut self, now: Nanos, heartbeat: Nanos) {
         self.pause = (4 * self.pause.max(SHORTEST_PAUSE)).min(heartbeat);
-        (self.sent_at, self.due_at, self.wanted_at) = (now, now + self.pause, NEVER);
+        (self.sent_at, self.due_at) = (now, now + self.pause);
+        // A subscriber that has missed the new key can read no data until another beacon.
+        self.wanted_at = self.renewed_at.map_or(NEVER, |at| now + SHORTEST_PAUSE.max(now - at));
     }
 
     /// The next datagram would show a loss just as well, so one is sent only when that is overdue.

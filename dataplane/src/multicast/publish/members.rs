@@ -2,19 +2,23 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use zerocopy::FromZeros;
 
 use super::History;
 use crate::base::{Cause, Control, Failure, Nanos, Request, new_failure};
 use crate::link::shm::{ControlBlock, Doorbell, SlotField};
 use crate::link::{Destination, LinkKind};
+use crate::multicast::RingStatus;
 use crate::multicast::feeds::SMALLEST_MTU;
 use crate::multicast::liveness::{Liveness, heartbeat};
-use crate::wire::group::{Admission, FAR, Point, Report, name_from};
+use crate::wire::group::{Admission, FAR, Header, Kind, Point, Report, name_from};
 
 /// The most subscribers of one publisher. None is admitted either while this many events wait.
 pub const MOST_MEMBERS: usize = 1 << 14;
+const NO_KEY: &str = "is let go, as the key that let it in has been dropped; to let it back in, \
+                      give it a key of this node's, or a credential made from one";
 
 /// How one subscriber stands, as far as its publisher has heard.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,14 +57,24 @@ pub struct LocalSubscriber {
     pub timeout: Nanos,
     pub slot: u8,
     pub doorbell: Doorbell,
-    /// Set once its process has let go or declined, and before its slot is given to another.
-    pub is_gone: Arc<AtomicBool>,
+    /// It is gone before its slot is given to another.
+    pub status: Arc<RingStatus>,
+}
+
+/// A part of a welcome or a certificate, under the key of the report that asked for it.
+pub struct Answer {
+    pub kind: u8,
+    pub key: u32,
+    pub admission: Admission,
 }
 
 /// What a subscriber on the network has reported.
 #[derive(Default)]
 pub struct RemoteSubscriber {
     count: u64,
+    /// The id of the key of its latest report, and whether that has been dropped since.
+    key: u32,
+    has_lost_key: bool,
     /// Where it was told to start from now, and the flags of that admission.
     start: Option<(Point, u8)>,
     /// It has all before this, and has seen or been told of all before the next.
@@ -164,14 +178,14 @@ pub struct Members {
     pub liveness: Liveness,
     pub events: VecDeque<SubscriberEvent>,
     /// Those that have yet to be sent.
-    pub admissions: Vec<Admission>,
+    pub answers: Vec<Answer>,
     all: BTreeMap<u64, Member>,
 }
 
 impl Members {
     pub fn new(liveness: Liveness) -> Self {
-        let (events, admissions, all) = Default::default();
-        Self { summary: NOBODY, liveness, events, admissions, all }
+        let (events, answers, all) = Default::default();
+        Self { summary: NOBODY, liveness, events, answers, all }
     }
 
     pub fn present(&self) -> impl Iterator<Item = &Member> {
@@ -190,8 +204,8 @@ impl Members {
     /// Where `feed` sends without multicast: to the subscriber `to`, or else to each.
     pub fn addresses(&self, feed: usize, to: Option<u64>) -> impl Iterator<Item = &Destination> {
         let members = self.all.range(to.map_or(0..=u64::MAX, |id| id..=id));
-        let present = members.filter(|(_, member)| member.is_present);
-        present.filter_map(move |(_, member)| member.remote()?.addresses.get(feed)?.as_ref())
+        let members = members.filter(move |(_, member)| member.is_present || to.is_some());
+        members.filter_map(move |(_, member)| member.remote()?.addresses.get(feed)?.as_ref())
     }
 
     /// Gives a subscriber its slot, unless the network has brought the same one first.
@@ -212,10 +226,10 @@ impl Members {
     }
 
     /// Makes sure of an entry for the sender of `report`. Says whether there was room.
-    pub fn add_remote(&mut self, report: &Report, name: &[u8], link: LinkKind, sent: u64) -> bool {
+    pub fn add_remote(&mut self, report: &Report, name: &[u8], link: LinkKind) -> bool {
         let id = report.subscriber.get();
         if self.all.len().max(self.events.len()) < MOST_MEMBERS {
-            let path = || Path::Remote(RemoteSubscriber { seen: sent, ..Default::default() });
+            let path = || Path::Remote(RemoteSubscriber::default());
             self.all.entry(id).or_insert_with(|| Member::new(id, name_from(name), link, path()));
         }
         self.all.contains_key(&id)
@@ -234,7 +248,7 @@ impl Members {
     pub fn on_report(
         &mut self,
         history: &History,
-        (received, report): (u64, &Report),
+        (header, report): (&Header, &Report),
         from: Option<(usize, Destination)>,
         sent: u64,
         is_early: bool,
@@ -252,7 +266,25 @@ impl Members {
         if count <= remote.count {
             return false;
         }
-        (remote.count, remote.received) = (count, received);
+        (remote.count, remote.key, remote.has_lost_key) = (count, header.key.get(), false);
+        let admission = Admission {
+            subscriber: report.subscriber,
+            count: report.count,
+            ..Admission::new_zeroed()
+        };
+        if report.has(Report::CHALLENGE) {
+            self.answers.push(Answer { kind: Kind::CERTIFICATE, key: remote.key, admission });
+        }
+        if !member.is_present {
+            member.heard_at = self.liveness.now();
+        }
+        if is_joining && report.has(Report::CHALLENGE) {
+            return false;
+        } else if remote.mtu == 0 {
+            // This is its first report in earnest, and nothing sent earlier waits at its port.
+            remote.seen = sent;
+        }
+        remote.received = header.position.get();
         remote.seen = remote.seen.max(report.seen.get().min(sent));
         (remote.room, remote.mtu) = (report.room.get(), SMALLEST_MTU.max(report.mtu.into()));
         // One whose welcome is lost would never tell its program of the end.
@@ -266,8 +298,8 @@ impl Members {
             let (start, flags) =
                 if wanted >= FAR { *remote.start.get_or_insert(fresh) } else { fresh };
             (member.taken, remote.received) = (start, start.position);
-            let Report { subscriber, count, .. } = *report;
-            self.admissions.push(Admission { subscriber, count, start: start.into(), flags });
+            let admission = Admission { start: start.into(), flags, ..admission };
+            self.answers.push(Answer { kind: Kind::WELCOME, key: remote.key, admission });
         }
         // What it has not seen yet may be waiting at its port, though we no longer hold it.
         let is_out = remote.received < history.floor().position.min(remote.seen);
@@ -282,12 +314,32 @@ impl Members {
         true
     }
 
+    /// One whose key is no longer accepted may have another, and has until its timeout to show that.
+    pub fn on_keys(&mut self, accepts: impl Fn(u32) -> bool) {
+        for member in self.all.values_mut() {
+            if let Path::Remote(remote) = &mut member.path {
+                remote.has_lost_key = !accepts(remote.key);
+            }
+        }
+    }
+
+    /// All that a report under a dropped key can do is to spare us that wait.
+    pub fn on_dropped_key(&mut self, report: &Report, head: Point) {
+        let is_last = |it: &RemoteSubscriber| it.has_lost_key && report.count.get() > it.count;
+        if let Some(member) = self.all.get_mut(&report.subscriber.get())
+            && member.remote().is_some_and(is_last)
+            && report.has(Report::LEAVING)
+        {
+            self.events.extend(member.leave(head, Cause::Refused, NO_KEY));
+        }
+    }
+
     /// Reads the slots, and lets go of those who have left or are silent.
     pub fn review(&mut self, history: &History, control: &dyn Control) {
         let (head, events, liveness) = (history.head(), &mut self.events, &self.liveness);
         self.all.retain(|_, member| {
             if let Path::Local { subscriber, heartbeats } = &mut member.path {
-                let (slot, is_gone) = (subscriber.slot, subscriber.is_gone.load(Acquire));
+                let (slot, is_gone) = (subscriber.slot, subscriber.status.is_gone());
                 let read = |field| history.control.slot(slot, field).load(Acquire);
                 let (has_left, taken) =
                     (read(SlotField::Left) != 0, history.control.progress(slot));
@@ -298,8 +350,11 @@ impl Members {
                     control.request(Request::Discard(Box::new(subscriber.doorbell.clone())));
                     member.taken = taken.unwrap_or(member.taken);
                     let gone = "is dead: its process is gone, or cannot map the ring";
-                    let (cause, why) =
-                        if has_left { (Cause::Closed, "has left") } else { (Cause::Dead, gone) };
+                    let (cause, why) = match has_left {
+                        _ if subscriber.status.is_refused() => (Cause::Refused, NO_KEY),
+                        true => (Cause::Closed, "has left"),
+                        false => (Cause::Dead, gone),
+                    };
                     events.extend(member.check_overrun(head, false, read(SlotField::Missed)));
                     events.extend(member.leave(head, cause, why));
                     return false;
@@ -313,7 +368,10 @@ impl Members {
             }
             let has_lapsed = liveness.has_lapsed(member.heard_at);
             if has_lapsed && member.is_present {
-                events.extend(member.leave(head, Cause::Dead, &liveness.verdict()));
+                events.extend(match member.remote().is_some_and(|it| it.has_lost_key) {
+                    true => member.leave(head, Cause::Refused, NO_KEY),
+                    false => member.leave(head, Cause::Dead, &liveness.verdict()),
+                });
             }
             !has_lapsed || member.remote().is_none()
         });

@@ -2,8 +2,10 @@
 
 mod beacons;
 mod history;
+mod keys;
 mod members;
 mod repairs;
+mod reports;
 mod sender;
 mod window;
 
@@ -11,18 +13,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use history::History;
+use keys::Keys;
 pub use members::{LocalSubscriber, SubscriberEvent, SubscriberInfo};
-use members::{MOST_MEMBERS, Member, Members};
-use repairs::Moment;
-use sender::{Requester, Sender};
+use members::{Member, Members};
+use reports::ReportReader;
+use sender::Sender;
 use zerocopy::FromZeros;
 
 use super::feeds::{FeedReceiver, split};
 use super::liveness::{Liveness, TICK};
-use super::{GroupControl, Resources};
-use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos, Request};
+use super::rejections::Rejections;
+use super::{GroupControl, GroupKeys, Resources};
+use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos};
 use crate::link::shm::Mailbox;
-use crate::wire::group::{Beacon, Entry, Header, Kind, LONGEST_NAME, Report, Welcome, group_id};
+use crate::wire::group::{Beacon, Certificate, Entry, LONGEST_NAME};
 
 /// How long those who subscribed first have to make themselves known. Until then a publisher that
 /// waits keeps its first message, and none is taken to have delivered everything.
@@ -38,8 +42,6 @@ const ZERO_AHEAD: u64 = 1024;
 const NEAR: u64 = 256;
 /// Messages closer together than this are a stream, which its readers trail.
 const DENSE: Nanos = 100;
-/// Holes of one report that are looked at.
-const MOST_HOLES: usize = 64;
 /// Nothing answers the last beacon, so it is repeated blindly.
 const LAST_BEACONS: usize = 3;
 
@@ -86,10 +88,13 @@ pub struct Publication {
     history: History,
     members: Members,
     receiver: FeedReceiver,
+    reader: ReportReader,
+    rejections: Rejections,
     sender: Sender,
     name: Arc<str>,
     listening: Vec<SocketAddr>,
-    welcome: Welcome,
+    certificate: Certificate,
+    key_changes: Mailbox<GroupKeys>,
     inbox: Mailbox<LocalSubscriber>,
     control: Box<dyn GroupControl>,
     clock: Clock,
@@ -98,8 +103,6 @@ pub struct Publication {
     read_at: Nanos,
     /// What is left of [`STARTUP`].
     startup: Nanos,
-    /// Its age when the feeds were last found empty.
-    drained_at: Nanos,
     /// Whether the feeds may well hold more than was last read.
     has_unread: bool,
     is_winding_up: bool,
@@ -112,23 +115,30 @@ impl Publication {
         config: PublisherConfig,
     ) -> Self {
         let now = with.clock.now();
-        let (receiver, feeds) = split(with.feeds, with.pool, with.key, with.counters);
-        let mut welcome = Welcome { groups: with.groups.map(group_id), name: [0; LONGEST_NAME] };
-        welcome.name[..with.name.len()].copy_from_slice(with.name.as_bytes());
+        let (receiver, feeds) = split(with.feeds, with.pool, &with.seed, with.counters);
+        let mut certificate = Certificate { epoch: with.id.into(), name: [0; LONGEST_NAME] };
+        certificate.name[..with.name.len()].copy_from_slice(with.name.as_bytes());
+        let mut keys = Keys::new(with.id, with.seed);
+        keys.set(with.keys, now, &*with.control);
+        keys.renew(now, &*with.control);
         let mut beacon =
             Beacon { history: history.ring.size().ilog2() as u8, ..Beacon::new_zeroed() };
         (beacon.timeout, beacon.place) = (with.timeout.into(), with.place.into());
         let members = Members::new(Liveness::new(with.timeout, now));
-        let mut sender = Sender::new(feeds, with.id, beacon, &config, now);
+        let mut sender = Sender::new(feeds, keys, with.id, beacon, &config, now);
+        sender.is_clear = !with.wants_encryption;
         sender.send_beacon(&history, &members, 0);
         Self {
             history,
             members,
             receiver,
+            reader: ReportReader::default(),
+            rejections: Rejections::new(with.group),
             sender,
             name: with.name,
             listening: config.listening,
-            welcome,
+            certificate,
+            key_changes: with.key_changes,
             inbox: with.inbox,
             control: with.control,
             clock: with.clock,
@@ -136,7 +146,6 @@ impl Publication {
             reviewed_at: now,
             read_at: now,
             startup: STARTUP,
-            drained_at: 0,
             has_unread: false,
             is_winding_up: false,
         }
@@ -238,6 +247,7 @@ impl Publication {
         let pause = if self.members.has_remotes() { READ_EVERY } else { TICK };
         if is_rung || self.has_unread || now >= self.read_at + pause {
             self.members.liveness.advance(now);
+            self.update_keys();
             work += self.read_reports();
             self.startup = self.startup.saturating_sub(LONGEST_PAUSE.min(now - self.read_at));
             (self.read_at, self.has_unread) = (now, work > 0);
@@ -258,43 +268,39 @@ impl Publication {
         work + self.sender.serve(&self.history, &self.members)
     }
 
-    /// Returns how many datagrams there were. Each may be anything at all.
+    /// Returns how many datagrams there were.
     fn read_reports(&mut self) -> usize {
-        let Self { history, members, sender, .. } = self;
+        let Self { history, members, sender, reader, control, .. } = self;
         sender.skip_unheard(history, members);
         let count = self.receiver.receive(|feed, datagram, from| {
-            let parts = Header::parse(datagram).filter(|(header, _)| header.kind == Kind::REPORT);
-            let parts = parts.and_then(|(header, body)| Some((header, Report::parse(body)?)));
-            let Some((header, (report, name, holes))) = parts else {
-                return sender.feeds.counters.bump(Counter::GroupMalformed);
-            };
-            if !sender.feeds.verifies(datagram) {
-                return;
-            } else if header.epoch() != sender.epoch || !members.is_fresh(report, sender.age()) {
-                return from.iter().for_each(|from| sender.send_beacon_to(history, feed, from));
-            } else if !members.add_remote(report, name, sender.feeds.link, sender.sent) {
-                let text = format!("a publisher turns away subscribers beyond {MOST_MEMBERS}");
-                return self.control.request(Request::Notice(text));
-            }
-            let by = Requester {
-                received: header.position.get(),
-                unicast: from.as_ref().map(|_| report.subscriber.get()),
-                asked_at: Moment { position: report.seen.get(), age: report.beacon_age.get() },
-            };
-            // The report may have waited ever since the feeds were last empty.
-            let (is_early, from) = (report.age.get() > self.drained_at, from.map(|it| (feed, it)));
-            if members.on_report(history, (by.received, report), from, sender.sent, is_early) {
-                let holes = holes.iter().take(MOST_HOLES);
-                holes.for_each(|hole| sender.on_hole(history, members, hole, by));
+            let (parts, from) =
+                ((&*history, &mut *members, &mut *sender), from.map(|it| (feed, it)));
+            if let Err(rejection) = reader.read(parts, datagram, from, &**control) {
+                self.rejections.add(rejection, &sender.feeds.counters, &**control);
             }
         });
         if count > 0 {
             sender.move_window(history, members);
-            sender.send_welcomes(&self.welcome, members);
+            sender.send_answers(&self.certificate, members);
         } else {
-            self.drained_at = sender.age();
+            reader.drained_at = sender.age();
         }
         count
+    }
+
+    /// Takes up the node's keys if they have changed, and renews the stream key if that is due.
+    fn update_keys(&mut self) {
+        let Self { sender, members, control, .. } = self;
+        while let Some(keys) = self.key_changes.take() {
+            sender.keys.set(keys, sender.now + members.liveness.timeout, &**control);
+            members.on_keys(|id| sender.keys.accepts(id));
+            sender.timer.soon(sender.now);
+        }
+        if sender.now >= sender.keys.renew_at {
+            sender.keys.renew(sender.now, &**control);
+            sender.timer.renewed_at = Some(sender.now);
+            sender.send_beacon(&self.history, members, 0);
+        }
     }
 
     fn review(&mut self) {

@@ -1,10 +1,11 @@
-//! All that a publisher sends on the network: new data, repairs, beacons and welcomes.
+//! All that a publisher sends on the network: new data, repairs, beacons and answers to joins.
 
 use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
 use super::beacons::BeaconTimer;
+use super::keys::{KeyEntry, Keys};
 use super::members::Members;
 use super::repairs::{Moment, Repairs};
 use super::window::SendWindow;
@@ -13,13 +14,16 @@ use crate::base::{Counter, NEVER, Nanos};
 use crate::link::Destination;
 use crate::link::group::LONGEST_ADDRESS;
 use crate::multicast::feeds::{FeedSender, charge};
-use crate::wire::group::{Admission, Beacon, HEADER, Header, Hole, Kind, Welcome};
+use crate::wire::group::{Admission, Beacon, Certificate, Header, Hole, Kind, OVERHEAD, Signature};
 
 /// Datagrams that one poll sends, of new data and again of repairs.
 const BURST: usize = 64;
 
 pub struct Sender {
     pub feeds: FeedSender,
+    pub keys: Keys,
+    /// Whether data goes unencrypted.
+    pub is_clear: bool,
     pub epoch: u64,
     pub waits: bool,
     /// All before this position has been sent once.
@@ -44,6 +48,7 @@ impl Sender {
     /// `beacon` has the fields that never change.
     pub fn new(
         feeds: FeedSender,
+        keys: Keys,
         epoch: u64,
         beacon: Beacon,
         config: &PublisherConfig,
@@ -51,6 +56,8 @@ impl Sender {
     ) -> Self {
         Self {
             feeds,
+            keys,
+            is_clear: false,
             epoch,
             waits: config.policy == Policy::Wait,
             sent: 0,
@@ -73,7 +80,7 @@ impl Sender {
 
     /// The bytes of the stream that one datagram takes.
     fn payload(&self, members: &Members) -> u64 {
-        (self.feeds.mtu.min(members.summary.mtu) - HEADER) as u64
+        (self.feeds.mtu.min(members.summary.mtu) - OVERHEAD) as u64
     }
 
     fn can_send(&self, history: &History, members: &Members) -> bool {
@@ -207,18 +214,32 @@ impl Sender {
         to: Option<u64>,
     ) -> Option<usize> {
         let bytes = history.ring.read(range.start, (range.end - range.start) as usize);
+        let kind = kind | if self.is_clear { Kind::CLEAR } else { 0 };
         let header = Header::new(kind, self.epoch, range.start);
-        self.feeds.send(header, &[bytes], |feed| members.addresses(feed, to))
+        self.feeds.send(&self.keys.stream, header, &[bytes], |feed| members.addresses(feed, to))
     }
 
-    pub fn send_welcomes(&mut self, welcome: &Welcome, members: &mut Members) {
-        let fit = (self.payload(members) as usize - size_of::<Welcome>()) / size_of::<Admission>();
-        for batch in members.admissions.chunks(if self.feeds.is_addressed() { fit } else { 1 }) {
-            let header = Header::new(Kind::WELCOME, self.epoch, self.sent);
-            let to = |feed| members.addresses(feed, Some(batch[0].subscriber.get()));
-            self.feeds.send(header, &[welcome.as_bytes(), batch.as_bytes()], to);
+    /// Sends the welcomes and certificates that are owed. Answers of one kind and key share a datagram,
+    /// and so a signature.
+    pub fn send_answers(&mut self, certificate: &Certificate, members: &mut Members) {
+        members.answers.sort_by_key(|answer| (answer.kind, answer.key));
+        let room = self.payload(members) as usize - size_of::<(Signature, Certificate)>();
+        let fit = if self.feeds.is_addressed() { room / size_of::<Admission>() } else { 1 };
+        let alike = members.answers.chunk_by(|a, b| (a.kind, a.key) == (b.kind, b.key));
+        for batch in alike.flat_map(|alike| alike.chunks(fit)) {
+            let (first, mut body) = (&batch[0], Vec::new());
+            let Some(entry) = self.keys.find(first.key) else { continue };
+            body.extend(batch.iter().flat_map(|answer| answer.admission.as_bytes()));
+            if first.kind == Kind::CERTIFICATE {
+                let signed = [certificate.as_bytes(), &body].concat();
+                let Some(signature) = entry.group_key.sign(&signed) else { continue };
+                body = [&signature[..], &signed].concat();
+            }
+            let header = Header::new(first.kind, self.epoch, self.sent);
+            let to = |feed| members.addresses(feed, Some(first.admission.subscriber.get()));
+            self.feeds.send(&entry.epoch_key, header, &[&body], to);
         }
-        members.admissions.clear();
+        members.answers.clear();
         self.feeds.flush();
     }
 
@@ -230,22 +251,36 @@ impl Sender {
         }
         self.beacon.audience = (members.summary.remotes as u32).into();
         self.update_beacon(history, flags);
+        self.keys.forget_dropped(self.now);
+        let header = Header::new(Kind::BEACON, self.epoch, self.sent);
         for feed in 0..self.feeds.ports.len() {
             self.address.clear();
             self.feeds.ports[feed].membership.announce(&mut self.address);
-            let header = Header::new(Kind::BEACON, self.epoch, self.sent);
-            let body = [self.beacon.as_bytes(), &self.address];
-            self.feeds.send_on(feed..feed + 1, header, &body, |feed| members.addresses(feed, None));
+            for entry in &self.keys.entries {
+                let beacon = self.beacon_under(entry);
+                let body = [&self.keys.list, beacon.as_bytes(), &self.address];
+                let to = |feed| members.addresses(feed, None);
+                self.feeds.send_on([feed], &entry.epoch_key, header, &body, to);
+            }
         }
         self.feeds.flush();
         self.timer.on_beacon(self.now, members.heartbeat());
     }
 
-    /// Answers a subscriber that has called by unicast, and may know nothing of us yet.
-    pub fn send_beacon_to(&mut self, history: &History, feed: usize, to: &Destination) {
+    /// Answers a subscriber that has called by unicast, and may know nothing of us yet. If `key` is
+    /// none of ours, the key list tells it so.
+    pub fn send_beacon_to(&mut self, history: &History, key: u32, feed: usize, to: &Destination) {
         self.update_beacon(history, 0);
-        let header = Header::new(Kind::BEACON, self.epoch, self.sent);
-        self.feeds.send_on(feed..feed + 1, header, &[self.beacon.as_bytes()], |_| [to]);
+        let Some(entry) = self.keys.find(key).or(self.keys.entries.first()) else { return };
+        let (header, beacon) =
+            (Header::new(Kind::BEACON, self.epoch, self.sent), self.beacon_under(entry));
+        let body = [&self.keys.list, beacon.as_bytes()];
+        self.feeds.send_on([feed], &entry.epoch_key, header, &body, |_| [to]);
+    }
+
+    fn beacon_under(&self, entry: &KeyEntry) -> Beacon {
+        let key = if entry.is_accepted() { self.keys.stream.key.0 } else { [0; 16] };
+        Beacon { generation: self.keys.stream.id.into(), key, ..self.beacon }
     }
 
     fn update_beacon(&mut self, history: &History, flags: u8) {

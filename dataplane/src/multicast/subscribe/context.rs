@@ -9,15 +9,21 @@ use super::Prepared;
 use crate::base::{Clock, Nanos, Request};
 use crate::link::shm::Mailbox;
 use crate::multicast::feeds::{FeedReceiver, FeedSender, split};
+use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::Liveness;
-use crate::multicast::{GroupControl, Resources};
-use crate::wire::group::Report;
+use crate::multicast::{GroupControl, GroupKey, GroupKeys, Resources};
+use crate::wire::group::{CALL_LEN, Header, Kind, OVERHEAD, Report, write_key_list};
 
 pub struct Context {
     pub feeds: FeedSender,
     pub id: u64,
     pub name: Arc<str>,
-    pub groups: [SocketAddrV4; 2],
+    pub group: SocketAddrV4,
+    pub keys: GroupKeys,
+    pub key_changes: Mailbox<GroupKeys>,
+    /// The body of a call.
+    call: Vec<u8>,
+    pub wants_encryption: bool,
     pub place: u64,
     pub inbox: Mailbox<Prepared>,
     pub control: Box<dyn GroupControl>,
@@ -34,14 +40,29 @@ pub struct Context {
 
 impl Context {
     pub fn new(with: Resources<Prepared>) -> (Self, FeedReceiver) {
-        let Resources { id, name, groups, place, inbox, control, clock, .. } = with;
-        let (receiver, feeds) = split(with.feeds, with.pool, with.key, with.counters);
+        let Resources {
+            id,
+            name,
+            group,
+            key_changes,
+            wants_encryption,
+            place,
+            inbox,
+            control,
+            clock,
+            ..
+        } = with;
+        let (receiver, feeds) = split(with.feeds, with.pool, &with.seed, with.counters);
         let now = clock.now();
-        let context = Self {
+        let mut context = Self {
             feeds,
             id,
             name,
-            groups,
+            group,
+            keys: Vec::new(),
+            key_changes,
+            call: Vec::new(),
+            wants_encryption,
             place,
             inbox,
             control,
@@ -53,7 +74,30 @@ impl Context {
             remotes: 0,
             rng: fastrand::Rng::with_seed(id),
         };
+        context.set_keys(with.keys);
         (context, receiver)
+    }
+
+    pub fn key(&self, id: u32) -> Option<&dyn GroupKey> {
+        self.keys.iter().map(|key| &**key).find(|key| key.id() == id)
+    }
+
+    /// Says whether some key has been dropped.
+    pub fn set_keys(&mut self, keys: GroupKeys) -> bool {
+        if self.feeds.ports.iter().any(|port| port.to.is_some()) {
+            self.call = write_key_list(keys.iter().map(|key| key.id()));
+            self.call.resize(CALL_LEN - OVERHEAD, 0);
+        }
+        let earlier = std::mem::replace(&mut self.keys, keys);
+        earlier.iter().any(|key| self.key(key.id()).is_none())
+    }
+
+    /// Asks whoever listens at the address of `feed` for a beacon.
+    pub fn call(&mut self, feed: usize) {
+        for key in self.keys.iter().map(|key| SealingKey::of_epoch(&**key, 0)) {
+            let header = Header::new(Kind::CALL | Kind::CLEAR, 0, 0);
+            self.feeds.send_on([feed], &key, header, &[&self.call], |_| None);
+        }
     }
 
     /// Each publisher's share of what the ports can queue.
@@ -86,6 +130,6 @@ impl Context {
     }
 
     pub fn notice(&self, text: impl std::fmt::Display) {
-        self.control.request(Request::Notice(format!("in group {}, {text}", self.groups[0])));
+        self.control.request(Request::Notice(format!("in group {}, {text}", self.group)));
     }
 }

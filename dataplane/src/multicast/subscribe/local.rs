@@ -1,12 +1,13 @@
 //! Reading the ring of a publisher on this host.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::delivery::Subscriber;
 use crate::base::{Clock, MICROSECOND, Nanos, Pace};
 use crate::link::shm::{BroadcastReader, ControlBlock, Read, SlotField};
+use crate::multicast::RingStatus;
 use crate::multicast::liveness::Liveness;
 use crate::wire::group::{FAR, Point};
 
@@ -22,8 +23,7 @@ pub struct LocalPublisher {
     pub ring: BroadcastReader,
     pub control: ControlBlock,
     pub slot: u8,
-    /// Set once its process has let go.
-    pub is_gone: Arc<AtomicBool>,
+    pub status: Arc<RingStatus>,
 }
 
 pub struct Local {
@@ -108,7 +108,7 @@ impl Local {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.publisher.is_gone.load(Acquire)
+        self.publisher.status.is_gone()
     }
 
     /// Asks to be woken. Says whether that was long enough ago to sleep on it.

@@ -8,6 +8,7 @@ mod publishers;
 mod reception;
 mod remote;
 mod stream;
+mod trust;
 
 use std::sync::{Arc, Weak};
 
@@ -17,12 +18,12 @@ pub use delivery::{Delivery, Start, Subscriber, Taken, first_wanted};
 pub use local::LocalPublisher;
 use publishers::Publishers;
 use stream::Source;
-use zerocopy::IntoBytes;
 
 use super::Resources;
 use super::feeds::FeedReceiver;
 use super::liveness::TICK;
-use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
+use super::rejections::{Rejection, Rejections};
+use crate::base::{MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
 use crate::wire::group::{Header, Kind};
 
@@ -42,7 +43,7 @@ pub struct Subscription {
     cx: Context,
     /// Held by the program's [`Subscriber`].
     alive: Weak<()>,
-    has_warned: bool,
+    rejections: Rejections,
     ticked_at: Nanos,
     /// The feeds are read until then, or once if that is never. What publishers send to others would
     /// otherwise fill their queues, and leave no room for a beacon.
@@ -59,7 +60,7 @@ impl Subscription {
             publishers: Publishers::new(start),
             receiver,
             alive: Weak::new(),
-            has_warned: false,
+            rejections: Rejections::new(cx.group),
             ticked_at: cx.now,
             hot_until: 0,
             call_at: if calls { cx.now } else { NEVER },
@@ -114,29 +115,31 @@ impl Subscription {
     fn receive(&mut self) -> usize {
         let Self { publishers, cx, .. } = self;
         self.receiver.receive(|feed, datagram, _| {
-            let Some((header, body)) = Header::parse(datagram) else {
-                return cx.feeds.counters.bump(Counter::GroupMalformed);
-            };
-            let stream = publishers.streams.iter_mut().find(|it| it.epoch == header.epoch());
-            match (header.kind, stream.map(|stream| (stream.source.remote(), stream.at))) {
-                // We read its ring, the welcome is another's, or it has yet to admit us.
-                (_, Some((None, _))) | (Kind::WELCOME, Some(_)) => {}
-                (Kind::DATA | Kind::REPAIR, None) => {}
-                (Kind::WELCOME, None) => publishers.on_welcome(cx, feed, header, body, datagram),
-                (_, stream) if !cx.feeds.verifies(datagram) => {
-                    if stream.is_none() && !std::mem::replace(&mut self.has_warned, true) {
-                        cx.notice(
-                            "datagrams are ignored as not made with this node's key; give its \
-                             publishers and subscribers the same SPINWIRE_KEY",
-                        );
+            let mut read = || {
+                let parts = Header::parse(datagram).ok_or_else(|| Rejection::of_header(datagram));
+                let header = *parts?.0;
+                let stream = publishers.streams.iter_mut().find(|it| it.epoch == header.epoch());
+                match (header.kind(), stream.map(|stream| (stream.source.remote(), stream.at))) {
+                    (Kind::DATA | Kind::REPAIR, Some((Some(remote), at))) => {
+                        remote.on_data(cx, feed, &header, datagram, at.position)?;
+                        self.traffic_at = cx.now;
+                        Ok(())
                     }
+                    // We read its ring, the welcome is another's, or it has yet to admit us.
+                    (_, Some((None, _)))
+                    | (Kind::WELCOME, Some(_))
+                    | (Kind::DATA | Kind::REPAIR, None) => Ok(()),
+                    (Kind::BEACON, _) => publishers.on_beacon(cx, feed, &header, datagram),
+                    (Kind::WELCOME, None) => publishers.on_welcome(cx, feed, &header, datagram),
+                    (Kind::CERTIFICATE, _) => match publishers.remote(header.epoch()) {
+                        Some(remote) => remote.on_certificate(cx, &header, datagram),
+                        None => Ok(()),
+                    },
+                    _ => Err(Rejection::Malformed),
                 }
-                (Kind::DATA | Kind::REPAIR, Some((Some(remote), at))) => {
-                    remote.on_data(cx, feed, header, body, at.position);
-                    self.traffic_at = cx.now;
-                }
-                (Kind::BEACON, _) => publishers.on_beacon(cx, feed, header, body),
-                _ => cx.feeds.counters.bump(Counter::GroupMalformed),
+            };
+            if let Err(rejection) = read() {
+                self.rejections.add(rejection, &cx.feeds.counters, &*cx.control);
             }
         })
     }
@@ -149,15 +152,18 @@ impl Subscription {
             self.publishers.on_prepared(cx, prepared);
             work += 1;
         }
+        while let Some(keys) = cx.key_changes.take() {
+            if cx.set_keys(keys) {
+                self.publishers.remotes().for_each(|remote| remote.on_dropped_key(cx));
+            }
+        }
         self.publishers.review(cx);
         cx.feeds.reap();
         // Where there is no multicast, a publisher sends only to those who have called.
         if cx.now >= self.call_at {
             self.call_at = cx.now + self.publishers.heartbeat(cx).min(CALL_EVERY);
             for feed in (0..cx.feeds.ports.len()).filter(|&feed| !self.publishers.is_heard(feed)) {
-                let report = cx.next_report();
-                let body = [report.as_bytes(), cx.name.as_bytes()];
-                cx.feeds.send_on([feed], Header::new(Kind::REPORT, 0, 0), &body, |_| None);
+                cx.call(feed);
             }
             cx.feeds.flush();
         }

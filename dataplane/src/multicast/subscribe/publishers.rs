@@ -8,10 +8,12 @@ use super::local::Local;
 use super::remote::Remote;
 use super::stream::{Phase, Source, Stream};
 use super::{Prepared, Start, Subscriber, Taken, first_wanted};
-use crate::base::{Cause, Counter, MILLISECOND, NEVER, Nanos, Request};
+use crate::base::{Cause, MILLISECOND, NEVER, Nanos, Request};
 use crate::link::group::LONGEST_ADDRESS;
+use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::heartbeat;
-use crate::wire::group::{Admission, Beacon, Header, Point, Welcome, group_id, name_from};
+use crate::multicast::rejections::Rejection;
+use crate::wire::group::{Admission, Beacon, Header, Point, key_list, open};
 
 /// The most publishers of one subscriber, and of those the most that it has yet to be admitted by.
 const MOST_PUBLISHERS: usize = 256;
@@ -20,7 +22,7 @@ const MOST_CANDIDATES: usize = 64;
 const MOST_PAST: usize = 1024;
 /// The heartbeats that a publisher may miss once it has ended, or another has taken its name.
 const SHORT_PATIENCE: Nanos = 5;
-/// A candidate that is silent for this long may be a recording, and gives up its memory.
+/// A candidate that is silent for this long, or gives no certificate, may be a recording.
 const CANDIDATE_PATIENCE: Nanos = 1000 * MILLISECOND;
 
 struct Past {
@@ -38,6 +40,8 @@ pub struct Publishers {
     /// Those that have yet to admit us.
     candidates: Vec<Source>,
     past: VecDeque<Past>,
+    /// The epoch and latest age of each candidate that was given up, so that a recording works once.
+    given_up: VecDeque<(u64, Nanos)>,
     start: Start,
 }
 
@@ -63,12 +67,12 @@ impl Publishers {
         Taken::Nothing
     }
 
-    fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
+    pub fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
         let streams = self.streams.iter_mut().map(|it| &mut it.source);
         streams.chain(&mut self.candidates).filter_map(Source::remote)
     }
 
-    fn remote(&mut self, epoch: u64) -> Option<&mut Remote> {
+    pub fn remote(&mut self, epoch: u64) -> Option<&mut Remote> {
         self.remotes().find(|remote| remote.epoch == epoch)
     }
 
@@ -111,25 +115,72 @@ impl Publishers {
         })
     }
 
-    pub fn on_beacon(&mut self, cx: &mut Context, feed: usize, header: &Header, body: &[u8]) {
-        let parts = Beacon::parse(body).filter(|(_, address)| address.len() <= LONGEST_ADDRESS);
-        let Some((beacon, address)) = parts else {
-            return cx.feeds.counters.bump(Counter::GroupMalformed);
+    pub fn on_beacon(
+        &mut self,
+        cx: &mut Context,
+        feed: usize,
+        header: &Header,
+        datagram: &mut [u8],
+    ) -> Result<(), Rejection> {
+        let (epoch, id) = (header.epoch(), header.key.get());
+        let list = Header::parse(datagram).and_then(|(_, body)| key_list(body));
+        let (accepted, _) = list.ok_or(Rejection::Malformed)?;
+        // It comes under each key of its list, and one copy will do.
+        let key = match (self.remote(epoch).map(|it| &it.trust), cx.key(id)) {
+            (Some(trust), _) if trust.is_refused => return Ok(()),
+            (Some(trust), _) if trust.key.id == id => trust.key,
+            (Some(trust), _) if accepted.contains(&trust.key.id.into()) => return Ok(()),
+            (_, Some(key)) => SealingKey::of_epoch(key, epoch),
+            _ if accepted.iter().any(|id| cx.key(id.get()).is_some()) => return Ok(()),
+            _ => return Err(Rejection::OtherKey),
         };
-        let epoch = header.epoch();
-        if self.remote(epoch).is_none() && !beacon.has(Beacon::CLOSED) {
-            if self.streams.len() + self.candidates.len() >= MOST_PUBLISHERS {
-                cx.notice(format!(
-                    "publishers beyond {MOST_PUBLISHERS} go unheard; use more groups"
-                ));
-            } else if self.candidates.len() < MOST_CANDIDATES && self.past(epoch) != Some(None) {
-                let remote = Remote::new(epoch, *beacon, self.past(epoch).is_none(), cx);
-                self.candidates.push(Source::Remote(remote.into()));
-            }
-        }
+        let body = open(&key.key, datagram).ok_or(Rejection::Forged)?;
+        let (accepted, rest) = key_list(body).ok_or(Rejection::Malformed)?;
+        let parts = Beacon::parse(rest).filter(|(_, address)| address.len() <= LONGEST_ADDRESS);
+        let (beacon, address) = parts.ok_or(Rejection::Malformed)?;
         if let Some(remote) = self.remote(epoch) {
-            remote.on_beacon(cx, feed, header.position.get(), beacon, address);
+            remote.on_beacon(cx, feed, header, (accepted, beacon, address));
+        } else if !accepted.iter().any(|id| cx.key(id.get()).is_some()) {
+            return Err(Rejection::OtherKey);
+        } else if accepted.contains(&header.key)
+            && !beacon.has(Beacon::CLOSED)
+            && self.past(epoch) != Some(None)
+            && !self.given_up.iter().any(|&(it, age)| it == epoch && beacon.age.get() <= age)
+            && self.make_room(cx)
+        {
+            let mut remote = Remote::new(epoch, key, *beacon, self.past(epoch).is_none(), cx);
+            remote.on_beacon(cx, feed, header, (accepted, beacon, address));
+            self.candidates.push(Source::Remote(remote.into()));
         }
+        Ok(())
+    }
+
+    /// Says whether there is room for a candidate. Recordings must not keep a living publisher out.
+    fn make_room(&mut self, cx: &Context) -> bool {
+        let has_room = |all: &Self| {
+            all.candidates.len()
+                < MOST_CANDIDATES.min(MOST_PUBLISHERS.saturating_sub(all.streams.len()))
+        };
+        let is_unproven =
+            |it: &Source| matches!(it, Source::Remote(it) if !it.trust.is_certified());
+        if self.streams.len() >= MOST_PUBLISHERS {
+            cx.notice(format!("publishers beyond {MOST_PUBLISHERS} go unheard; use more groups"));
+        } else if !has_room(self)
+            && let Some(oldest) = self.candidates.iter().position(is_unproven)
+        {
+            self.give_up(cx, oldest);
+        }
+        has_room(self)
+    }
+
+    fn give_up(&mut self, cx: &Context, index: usize) {
+        let candidate = self.candidates.remove(index);
+        if let Source::Remote(remote) = &candidate {
+            self.given_up.retain(|&(epoch, _)| epoch != remote.epoch);
+            self.given_up.truncate(MOST_PAST - 1);
+            self.given_up.push_front((remote.epoch, remote.reception.beacon.age.get()));
+        }
+        cx.discard(candidate);
     }
 
     #[cold]
@@ -138,38 +189,24 @@ impl Publishers {
         cx: &mut Context,
         feed: usize,
         header: &Header,
-        body: &[u8],
-        datagram: &[u8],
-    ) {
-        let Some((welcome, admissions)) = Welcome::parse(body) else {
-            return cx.feeds.counters.bump(Counter::GroupMalformed);
-        };
+        datagram: &mut [u8],
+    ) -> Result<(), Rejection> {
         let candidates = self.candidates.iter_mut().enumerate();
         let mut remotes = candidates.filter_map(|(index, it)| Some((index, it.remote()?)));
-        let Some((index, remote)) = remotes.find(|(_, it)| it.epoch == header.epoch()) else {
-            return;
-        };
-        let is_ours =
-            |it: &&Admission| it.subscriber.get() == cx.id && it.count.get() > remote.began_after;
-        // Most are for others, and not worth the check of their tag.
-        let is_proven = |_: &_| remote.reception.buffer.is_some() && cx.feeds.verifies(datagram);
-        let admission = admissions.iter().find(is_ours).filter(is_proven);
-        let Some((flags, start)) = admission.and_then(|it| Some((it.flags, it.start.get()?)))
-        else {
-            return;
-        };
-        let name = name_from(&welcome.name);
-        // The same port or address may lead to a publisher of another group.
-        if !cx.groups.iter().any(|&group| welcome.groups.contains(&group_id(group))) {
-            remote.leave(cx, start, 0);
-            cx.notice(format!("publisher {name} is ignored, as it publishes to another group"));
-            self.remember(Past { epoch: header.epoch(), name: "".into(), next: None });
-            return cx.discard(self.candidates.remove(index));
+        if let Some((index, remote)) = remotes.find(|(_, it)| it.epoch == header.epoch())
+            && let (Some(name), Some(_)) = (&remote.trust.name, &remote.reception.buffer)
+            && let Some(body) = remote.open(header, datagram)?
+            && let admissions = Admission::parse_all(body).ok_or(Rejection::Malformed)?
+            && let Some(admission) = remote.trust.ours(cx, admissions)
+            && let Some(start) = admission.start.get()
+        {
+            let name = name.clone();
+            remote.reception.see(feed, header.position.get(), cx.now);
+            remote.reception.jump(start);
+            remote.report_soon(cx);
+            self.admit(cx, index, name, start, admission.flags);
         }
-        remote.reception.see(feed, header.position.get(), cx.now);
-        remote.reception.jump(start);
-        remote.report_soon(cx);
-        self.admit(cx, index, name, start, flags);
+        Ok(())
     }
 
     pub fn on_prepared(&mut self, cx: &mut Context, prepared: Prepared) {
@@ -294,15 +331,19 @@ impl Publishers {
             }
             cx.discard(stream.source);
         }
-        let is_lost = |candidate: &mut Source| {
-            let is_silent = match &*candidate {
+        for index in (0..self.candidates.len()).rev() {
+            let candidate = &self.candidates[index];
+            let is_lost = match candidate {
                 // It may have come and gone, and left its messages behind.
                 Source::Local(it) => it.is_gone() && it.admission(cx.id).is_none(),
-                Source::Remote(it) => cx.liveness.now() - it.heard_at >= CANDIDATE_PATIENCE,
+                Source::Remote(it) => {
+                    it.trust.is_refused || cx.liveness.now() - it.heard_at >= CANDIDATE_PATIENCE
+                }
             };
-            is_silent || self.streams.iter().any(|stream| stream.epoch == candidate.epoch())
-        };
-        self.candidates.extract_if(.., is_lost).for_each(|lost| cx.discard(lost));
+            if is_lost || self.streams.iter().any(|stream| stream.epoch == candidate.epoch()) {
+                self.give_up(cx, index);
+            }
+        }
         self.start_successors();
         self.count_remotes(cx);
     }
@@ -330,10 +371,16 @@ fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool
         }
         Source::Remote(it) => (it.heard_at, it.reception.beacon.has(Beacon::CLOSED), false),
     };
+    let is_refused = stream.source.is_refused();
+    let is_gone = is_gone || is_refused;
     let is_quiet = cx.liveness.now() - heard_at >= short_patience;
     // What it sent just before it died may come in after its successor's welcome.
     stream.replaced_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
-    if stream.replaced_at.is_some() && (is_gone || is_quiet) {
+    if is_refused {
+        let why = "no longer has a key in common with this node, as one of the two has dropped it; \
+                   give this node one of its keys, or a credential made from one";
+        stream.fail(Cause::Refused, || why.into());
+    } else if stream.replaced_at.is_some() && (is_gone || is_quiet) {
         stream.fail(Cause::Restarted, || "has been started anew".into());
     } else if is_gone {
         stream.fail(Cause::Dead, || "is dead: it has gone without ending".into());

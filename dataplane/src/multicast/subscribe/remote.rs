@@ -5,16 +5,21 @@
 
 use std::ops::Range;
 
+use zerocopy::little_endian::U32;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Prepared;
 use super::buffer::ReceiveBuffer;
 use super::context::Context;
 use super::reception::Reception;
+use super::trust::Trust;
 use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::multicast::feeds::charge;
+use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::heartbeat;
-use crate::wire::group::{Beacon, HEADER, Header, Hole, Kind, Point, Report};
+use crate::multicast::rejections::Rejection;
+use crate::wire::Key;
+use crate::wire::group::{Beacon, Header, Hole, Kind, OVERHEAD, Point, Report, open};
 
 /// Up to this many subscribers answer at once. Each further one spreads the answers by this much.
 const FEW: u64 = 8;
@@ -37,8 +42,10 @@ const RING_FIRST: Nanos = 500 * MILLISECOND;
 
 #[derive(Default)]
 struct Timers {
-    /// When to have the buffer made. Never, once that has been asked for.
-    prepare_at: Nanos,
+    /// No report goes before this.
+    join_from: Nanos,
+    /// Whether the buffer has been asked for.
+    is_preparing: bool,
     report_at: Nanos,
     ask_at: Nanos,
     /// Whether `ask_at` is for a hole that has not been asked for.
@@ -52,8 +59,7 @@ pub struct Remote {
     pub epoch: u64,
     pub reception: Reception,
     pub heard_at: Nanos,
-    /// An admission that answers a report up to this one is from an earlier attempt.
-    pub began_after: u64,
+    pub trust: Trust,
     /// Until a beacon shows that the publisher is older than the subscriber.
     may_be_early: bool,
     timers: Timers,
@@ -66,17 +72,23 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(epoch: u64, beacon: Beacon, is_first_contact: bool, cx: &Context) -> Self {
+    pub fn new(
+        epoch: u64,
+        key: SealingKey,
+        beacon: Beacon,
+        is_first_contact: bool,
+        cx: &Context,
+    ) -> Self {
         let (ask_at, skewed_at, retry) = (NEVER, NEVER, FIRST_JOIN_RETRY);
         let is_near = cx.place != 0 && cx.place == beacon.place.get();
-        let prepare_at = cx.now + if is_near { RING_FIRST } else { 0 };
+        let join_from = cx.now + if is_near { RING_FIRST } else { 0 };
         Self {
             epoch,
             reception: Reception::new(beacon, cx.feeds.ports.len()),
             heard_at: cx.liveness.now(),
-            began_after: cx.count,
+            trust: Trust::new(key, cx),
             may_be_early: is_first_contact,
-            timers: Timers { prepare_at, ask_at, skewed_at, retry, ..Timers::default() },
+            timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
             freed: 0,
             asked_until: 0,
@@ -85,50 +97,127 @@ impl Remote {
     }
 
     pub fn deadline(&self) -> Nanos {
-        let Timers { prepare_at, report_at, ask_at, skewed_at, .. } = self.timers;
-        if self.reception.buffer.is_some() {
-            report_at.min(ask_at).min(skewed_at)
-        } else {
-            prepare_at
+        let Timers { join_from, is_preparing, report_at, ask_at, skewed_at, .. } = self.timers;
+        match self.reception.buffer {
+            _ if self.trust.is_refused => NEVER,
+            Some(_) => report_at.min(ask_at).min(skewed_at),
+            None if is_preparing => NEVER,
+            None => report_at.max(join_from),
         }
     }
 
     /// The program has taken all before the position `taken`.
     #[inline]
-    pub fn on_data(&mut self, cx: &Context, feed: usize, header: &Header, body: &[u8], taken: u64) {
-        let (position, reception) = (header.position.get(), &mut self.reception);
+    pub fn on_data(
+        &mut self,
+        cx: &Context,
+        feed: usize,
+        header: &Header,
+        datagram: &mut [u8],
+        taken: u64,
+    ) -> Result<(), Rejection> {
+        let (len, reception) = (datagram.len(), &mut self.reception);
+        let is_unwanted = header.is_clear() && cx.wants_encryption || self.trust.is_refused;
+        if is_unwanted || header.key != reception.beacon.generation {
+            cx.feeds.counters.bump(Counter::GroupUnneeded);
+            return Ok(());
+        }
+        let body = open(&Key(reception.beacon.key), datagram).ok_or(Rejection::Forged)?;
+        let position = header.position.get();
         let end = position + body.len() as u64;
-        if end > reception.seen {
+        if end > reception.seen && self.trust.is_certified() && self.trust.has_sound_stream_key {
             self.heard_at = cx.liveness.now();
         }
         reception.see(feed, end, cx.now);
-        self.freed = self.freed.saturating_add(charge(cx.feeds.is_socket, HEADER + body.len()));
+        self.freed = self.freed.saturating_add(charge(cx.feeds.is_socket, len));
         let is_new = reception.buffer.as_mut().is_some_and(|it| it.store(position, body, taken));
         // Requests are answered, so there is no cause to make them less often.
-        if is_new && header.kind == Kind::REPAIR {
+        if is_new && header.kind() == Kind::REPAIR {
             self.timers.retry = FIRST_RETRY;
         }
         let counter = if is_new { Counter::GroupPacketsReceived } else { Counter::GroupUnneeded };
         cx.feeds.counters.bump(counter);
+        Ok(())
     }
 
+    /// Opens an answer to a report, unless it is under the key of other subscribers.
+    pub fn open<'a>(
+        &self,
+        header: &Header,
+        datagram: &'a mut [u8],
+    ) -> Result<Option<&'a [u8]>, Rejection> {
+        let is_ours = header.key == self.trust.key.id && !self.trust.is_refused;
+        is_ours.then(|| open(&self.trust.key.key, datagram).ok_or(Rejection::Forged)).transpose()
+    }
+
+    #[cold]
+    pub fn on_certificate(
+        &mut self,
+        cx: &Context,
+        header: &Header,
+        datagram: &mut [u8],
+    ) -> Result<(), Rejection> {
+        if !self.trust.is_certified()
+            && let Some(body) = self.open(header, datagram)?
+        {
+            self.trust.on_certificate(cx, self.epoch, body)?;
+            if self.trust.is_certified() {
+                self.heard_at = cx.liveness.now();
+                (self.timers.report_at, self.timers.retry) = (cx.now, FIRST_JOIN_RETRY);
+                self.log_keys(cx);
+            }
+        }
+        Ok(())
+    }
+
+    fn log_keys(&self, cx: &Context) {
+        if self.trust.is_certified() {
+            cx.control.log_key(self.epoch, self.trust.key.key);
+            cx.control.log_key(self.epoch, Key(self.reception.beacon.key));
+        }
+    }
+
+    pub fn on_dropped_key(&mut self, cx: &mut Context) {
+        self.trust.doubt(cx);
+        self.choose_key(cx);
+        self.report_soon(cx);
+    }
+
+    /// The publisher waits to hear under which key we go on, if under any.
+    fn choose_key(&mut self, cx: &mut Context) {
+        if self.trust.choose_key(cx, self.epoch) {
+            self.timers.report_at = cx.now;
+            self.log_keys(cx);
+        }
+    }
+
+    /// `accepted` is the beacon's key list.
     pub fn on_beacon(
         &mut self,
         cx: &mut Context,
         feed: usize,
-        sent: u64,
-        beacon: &Beacon,
-        address: &[u8],
+        header: &Header,
+        (accepted, beacon, address): (&[U32], &Beacon, &[u8]),
     ) {
-        if beacon.age.get() > self.reception.beacon.age.get() {
+        let (latest, has_stream_key) = (self.reception.beacon, accepted.contains(&header.key));
+        let is_newer = beacon.age.get() > latest.age.get();
+        if beacon.age.get() >= latest.age.get() {
+            self.trust.set_accepted(accepted);
+            self.choose_key(cx);
+        }
+        if !has_stream_key || !self.reception.on_beacon(feed, beacon) {
+            return;
+        }
+        self.trust.has_sound_stream_key |= is_newer;
+        if is_newer && self.trust.is_certified() {
             self.heard_at = cx.liveness.now();
         }
-        if !self.reception.on_beacon(feed, beacon) {
-            return;
+        if self.reception.beacon.generation != latest.generation {
+            self.log_keys(cx);
         }
         // The time at which the poll began may be from before the beacon was sent.
         self.may_be_early &= cx.clock.now() + 1 >= cx.born_at + beacon.age.get();
-        self.reception.see(feed, sent, cx.now);
+        self.reception.see(feed, header.position.get(), cx.now);
         if beacon.has(Beacon::ASKS) {
             self.report_soon(cx);
         }
@@ -167,18 +256,16 @@ impl Remote {
         self.timers.report_at = self.timers.report_at.min(cx.now + self.backoff(cx));
     }
 
-    /// Has the buffer made, and then asks to be admitted at `wanted`, each when it is due.
+    /// Asks for a certificate, has the buffer made, and asks to be admitted at `wanted`, each when it
+    /// is due. So a recording costs no buffer.
     pub fn request_join(&mut self, cx: &mut Context, wanted: u64) {
-        if self.reception.buffer.is_none() {
-            if cx.now >= self.timers.prepare_at {
-                self.timers.prepare_at = NEVER;
-                let (epoch, size) = (self.epoch, self.reception.beacon.history_size());
-                cx.prepare(move || Prepared::Buffer {
-                    epoch,
-                    buffer: size.and_then(ReceiveBuffer::new),
-                });
-            }
-        } else if cx.now >= self.timers.report_at {
+        if self.trust.is_certified() && !std::mem::replace(&mut self.timers.is_preparing, true) {
+            let (epoch, size) = (self.epoch, self.reception.beacon.history_size());
+            cx.prepare(move || Prepared::Buffer {
+                epoch,
+                buffer: size.and_then(ReceiveBuffer::new),
+            });
+        } else if cx.now >= self.deadline() {
             self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, 0, &[]);
             // Many may be joining at once, of whom the audience says nothing yet.
             let retry = self.next_retry(cx);
@@ -189,12 +276,23 @@ impl Remote {
     /// Reports if that is due.
     #[inline]
     pub fn serve(&mut self, cx: &mut Context, at: Point, missed: u64) {
+        if self.trust.is_refused {
+            return self.leave_refused(cx, at, missed);
+        }
         if self.told != (at.position, self.reception.seen) {
             self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
         }
         self.review_holes(cx, at);
         if cx.now >= self.timers.report_at.min(self.timers.ask_at) {
             self.report(cx, at, missed);
+        }
+    }
+
+    /// Takes its leave once, and at once, however long the program takes to hear of it.
+    #[cold]
+    fn leave_refused(&mut self, cx: &mut Context, at: Point, missed: u64) {
+        if std::mem::replace(&mut self.timers.report_at, NEVER) != NEVER {
+            self.leave(cx, at, missed);
         }
     }
 
@@ -240,7 +338,7 @@ impl Remote {
     fn report(&mut self, cx: &mut Context, at: Point, missed: u64) {
         let (mut holes, mut count) = ([Hole::new_zeroed(); MOST_HOLES], 0);
         if cx.now >= self.timers.ask_at {
-            let room = cx.feeds.mtu - HEADER - size_of::<Report>() - cx.name.len();
+            let room = cx.feeds.mtu - OVERHEAD - size_of::<Report>() - cx.name.len();
             count = self.list_holes(&mut holes[..MOST_HOLES.min(room / size_of::<Hole>())], cx, at);
             self.timers.ask_at = cx.now + self.next_retry(cx);
             cx.feeds.counters.bump(Counter::GroupRequests);
@@ -284,14 +382,17 @@ impl Remote {
             seen: (*seen).into(),
             taken: taken.into(),
             missed: missed.into(),
-            flags: flags | if beacon.has(Beacon::ENDED) { Report::KNOWS_END } else { 0 },
+            flags: flags
+                | if beacon.has(Beacon::ENDED) { Report::KNOWS_END } else { 0 }
+                | if self.trust.is_certified() { 0 } else { Report::CHALLENGE }
+                | if cx.wants_encryption { Report::WANTS_ENCRYPTION } else { 0 },
             ..cx.next_report()
         };
         let received = buffer.as_ref().map_or(0, |buffer| buffer.received());
         let header = Header::new(Kind::REPORT, self.epoch, received);
         let body = [report.as_bytes(), cx.name.as_bytes(), holes.as_bytes()];
         let heard = (0..feeds.len()).filter(|&feed| feeds[feed].is_heard());
-        cx.feeds.send_on(heard, header, &body, |feed| &feeds[feed].destination);
+        cx.feeds.send_on(heard, &self.trust.key, header, &body, |feed| &feeds[feed].destination);
         cx.feeds.flush();
     }
 }

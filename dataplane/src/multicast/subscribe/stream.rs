@@ -29,6 +29,14 @@ impl Source {
         if let Self::Remote(remote) = self { Some(remote) } else { None }
     }
 
+    /// Whether the two ends no longer have a key in common.
+    pub fn is_refused(&self) -> bool {
+        match self {
+            Self::Local(local) => local.publisher.status.is_refused(),
+            Self::Remote(remote) => remote.trust.is_refused,
+        }
+    }
+
     #[inline(always)]
     fn read(&mut self, at: Point, to: &mut Subscriber, clock: &Clock) -> Read {
         match self {
@@ -184,6 +192,10 @@ impl Stream {
                 return self.tell_gap(to, self.at.sequence, counters);
             }
             if let (Some(_), Source::Local(local)) = (&self.failure, &mut self.source) {
+                // Its ring goes on, but no longer for us.
+                if local.publisher.status.is_refused() {
+                    return self.conclude(to, counters);
+                }
                 local.stop_resting();
             }
             let is_due = self.at.sequence == self.wanted;

@@ -1,16 +1,17 @@
 //! Recordings, forgeries and scribbles. Nothing may panic, and nobody without the key may be heard.
 
 use std::cell::RefCell;
+use std::mem::offset_of;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use spinwire_dataplane::base::{Cause, Counter, MICROSECOND, MILLISECOND, SharedRegion};
 use spinwire_dataplane::multicast::{Policy, Start};
-use spinwire_dataplane::wire::group::{Beacon, Entry, FAR, HEADER, Header, Key, Kind};
+use spinwire_dataplane::wire::group::{Beacon, Entry, FAR, HEADER, Header, Kind, seal};
 
 use super::{JOINED, all_get, lose};
-use crate::group::{Arena, KEY, Part, Style, TIMEOUT, Told};
+use crate::group::{Arena, Part, Style, TIMEOUT, Told, beacon_offset};
 use crate::network::Path;
 use crate::pick;
 
@@ -44,7 +45,7 @@ fn mangle(rng: &mut Rng, datagram: &mut Vec<u8>) {
         0 => datagram.truncate(at),
         1 => datagram.extend(std::iter::repeat_with(|| rng.u8(..)).take(at.next_multiple_of(8))),
         2 => datagram[at] ^= 1 << rng.u8(..8),
-        3 => datagram[9] = datagram[9] % 5 + 1,
+        3 => datagram[9] = datagram[9] % 7 + 1,
         _ => {
             let word = (awkward(rng) ^ 8).to_le_bytes();
             datagram.iter_mut().skip(at.max(16) & !7).zip(word).for_each(|(to, from)| *to = from);
@@ -104,7 +105,7 @@ fn a_recording_keeps_neither_end_alive_and_fools_no_newcomer() {
 
 #[test]
 fn no_datagram_made_with_the_key_causes_a_panic() {
-    let mut heard = 0;
+    let (mut heard, mut unproven) = (0, 0);
     for seed in 0..40 {
         let mut rng = Rng::with_seed(seed);
         let policy = pick(&mut rng, &[Policy::Wait, Policy::NeverWait]);
@@ -115,27 +116,28 @@ fn no_datagram_made_with_the_key_causes_a_panic() {
         arena.speaker(0).spacing = 100 * MICROSECOND;
         arena.publish(0, 30, 1000);
         for round in 0..150 {
-            let (path, mut datagram) = tape[rng.usize(..tape.len())].clone();
+            let (path, datagram) = &tape[rng.usize(..tape.len())];
+            let (key, mut datagram) = arena.key_log.open(datagram).unwrap();
             // A later count or age, without which it would be dropped as a repeat.
-            let age = HEADER + if path.from == 0 { 0 } else { 8 };
+            let age = beacon_offset(&datagram).unwrap_or(HEADER + 8);
             datagram[age..][..8].copy_from_slice(&(1000 * MILLISECOND + round).to_le_bytes());
             mangle(&mut rng, &mut datagram);
             // A new publisher with a history of 1 GiB is sound, and would only take long.
-            if let Some(history) = datagram.get_mut(HEADER + std::mem::offset_of!(Beacon, history))
+            if let Some(beacon) = beacon_offset(&datagram)
+                && let Some(history) = datagram.get_mut(beacon + offset_of!(Beacon, history))
             {
                 *history = if (18..=30).contains(history) { 17 } else { *history };
             }
-            Key::new(&KEY).seal(&mut datagram);
-            arena.network.inject(arena.now + round * 20 * MICROSECOND, path, datagram);
+            seal(&key, &mut datagram);
+            arena.network.inject(arena.now + round * 20 * MICROSECOND, *path, datagram);
         }
         arena.run_for(5 * MILLISECOND);
-        assert_eq!(
-            arena.count(0, Counter::GroupUnproven) + arena.count(1, Counter::GroupUnproven),
-            0
-        );
+        unproven += arena.count(0, Counter::GroupUnproven) + arena.count(1, Counter::GroupUnproven);
         heard += arena.count(1, Counter::GroupGaps) + arena.count(0, Counter::GroupRequestsMerged);
     }
     assert!(heard > 0, "the forgeries reached nothing");
+    // A change to the epoch, a key's id or the stream key leads to another key.
+    assert!(unproven < 40 * 150 / 5, "{unproven} forgeries reached no parser");
 }
 
 /// A publisher whose neighbour has been given `ring` in place of the real one.

@@ -7,7 +7,7 @@ use spinwire_dataplane::multicast::{Delivery, Policy, Start, SubscriberEvent, Ta
 use spinwire_dataplane::wire::group::Kind;
 
 use super::{JOINED, all_get, audience, lose};
-use crate::group::{Arena, Part, Style, TIMEOUT, Told, id_of};
+use crate::group::{Arena, NEW_KEY, Part, Style, TIMEOUT, Told, id_of};
 
 /// Hosts 1 and 2 on the network, and 3 and 4 on the publisher's ring.
 fn mixed(policy: Policy) -> Arena {
@@ -197,7 +197,7 @@ fn one_who_was_there_first_gets_everything_of_a_publisher_that_does_not_wait_for
 #[test]
 fn nobody_of_another_key_or_group_is_heard_or_served() {
     let mut arena = audience(Style::default(), 1);
-    let strangers = [Style { key: [7; 16], ..arena.style }, Style { group_port: 1, ..arena.style }];
+    let strangers = [Style { key: NEW_KEY, ..arena.style }, Style { group_port: 1, ..arena.style }];
     let strangers = strangers.map(|style| {
         arena.style = style;
         (arena.add_publisher("stranger"), arena.add_subscriber(Start::Oldest))
@@ -257,7 +257,7 @@ fn one_who_was_there_first_does_not_fetch_the_history_again_when_it_returns() {
 }
 
 #[test]
-fn a_start_that_is_gone_is_a_gap_with_each_of_two_running_publishers_of_one_name() {
+fn a_start_that_status_is_a_gap_with_each_of_two_running_publishers_of_one_name() {
     let mut arena = Arena::new(1, Style::default());
     let publishers = [(); 2].map(|()| arena.add_publisher("feed"));
     publishers.iter().for_each(|&publisher| arena.publish(publisher, 1000, 200));
@@ -277,10 +277,10 @@ fn a_restart_on_the_ring_follows_its_predecessor_though_both_are_found_at_once()
     arena.add_subscriber(Start::Oldest);
     arena.members[0].stopped_until = 20 * MILLISECOND;
     let [old, new] = [(); 2].map(|()| arena.add_publisher("feed"));
-    let [is_gone, _] = [old, new].map(|publisher| arena.introduce(0, publisher, Start::Oldest));
+    let [status, _] = [old, new].map(|publisher| arena.introduce(0, publisher, Start::Oldest));
     arena.run_for(10 * MILLISECOND);
     arena.members[old].part = Part::Gone;
-    is_gone.store(true, Relaxed);
+    status.set_gone();
     arena.run_for(200 * MILLISECOND);
     assert_eq!(arena.account(0, old).told, [JOINED, Told::Failed(Cause::Restarted)]);
     assert_eq!(arena.account(0, new).told, [Told::Joined { next: 1, restarted: true }]);
@@ -291,7 +291,7 @@ fn a_neighbour_that_keeps_its_distance_gets_the_last_messages_of_a_publisher_tha
     let mut arena = Arena::new(1, Style { feeds: 0, ..Style::default() });
     arena.add_publisher("feed");
     arena.add_subscriber(Start::Now);
-    let is_gone = arena.introduce(1, 0, Start::Now);
+    let status = arena.introduce(1, 0, Start::Now);
     arena.until(|arena| arena.account(1, 0).next == 1);
     let burst = |arena: &mut Arena, count| {
         (0..count).for_each(|_| _ = arena.speaker(0).publication.publish(0, false, |_| {}));
@@ -302,7 +302,7 @@ fn a_neighbour_that_keeps_its_distance_gets_the_last_messages_of_a_publisher_tha
     }
     burst(&mut arena, 3);
     arena.members[0].part = Part::Gone;
-    is_gone.store(true, Relaxed);
+    status.set_gone();
     arena.members[1].doorbell.ring_for_mail();
     arena.run_for(5 * MILLISECOND);
     let account = arena.account(1, 0);
@@ -316,7 +316,7 @@ fn a_neighbour_that_is_overrun_in_mid_stream_gets_the_newest_messages_of_a_dead_
     let mut arena = Arena::new(1, style);
     arena.add_publisher("feed");
     arena.add_subscriber(Start::Now);
-    let is_gone = arena.introduce(1, 0, Start::Now);
+    let status = arena.introduce(1, 0, Start::Now);
     arena.until(|arena| arena.account(1, 0).next == 1);
     let burst = |arena: &mut Arena, count| {
         (0..count).for_each(|_| _ = arena.speaker(0).publication.publish(0, false, |_| {}));
@@ -326,7 +326,7 @@ fn a_neighbour_that_is_overrun_in_mid_stream_gets_the_newest_messages_of_a_dead_
     let mut take = || hearer.subscription.take(&mut hearer.subscriber);
     assert!((0..1500).all(|_| take() == Taken::Message));
     burst(&mut arena, 20_000);
-    is_gone.store(true, Relaxed);
+    status.set_gone();
     let (now, hearer) = (arena.now, arena.hearer(1));
     hearer.subscription.serve(now, true);
     let mut newest = 0;

@@ -1,6 +1,7 @@
-//! Publishers and subscribers. LocalPublisher 0 is the first publisher.
+//! Publishers and subscribers. Host 0 is the first publisher.
 
 mod hostile;
+mod keys;
 mod membership;
 mod repair;
 mod seeds;

@@ -1,0 +1,70 @@
+//! Datagrams that are dropped: each is counted, and a cause that the user can mend is named once.
+
+use std::mem::offset_of;
+use std::net::SocketAddrV4;
+
+use crate::base::{Control, Counter, Counters, Request};
+use crate::wire::group::Header;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rejection {
+    Malformed,
+    OldVersion,
+    Forged,
+    /// Its sender accepts none of our keys.
+    OtherKey,
+    BadSignature,
+}
+
+impl Rejection {
+    /// For a datagram without a sound header.
+    pub fn of_header(datagram: &[u8]) -> Self {
+        match datagram.get(offset_of!(Header, version)) {
+            Some(1) => Self::OldVersion,
+            _ => Self::Malformed,
+        }
+    }
+
+    fn advice(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Malformed | Self::Forged => return None,
+            Self::OldVersion => {
+                "datagrams in version 1 of the multicast protocol are ignored; upgrade all of its \
+                 publishers and subscribers"
+            }
+            Self::OtherKey => {
+                "datagrams are ignored as made with another key or for another group; give its \
+                 publishers and subscribers the same SPINWIRE_KEY, or credentials made from it"
+            }
+            Self::BadSignature => {
+                "a publisher is ignored, as it cannot prove the shared key; if this node has a \
+                 credential, that may be damaged"
+            }
+        })
+    }
+}
+
+pub struct Rejections {
+    group: SocketAddrV4,
+    /// A bit for each that has been named.
+    named: u8,
+}
+
+impl Rejections {
+    pub fn new(group: SocketAddrV4) -> Self {
+        Self { group, named: 0 }
+    }
+
+    #[cold]
+    pub fn add(&mut self, rejection: Rejection, counters: &Counters, control: &dyn Control) {
+        counters.bump(match rejection {
+            Rejection::Malformed | Rejection::OldVersion => Counter::GroupMalformed,
+            _ => Counter::GroupUnproven,
+        });
+        let bit = 1 << rejection as u8;
+        if let Some(advice) = rejection.advice().filter(|_| self.named & bit == 0) {
+            self.named |= bit;
+            control.request(Request::Notice(format!("in group {}, {advice}", self.group)));
+        }
+    }
+}
