@@ -24,7 +24,7 @@ local function field(name, make, ...)
 end
 
 -- Reads "name:size" for an integer, with an x after it for hexadecimal or a b for bytes.
--- `names` gives the values of a field, or the bits of the one called flags.
+-- `names` gives the values of a field, or the bits of the one called flags, and perhaps `masks`.
 local function layout(prefix, text, names)
     local parts = { size = 0 }
     for name, size, style in text:gmatch("([%w_]+):(%d+)(%a?)") do
@@ -41,7 +41,8 @@ local function layout(prefix, text, names)
             part.field = field(prefix .. name, ProtoField.bytes)
         else
             local shown = style == "x" and base.HEX or base.DEC
-            part.field = field(prefix .. name, INTEGERS[part.size], shown, values)
+            local mask = names and names.masks and names.masks[name]
+            part.field = field(prefix .. name, INTEGERS[part.size], shown, values, mask)
         end
         parts[#parts + 1], parts.size = part, parts.size + part.size
     end
@@ -85,6 +86,20 @@ local function has_bit(flags, mask)
 end
 
 local payload = field("payload", ProtoField.bytes)
+local ciphertext = field("ciphertext", ProtoField.bytes)
+local tag = field("tag", ProtoField.bytes)
+local TAG = 16
+
+-- For a packet that ends with a tag, which `spinwire decrypt` leaves as zeros. Shows the body from
+-- `at` if it is still encrypted, and otherwise gives its end.
+local function show_sealed(tree, tvb, at, ending)
+    local limit = math.max(ending - TAG, at)
+    if ending - limit == TAG and ending <= tvb:len() and tvb:raw(limit, TAG) == ("\0"):rep(TAG) then
+        return limit
+    end
+    show_bytes(ciphertext, tree, tvb, at, limit)
+    show_bytes(tag, tree, tvb, limit, ending)
+end
 
 ---------------------------------------------------------------------------------------------------
 -- Records
@@ -104,7 +119,7 @@ local RECORDS = {
     { "read refuse", "pair:4" },
     { "read request", "pair:4 slot:4 message:8 offset:8 length:8" },
     { "read key", "pair:4 slot:4 address:8x key:4x" },
-    { "signals", "summary:8x paused_0:8x paused_64:8x paused_128:8x paused_192:8x handled:8 serial:4" },
+    { "signals", "summary:8x paused_0:8x paused_64:8x paused_128:8x paused_192:8x handled:8 serial:2" },
 }
 local LONGEST_RECORD = 32896
 
@@ -148,7 +163,10 @@ end
 
 local ACK, MAIN, SIDE, FRAGMENT = 0x20, 0x21, 0x22, 0x23
 local FORMS = { [ACK] = "ack", [MAIN] = "main", [SIDE] = "side", [FRAGMENT] = "fragment" }
-local RESENT, LONGEST_PACKET = 16, 4096
+local KEY_PHASE, ENCRYPTED, RESENT, LONGEST_PACKET = 4, 8, 16, 4096
+for form = ACK, FRAGMENT do
+    FORMS[form + ENCRYPTED], FORMS[form + ENCRYPTED + KEY_PHASE] = FORMS[form], FORMS[form]
+end
 local HEADER = layout("", [[
     form:1x flags:1x sequence:2 packet_number:4 connection:8x main_ack:2 side_ack:2 credit:2 handled:2
 ]], { form = FORMS, flags = { "ping", "resent", "credit_blocked", "rescued", skip = 3 } })
@@ -160,6 +178,8 @@ local BITMAPS = {
     { flag = 8, size = 128, field = field("ack.side_bitmap", ProtoField.bytes) },
 }
 local rail = field("rail", ProtoField.uint8, base.DEC, nil, 7)
+local key_phase = field("key_phase", ProtoField.bool, 8, nil, KEY_PHASE)
+local encrypted = field("encrypted", ProtoField.bool, 8, nil, ENCRYPTED)
 local checksum = field("checksum", ProtoField.uint32, base.HEX)
 local first_sent_in = field("first_sent_in", ProtoField.framenum)
 
@@ -242,17 +262,24 @@ local function show_packet(tree, tvb, at, ending, frame)
     local id, limit = tvb:raw(at + 8, 8), ending - (ending - at) % 8
     local rest, header = show(HEADER, tree, tvb, at, limit)
     flows[id] = flows[id] or { first = {}, carried = { [tvb(at + 11, 2):le_uint()] = 0 } }
-    local summary = string.format("Ack=%.0f", header.main_ack)
+    local summary, is_encrypted = string.format("Ack=%.0f", header.main_ack), has_bit(header.form, ENCRYPTED)
+    if is_encrypted then
+        tree:add(encrypted, tvb(at, 1))
+        tree:add(key_phase, tvb(at, 1))
+        header.form, limit = ACK + header.form % KEY_PHASE, show_sealed(tree, tvb, rest, ending)
+    end
     if header.form == ACK then
-        show_ack(tree, tvb, rest, limit)
+        if limit then show_ack(tree, tvb, rest, limit) end
     else
-        local contents = show_lane(tree, tvb, rest, limit, header, flows[id])
+        local contents = limit and show_lane(tree, tvb, rest, limit, header, flows[id]) or "encrypted"
         local lane = header.form == SIDE and "Side" or "Seq"
         summary = string.format("%s=%.0f %s %s", lane, header.sequence, summary, contents)
         show_first_sending(tree, header, flows[id], frame)
     end
     tree:add(rail, tvb(at + 1, 1))
-    if limit + 4 == ending and ending <= tvb:len() then tree:add_le(checksum, tvb(limit, 4)) end
+    if not is_encrypted and limit + 4 == ending and ending <= tvb:len() then
+        tree:add_le(checksum, tvb(limit, 4))
+    end
     return summary, has_bit(header.flags, RESENT)
 end
 
@@ -263,15 +290,20 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "data", "" },
     { "repair", "" },
     { "beacon", [[age:8 timeout:8 floor:8 resume_position:8 resume_sequence:8 next:8 place:8x
-                  audience:4 history:1 flags:1x]] },
-    { "welcome", "feed_a:6b feed_b:6b name:64b" },
+                  audience:4 history:1 flags:1x generation:4 key:16b]] },
+    { "welcome", "" },
     { "report", [[subscriber:8x count:8 beacon_age:8 age:8 timeout:8 seen:8 taken_position:8
                   taken_sequence:8 missed:8 room:4 mtu:2 flags:1x name_len:1]] },
+    { "certificate", "signature:64b signed_epoch:8x name:64b" },
+    { "call", "" },
 }, 1, {
-    beacon = { flags = { "reserved", "waits", "asks", "ended", "closed" } },
-    report = { flags = { "joining", "leaving", "knows_end" } },
+    beacon = { flags = { "waits", "asks", "ended", "closed", skip = 1 } },
+    report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption" } },
 })
-local GROUP = layout("group.", "tag:8x version:1 kind:1 epoch:6b position:8", { kind = GROUP_NAMES })
+local CLEAR = 128
+local GROUP = layout("group.", "number:8 version:1 kind:1 epoch:6b position:8 salt:4x sealing_key:4x",
+    { kind = GROUP_NAMES, masks = { kind = CLEAR - 1 } })
+local KEY_ID = layout("group.", "accepted_key:4x")
 local ADMISSION = layout("group.", "subscriber:8x count:8 start_position:8 start_sequence:8 flags:1x",
     { flags = { "early", "ahead" } })
 local HOLE = layout("group.hole.", "offset:4 len:4")
@@ -279,37 +311,50 @@ local subscriber_name = field("group.subscriber_name", ProtoField.string)
 local port_address = field("group.port_address", ProtoField.bytes)
 
 local function end_of_group_packet(tvb, at)
-    if at + GROUP.size > tvb:len() or tvb(at + 8, 1):uint() ~= 1 then return end
-    local body, whole = GROUP_BODIES[tvb(at + 9, 1):uint()], tvb:reported_len()
+    if at + GROUP.size > tvb:len() or tvb(at + 8, 1):uint() ~= 2 then return end
+    local kind, rest, whole = tvb(at + 9, 1):uint() % CLEAR, at + GROUP.size, tvb:reported_len()
+    local name, body = GROUP_NAMES[kind], GROUP_BODIES[kind]
     -- No stream has come as far as the top byte of its position.
-    if not body or tvb(at + 23, 1):uint() ~= 0 or at + GROUP.size + body.size > whole then return end
-    local rest = at + GROUP.size
-    local following = body.size == 0 and rest < tvb:len() and tvb:raw(rest):find(tvb:raw(at + 10, 6), 11, true)
+    if not body or tvb(at + 23, 1):uint() ~= 0 or rest + body.size + TAG > whole then return end
+    -- The next of a burst is sought by its epoch, which these two have in their bodies.
+    if name == "certificate" or name == "call" or rest >= tvb:len() then return whole end
+    local following = tvb:raw(rest):find(tvb:raw(at + 10, 6), TAG + 11, true)
     return following and rest + following - 11 or whole
 end
 
-local function show_group_packet(tree, tvb, at, limit)
-    local start, header = show(GROUP, tree, tvb, at, limit)
-    local rest, body = show(GROUP_BODIES[header.kind], tree, tvb, start, limit)
-    local name = GROUP_NAMES[header.kind]
+local function show_group_packet(tree, tvb, at, ending)
+    local start, header = show(GROUP, tree, tvb, at, ending)
+    local kind, limit = header.kind % CLEAR, ending - TAG
+    local name = GROUP_NAMES[kind]
+    local summary = string.format("Group %s Position=%.0f", name, header.position)
+    if (name == "beacon" or name == "call") and start < tvb:len() then
+        local list_end = math.min(start + 1 + KEY_ID.size * tvb(start, 1):uint(), limit)
+        show_each(KEY_ID, "Accepted key", tree, tvb, start + 1, list_end)
+        start = list_end
+    end
+    if header.kind < CLEAR then
+        show_sealed(tree, tvb, start, ending)
+        return summary .. " encrypted", name == "repair"
+    end
+    local rest, body = show(GROUP_BODIES[kind], tree, tvb, start, limit)
     if name == "beacon" then
         show_bytes(port_address, tree, tvb, rest, limit)
-    elseif name == "welcome" then
+    elseif name == "welcome" or name == "certificate" then
         show_each(ADMISSION, "Admission", tree, tvb, rest, limit)
     elseif name == "report" then
         local holes = rest + (body.name_len or 0)
         show_bytes(subscriber_name, tree, tvb, rest, math.min(holes, limit))
         show_each(HOLE, "Hole", tree, tvb, holes, limit)
-    else
+    elseif name ~= "call" then
         show_bytes(payload, tree, tvb, rest, limit)
     end
-    return string.format("Group %s Position=%.0f", name, header.position), name == "repair"
+    return summary, name == "repair"
 end
 
 ---------------------------------------------------------------------------------------------------
 -- Set-up and heartbeats between two nodes
 
-local TERMS = "features:8x serial:8 connection_id:8x mtu:2 checksum:1 port:2 addresses:32b name_len:4"
+local TERMS = "features:8x serial:8 connection_id:8x mtu:2 checksum:1 encryption:1 exchange_len:4"
 local BEAT = "sequence:8 timeout:8 watch:1 heard:8 unattended:8 occupied:1 moved:4"
 local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
     { "refusal", "refusal:1" },
@@ -321,16 +366,23 @@ local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
     { "ping", BEAT },
     { "pong", BEAT },
     { "goodbye", "parting:1" },
+    { "reset", "port:2 addresses:32b" },
 }, 0, {
     refusal = { refusal = { [0] = "no common version", "wrong node", "not listening", "wrong key", "no such connection" } },
     proposal = { link = { "shm", "verbs", "UDP" } },
     decline = { ground = { [0] = "this link", "no such worker", "too many peers", "no such worker yet" } },
-    goodbye = { parting = { [0] = "closed", "aborted", "found dead", "found unreachable", "protocol error" } },
+    goodbye = { parting = {
+        [0] = "closed", "aborted", "found dead", "found unreachable", "protocol error", "key dropped",
+    } },
 })
 local CONTROL = layout("control.", [[
     magic:4b lowest_version:1 highest_version:1 from_initiator:1 by_key:1 local:1
     connection:8x sender:8x receiver:8x kind:1
 ]], { kind = CONTROL_NAMES })
+local NONCE = layout("control.", "nonce:16b")
+local AFTER_EXCHANGE = layout("control.", "port:2 addresses:32b name_len:4")
+local credential = field("control.credential", ProtoField.string)
+local exchange = field("control.exchange", ProtoField.bytes)
 local node_name = field("control.name", ProtoField.string)
 local reason = field("control.reason", ProtoField.string)
 
@@ -345,7 +397,18 @@ local function show_control(tree, tvb, at, limit)
         tree:add_proto_expert_info(unreadable)
         return "Control"
     end
+    if name ~= "refusal" and start < tvb:len() then
+        local nonce_at = start + 1 + tvb(start, 1):uint()
+        show_bytes(credential, tree, tvb, start + 1, nonce_at)
+        start = show(NONCE, tree, tvb, nonce_at, limit)
+        limit = show_sealed(tree, tvb, start, limit)
+        if not limit then return "Control " .. name .. ", encrypted" end
+    end
     local rest, body = show(CONTROL_BODIES[header.kind], tree, tvb, start, limit)
+    if body.exchange_len then
+        show_bytes(exchange, tree, tvb, rest, rest + body.exchange_len)
+        rest, body = show(AFTER_EXCHANGE, tree, tvb, rest + body.exchange_len, limit)
+    end
     show_bytes(node_name, tree, tvb, rest, rest + (body.name_len or 0))
     show_bytes(reason, tree, tvb, rest, rest + (body.reason_len or 0))
     return "Control " .. name

@@ -49,3 +49,18 @@ fn a_misspelt_setting_or_device_is_wrong_usage() {
     run(spinwire("info").env("SPINWIRE_LNIK", "udp")).assert_fails(2, "SPINWIRE_LINK");
     run(&mut spinwire("info --link udp --device no-such-device")).assert_fails(2, "choose from");
 }
+
+#[test]
+fn each_socket_says_whether_it_is_encrypted() {
+    for (setting, udp) in [("auto", true), ("false", false)] {
+        let host = run(spinwire("info --json").env("SPINWIRE_ENCRYPTION", setting)).json();
+        for (purpose, encrypted) in [("control", true), ("shm", false), ("udp", udp)] {
+            let mut sockets = host["sockets"].as_array().unwrap().iter();
+            assert_eq!(
+                sockets.find(|it| it["purpose"] == purpose).unwrap()["encrypted"],
+                encrypted
+            );
+        }
+    }
+    assert!(run(&mut spinwire("info")).text().contains("; encrypted; buffers"));
+}

@@ -73,6 +73,8 @@ struct Socket {
     detail: String,
     /// On verbs: `mlx5` or `libibverbs`.
     data_path: Option<String>,
+    /// What this end asks for. A peer that asks for encryption gets it.
+    encrypted: bool,
 }
 
 #[derive(Serialize)]
@@ -124,6 +126,7 @@ fn survey(settings: &Settings) -> Result<Host, SetupError> {
     let interfaces = spinwire_control::usable_interfaces()?.into_iter();
     let interfaces = interfaces
         .map(|it| Interface { name: it.name, address: format!("{}/{}", it.ip, it.prefix) });
+    let rdma_ports = rdma_ports(settings);
     Ok(Host {
         version: env!("CARGO_PKG_VERSION"),
         cores: spinwire::allowed_cores(),
@@ -131,9 +134,9 @@ fn survey(settings: &Settings) -> Result<Host, SetupError> {
             .map(|kind| link(settings, kind))
             .into(),
         interfaces: interfaces.collect(),
-        rdma_ports: rdma_ports(settings),
         port_range: Values::of(settings).port_range.clone().map(|range| range.into_inner().into()),
-        sockets: sockets(inventory),
+        sockets: sockets(inventory, Values::of(settings), &rdma_ports),
+        rdma_ports,
         notices,
     })
 }
@@ -150,7 +153,7 @@ fn link(settings: &Settings, kind: LinkKind) -> Link {
     Link { name: kind.to_string(), available: reason.is_none(), reason }
 }
 
-fn sockets(inventory: Inventory) -> Vec<Socket> {
+fn sockets(inventory: Inventory, values: &Values, rdma_ports: &[RdmaPort]) -> Vec<Socket> {
     let advertised: Vec<String> = inventory.advertised.iter().map(ToString::to_string).collect();
     let plain = |purpose: &str, address, detail| Socket {
         purpose: purpose.into(),
@@ -158,6 +161,7 @@ fn sockets(inventory: Inventory) -> Vec<Socket> {
         address,
         detail,
         data_path: None,
+        encrypted: purpose == "control",
     };
     let control = plain(
         "control",
@@ -166,8 +170,12 @@ fn sockets(inventory: Inventory) -> Vec<Socket> {
     );
     let local =
         inventory.local_socket.map(|name| plain("shm", name, "an abstract Unix socket".into()));
+    let is_infiniband = |device: &String| {
+        rdma_ports.iter().any(|port| port.name == *device && port.network == "InfiniBand")
+    };
     let ports = inventory.ports.into_iter().map(|port| Socket {
         purpose: port.link.to_string(),
+        encrypted: values.encryption.unwrap_or(!port.device.as_ref().is_some_and(is_infiniband)),
         device: port.device,
         address: port.address,
         detail: port.detail,
@@ -244,14 +252,13 @@ impl fmt::Display for Host {
                 )
             });
         section(out, "RDMA ports", rdma_ports)?;
-        let sockets =
-            self.sockets.iter().map(|Socket { purpose, device, address, detail, data_path }| {
-                let device =
-                    device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
-                let path =
-                    data_path.as_ref().map(|it| format!("; data path {it}")).unwrap_or_default();
-                (purpose.clone(), format!("{address}{device}; {detail}{path}"))
-            });
+        let sockets = self.sockets.iter().map(|socket| {
+            let Socket { purpose, device, address, detail, data_path, encrypted } = socket;
+            let device = device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
+            let path = data_path.as_ref().map(|it| format!("; data path {it}")).unwrap_or_default();
+            let cipher = if *encrypted { "encrypted" } else { "not encrypted" };
+            (purpose.clone(), format!("{address}{device}; {cipher}; {detail}{path}"))
+        });
         section(out, "sockets of a node with one worker", sockets)?;
         self.notices.iter().try_for_each(|notice| write!(out, "\n\nnotice: {notice}"))
     }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use spinwire::{Event, Idle, LinkKind, Node, Peer, Selector, Settings, Worker};
 
 use crate::exit::note;
+use crate::key::NewKey;
 
 const TAG: u64 = 0;
 const LONGEST_MESSAGE: usize = 4 << 20;
@@ -35,6 +36,7 @@ fn modest(settings: &Settings) -> Settings {
 
 impl Line {
     pub fn dial(protocol: Protocol, settings: &Settings, to: &[SocketAddr]) -> Result<Self> {
+        NewKey::if_missing(settings)?.announce();
         let mut worker = Node::start(modest(settings))?.worker()?;
         Ok(Self { protocol, peer: worker.dial(to)?, worker })
     }
@@ -45,9 +47,11 @@ impl Line {
         settings: &Settings,
         address: SocketAddr,
     ) -> Result<(Self, SocketAddr)> {
+        let new_key = NewKey::if_missing(settings)?;
         let node = Node::listen(modest(settings), address)?;
         let mut worker = node.worker()?;
         note(format_args!("listening on {}", node.local_addr()));
+        new_key.announce();
         loop {
             if let Event::Up { peer, .. } = worker.wait_event(Duration::MAX)? {
                 return Ok((Self { protocol, worker, peer }, node.local_addr()));

@@ -115,6 +115,8 @@ pub fn blame(error: anyhow::Error) -> anyhow::Error {
             BadSetting { .. }
             | ConflictingSettings { .. }
             | ShortKey { .. }
+            | BadKey { .. }
+            | KeyLog { .. }
             | KeyFile { .. }
             | ExposedKey { .. }
             | OutsidePortRange { .. }

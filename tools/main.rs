@@ -1,6 +1,7 @@
 //! The `spinwire` command.
 
 mod blocking;
+mod decrypt;
 mod doctor;
 mod env;
 mod exit;
@@ -10,6 +11,7 @@ mod host;
 mod info;
 mod input;
 mod jitter;
+mod key;
 mod line;
 mod link_options;
 mod manual;
@@ -50,6 +52,11 @@ enum Command {
     Pub(feed::Pub),
     /// Print each message of a group as a line
     Sub(feed::Sub),
+    /// Make a key, derive narrow credentials, or show which keys are in use
+    #[command(subcommand)]
+    Key(key::Key),
+    /// Decrypt a capture with a key log, for the dissector
+    Decrypt(decrypt::Decrypt),
     /// Show the links, devices, sockets and cores that a node would have here
     Info(info::Info),
     /// Ask the InfiniBand subnet administrator for the path to a port
@@ -85,6 +92,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ping(ping) => ping::run(ping),
         Command::Pub(publisher) => publisher.run(),
         Command::Sub(subscriber) => subscriber.run(),
+        Command::Key(key) => key.run(),
+        Command::Decrypt(decrypt) => decrypt.run(),
         Command::Info(info) => info::run(info),
         Command::Doctor(doctor) => doctor::run(doctor),
         Command::Selftest(selftest) => selftest::run(selftest),

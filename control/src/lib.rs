@@ -20,7 +20,7 @@ mod error;
 mod groups;
 mod inventory;
 pub mod job;
-mod key;
+pub mod key;
 mod limits;
 mod node;
 mod notices;
@@ -42,6 +42,7 @@ pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions};
 pub use inventory::{Inventory, PortInfo};
 pub use node::{CoreClaim, Node};
 pub use ports::interfaces::usable as usable_interfaces;
+pub use protocol::message::Sealed as ControlMessage;
 pub use settings::Settings;
 pub use worker_link::WorkerLink;
 

@@ -86,6 +86,7 @@ fn circumstances(setup: &Setup) -> Vec<(String, String)> {
         ("--cores".into(), cores),
         ("--idle-peer".into(), setup.idle_peer.to_string()),
         ("--verify".into(), setup.verify.to_string()),
+        ("encrypted".into(), setup.encrypted.to_string()),
     ];
     let theirs = setup.other_end.iter().flat_map(Machine::facts);
     let theirs = theirs.map(|(name, value)| (format!("other_end.{name}"), value));

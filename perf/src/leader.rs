@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Context, Result};
 use quanta::Clock;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
-use spinwire::{Address, Node, Settings};
+use spinwire::{Address, LinkKind, Node, Settings};
 
 use crate::child::Child;
 use crate::clock::{ClockCheck, Moment};
@@ -103,6 +103,10 @@ fn lead_pinned(
         }
     };
     let link = worker.link(peer).context("the other end left at once")?;
+    // A feed is encrypted even where a connection is not: within an InfiniBand subnet.
+    let is_feed = matches!(plan.work.workload, Workload::Fanout(_)) && link != LinkKind::Shm;
+    let encrypted =
+        worker.is_encrypted(peer) || is_feed && machine.settings["encryption"] != "false";
     let floor = plan.floor.then(|| plan.work.floor(link)).transpose()?;
     let log = plan.interval_log.as_deref().map(IntervalLog::create).transpose()?;
 
@@ -125,6 +129,7 @@ fn lead_pinned(
     let (resident, farewell) = (host::peak_resident_bytes()?, leader.finish()?);
     let setup = Setup {
         link: link.to_string(),
+        encrypted,
         cores,
         idle_peer: plan.idle_peer,
         verify: plan.verify,

@@ -6,17 +6,15 @@ use std::fs;
 use std::path::Path;
 
 use itertools::Itertools;
-use spinwire_dataplane::wire::group::{self, Admission, Beacon, Hole, Report, Welcome};
+use spinwire_dataplane::wire::group::{self, Admission, Beacon, Certificate, Hole, Report};
 use spinwire_dataplane::wire::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::support::pattern;
-use crate::tshark::{Packet, dissect};
+use crate::tshark::{Packet, decrypted, dissect};
 
 /// The code's name for a field and the protocol's, where they differ.
-const RENAMED: [(&str, &str); 10] = [
-    ("groups", "feed_a"),
-    ("groups", "feed_b"),
+const RENAMED: [(&str, &str); 8] = [
     ("len", "length"),
     ("tag", "unused"),
     ("immediate", "sent_at"),
@@ -31,8 +29,8 @@ fn checkout(path: &str) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// Dissects UDP datagrams, of each of which at most `snap` bytes were captured.
-fn dissect_datagrams(datagrams: &[Vec<u8>], snap: usize) -> Vec<Packet> {
+/// A capture of UDP datagrams, of each of which it has at most `snap` bytes.
+pub fn pcap(datagrams: &[Vec<u8>], snap: usize) -> Vec<u8> {
     const RAW_IPV4: u32 = 228;
     let mut pcap = [0xa1b2_c3d4, 4 << 16 | 2, 0, 0, 65_535, RAW_IPV4].as_bytes().to_vec();
     for datagram in datagrams {
@@ -43,8 +41,12 @@ fn dissect_datagrams(datagrams: &[Vec<u8>], snap: usize) -> Vec<Packet> {
         pcap.extend(headers.map(u16::to_be).as_bytes());
         pcap.extend(kept);
     }
+    pcap
+}
+
+fn dissect_datagrams(datagrams: &[Vec<u8>], snap: usize) -> Vec<Packet> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, pcap).unwrap();
+    fs::write(&file, pcap(datagrams, snap)).unwrap();
     dissect(file.path())
 }
 
@@ -55,7 +57,7 @@ fn sample<T: FromBytes + Debug>() -> (Vec<u8>, String) {
     (bytes, printed)
 }
 
-fn header(form: Form) -> Header {
+pub fn header(form: Form) -> Header {
     let header = Header::read_from_bytes(&sample::<Header>().0).unwrap();
     Header { form: form as u8, flags: Flags::PING | 7, credit: 300.into(), ..header }
 }
@@ -112,17 +114,27 @@ fn group_datagrams() -> Vec<(Vec<u8>, String)> {
     let mut nameless = Report::read_from_bytes(&sample::<Report>().0).unwrap();
     nameless.name_len = 0;
     let report = (nameless.as_bytes().into(), format!("{nameless:?}"));
+    let key_list = (group::write_key_list([7, 9].into_iter()), "key: 7 9".into());
+    let (signature, printed) = sample::<group::Signature>();
+    let signature = (signature, format!("signature: {printed}"));
     let kinds = [
         (group::Kind::DATA, vec![]),
         (group::Kind::REPAIR, vec![]),
-        (group::Kind::BEACON, vec![sample::<Beacon>()]),
-        (group::Kind::WELCOME, vec![sample::<Welcome>(), sample::<Admission>()]),
+        (group::Kind::BEACON, vec![key_list.clone(), sample::<Beacon>()]),
+        (group::Kind::WELCOME, vec![sample::<Admission>()]),
         (group::Kind::REPORT, vec![report, sample::<Hole>(), sample::<Hole>()]),
+        (group::Kind::CERTIFICATE, vec![signature, sample::<Certificate>(), sample::<Admission>()]),
+        (group::Kind::CALL, vec![key_list]),
     ];
     let join = |(kind, parts): (u8, Vec<(Vec<u8>, String)>)| {
         let header = group::Header::new(kind, 0x0605_0403_0201, 4096);
+        let header = group::Header { number: 5.into(), salt: 6.into(), key: 3.into(), ..header };
+        let clear = group::Header { kind: kind | group::Kind::CLEAR, ..header };
         let (bytes, printed): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        ([header.as_bytes(), &bytes.concat()].concat(), format!("{header:?} {}", printed.join(" ")))
+        (
+            [clear.as_bytes(), &bytes.concat(), &[1; TAG]].concat(),
+            format!("{header:?} {}", printed.join(" ")),
+        )
     };
     kinds.into_iter().map(join).collect()
 }
@@ -158,6 +170,21 @@ fn every_field_is_shown_as_the_code_reads_it() {
     }
 }
 
+#[test]
+#[ignore = "needs tshark: tests/lab/run"]
+fn an_encrypted_packet_shows_its_header_and_nothing_of_its_body() {
+    let header = Header { form: Form::Main as u8 | Form::ENCRYPTED, ..header(Form::Main) };
+    let record = record(Kind::TAGGED, &sample::<TagHeader>().0);
+    let datagram = [header.as_bytes(), &record, &[7; TAG]].concat();
+    let packets = dissect_datagrams(&[datagram.repeat(2)], usize::MAX);
+    assert_eq!(packets.len(), 2);
+    for packet in packets {
+        assert_shows(&packet, 0, &format!("{header:?}"));
+        assert_eq!(packet.get("tag"), Some(&*["07"; TAG].join(":")));
+        assert!(packet.has("ciphertext") && !packet.has("record.kind") && packet.has("encrypted"));
+    }
+}
+
 fn ack() -> Ack {
     Ack { flags: 0b1001.into(), ..Ack::read_from_bytes(&sample::<Ack>().0).unwrap() }
 }
@@ -188,7 +215,14 @@ fn packets_that_are_cut_short_or_garbled_raise_no_error_and_noise_is_left_alone(
     let control =
         (0..10).map(|kind| [&b"SPWC"[..], &[1; 29], &[kind], &[9; 150]].concat()).collect_vec();
     let groups = group_datagrams().into_iter().map(|(datagram, _)| datagram);
-    for mut datagram in sound.into_iter().chain(control).chain(groups).cycle().take(600) {
+    let decrypted = |datagram: &Vec<u8>| {
+        let form = if datagram[0] == b'S' { b'S' } else { datagram[0] | Form::ENCRYPTED };
+        [&[form], &datagram[1..], &[0; TAG]].concat()
+    };
+    let decrypted = sound.iter().chain(&control).map(decrypted).collect_vec();
+    for mut datagram in
+        sound.into_iter().chain(decrypted).chain(control).chain(groups).cycle().take(1200)
+    {
         let (one, other) = (random.usize(..datagram.len()), random.usize(..2 * datagram.len()));
         datagram[one] = random.u8(..16);
         datagram.truncate(other);
@@ -201,7 +235,9 @@ fn packets_that_are_cut_short_or_garbled_raise_no_error_and_noise_is_left_alone(
 #[test]
 #[ignore = "needs tshark: tests/lab/run"]
 fn a_recording_of_roce_gives_back_its_bytes_and_marks_its_resends() {
-    let packets = dissect(&checkout("tests/host/roce.pcap"));
+    let recording = checkout("tests/host/roce.pcap");
+    assert!(!String::from_utf8_lossy(&fs::read(&recording).unwrap()).contains("\n1000\n"));
+    let packets = dissect(&decrypted(&recording, &checkout("tests/host/roce.keys")));
     let (again, fresh): (Vec<_>, Vec<_>) = packets.iter().partition(|packet| packet.has("resend"));
     assert!(!again.is_empty() && again.iter().all(|packet| packet.has("first_sent_in")));
     assert!(fresh.iter().all(|packet| !packet.has("first_sent_in") && !packet.has("unreadable")));
@@ -234,8 +270,8 @@ fn no_kind_flag_or_layout_of_the_code_is_missing() {
         for block in source.split("\nimpl ").skip(1) {
             let constants =
                 block.lines().take_while(|line| *line != "}").filter_map(constant).sorted();
-            // The rail's index takes the low bits of the flags.
-            let constants = constants.filter(|(_, name)| name != "RAIL");
+            // The rail's index shares a byte with the flags, and a group's one flag with its kind.
+            let constants = constants.filter(|(_, name)| name != "RAIL" && name != "CLEAR");
             let (values, names): (Vec<_>, Vec<_>) = constants.unzip();
             let is_dense = (0..).zip(&values).all(|(place, &it)| it == place + 1)
                 || (0..).zip(&values).all(|(place, &it)| it == values[0] << place);

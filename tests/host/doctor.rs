@@ -164,3 +164,18 @@ fn a_hosts_text_cannot_steer_the_terminal() {
     let report = run(spinwire("doctor --timeout 100s --root").arg(tree.root())).output;
     assert!(String::from_utf8(report).unwrap().contains("a?[2J?ok  b"));
 }
+
+#[test]
+fn it_says_what_a_trusted_roce_fabric_would_gain_in_the_clear_and_warns_of_a_key_log() {
+    let tree = Tree::server();
+    let diagnosis = tree.doctor("");
+    diagnosis.says("encryption", "ok", &["mlx5_0:1", "`encryption = false`", "RDMA READ"]);
+    diagnosis.says("key_log", "ok", &[]);
+    let mut doctor = crate::tree::doctor("--root");
+    doctor.arg(tree.root()).env("SPINWIRE_ENCRYPTION", "false");
+    let diagnosis = crate::tree::Diagnosis::of(doctor.env("SPINWIRE_KEY_LOG", "/var/keys"));
+    diagnosis.says("encryption", "ok", &["it is off"]);
+    diagnosis.says("key_log", "warn", &["/var/keys", "unset key_log"]);
+    tree.put(&format!("{PORT}/link_layer"), "InfiniBand");
+    tree.doctor("").says("encryption", "ok", &["except for unicast within an InfiniBand subnet"]);
+}

@@ -20,6 +20,8 @@ const RUNS: &[&str] = &[
     "info",
     "info --settings",
     "jitter --duration 1ms",
+    "key new",
+    "key show",
     "perf latency --duration 1ms",
     "ping",
     "stat",

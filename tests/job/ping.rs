@@ -14,9 +14,11 @@ fn every_ordered_pair_passes_on_each_link() {
             run(spinwire(&format!("run -n {ranks} --")).arg(SPINWIRE).args(flags.split(' ')))
                 .json();
         assert_eq!([&report["ranks"], &report["pairs_ok"]], [ranks, ranks * (ranks - 1)]);
+        assert_eq!(report["pairs_encrypted"], if link == "udp" { ranks * (ranks - 1) } else { 0 });
         let slowest = report["slowest"].as_array().unwrap();
         let times = slowest.iter().map(|pair| pair["round_trip_ns"].as_u64().unwrap());
         assert!(times.rev().is_sorted() && slowest[0]["link"] == link, "{report}");
+        assert_eq!(slowest[0]["encrypted"], link == "udp");
     }
 }
 
@@ -31,6 +33,7 @@ fn the_text_names_hosts_and_alone_it_suggests_a_launcher() {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let text = run(&mut shell_ranks("-n 2", r#""$0" ping"#)).text();
     assert!(text.starts_with("2 ranks on 1 host: 2 of 2 ordered pairs ok\n"), "{text}");
+    assert!(text.contains("Encrypted: 0 of those 2\n"), "{text}");
     assert!(text.contains(&format!("rank 0 on {0} and rank 1 on {0}", host.trim())), "{text}");
     assert!(run(&mut spinwire("ping")).text().contains("spinwire run -n"));
     let alone = run(&mut spinwire("ping --json")).json();

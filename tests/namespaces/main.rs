@@ -25,6 +25,7 @@ mod multicast;
 mod outages;
 mod quota;
 mod rails;
+mod secret_volume;
 mod soak;
 
 /// A peer timeout that a busy machine does not reach by accident.

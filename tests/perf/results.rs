@@ -126,6 +126,19 @@ fn a_change_beyond_the_noise_gets_a_verdict() {
 }
 
 #[test]
+fn a_result_says_whether_it_was_encrypted_and_an_old_one_was_not() {
+    let _turn = alone();
+    for (link, setting, encrypted) in
+        [("udp", "auto", true), ("udp", "false", false), ("shm", "true", false)]
+    {
+        let mut command = spinwire(&format!("perf latency --duration 1ms --json --link {link}"));
+        assert_eq!(run(command.env("SPINWIRE_ENCRYPTION", setting)).json()["encrypted"], encrypted);
+    }
+    let text = diff("", |after| after["encrypted"] = true.into()).text();
+    assert!(text.contains("encrypted differs: false, then true"), "{text}");
+}
+
+#[test]
 fn a_fact_of_either_host_is_not_hidden_by_a_setting_of_its_name() {
     let text = diff("", |after| {
         after["host"]["huge_pages"] = "[never]".into();

@@ -39,6 +39,22 @@ fn a_link_that_loses_packets_one_way() {
 }
 
 #[test]
+fn a_link_that_damages_encrypted_datagrams() {
+    let (folder, relay, mut count) = (Folder::new(), Relay::new(), 0);
+    relay.set_rule(move |mut datagram| {
+        count += usize::from(datagram.is_data && datagram.to == 1);
+        *datagram.bytes.last_mut().unwrap() ^= u8::from(datagram.is_data && count == 3);
+        count += usize::from(count == 3);
+        vec![datagram]
+    });
+    let [mut near, mut far] = [(0, "near"), (1, "far")]
+        .map(|(end, name)| Talker::start(&relay.settings(end).stat_dir(folder.path()).name(name)));
+    near.converse(&mut far, 10);
+    folder.node_when("far", |node| of_kind(&node["findings"], "dropped_forged").is_some());
+    says(folder.text("stat --interval 0"), &["1 encrypted datagrams were damaged or forged"]);
+}
+
+#[test]
 fn a_receiver_that_has_stopped_polling() {
     for link in ["shm", "udp"] {
         let folder = Folder::new();

@@ -1,9 +1,10 @@
 //! What is shown of a sound node, and in which forms.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 use spinwire::{Node, Selector};
 
-use crate::support::command::{run, start};
+use crate::support::command::{run, spinwire, start};
 use crate::support::worker;
 use crate::talker::{Talker, says};
 use crate::{Folder, eventually, first_peer, items, of_kind, process};
@@ -120,6 +121,35 @@ fn neither_the_key_nor_an_addresss_secret_is_written() {
     assert_eq!(folder.files().len(), 2);
     for bytes in folder.files().iter().map(|file| std::fs::read(file).unwrap()) {
         assert!(!secrets.iter().any(|secret| bytes.windows(secret.len()).any(|it| it == secret)));
+    }
+}
+
+#[test]
+fn each_peer_is_shown_as_encrypted_or_not_and_with_the_name_that_it_proved() {
+    let mut derive = spinwire("key dial");
+    let credential = run(derive.arg(ODD_NAME).env("SPINWIRE_KEY", process::KEY)).text();
+    for (link, asks, encrypted) in
+        [("udp", true, true), ("udp", false, false), ("shm", true, false)]
+    {
+        let folder = Folder::new();
+        let settings = |name| folder.settings(link, name).encryption(asks);
+        let hub = Node::listen(settings("hub"), "127.0.0.1:0").unwrap();
+        let (_hub, mut spoke) = (hub.worker().unwrap(), worker(settings("spoke").key(&credential)));
+        let peer = spoke.dial(hub.local_addr()).unwrap();
+        assert_eq!(spoke.is_encrypted(peer), encrypted);
+        for (name, proven) in [("hub", json!(ODD_NAME)), ("spoke", Value::Null)] {
+            let node = folder.node_when(name, |node| first_peer(node)["encrypted"] == encrypted);
+            assert_eq!(first_peer(&node)["proven_name"], proven);
+        }
+        let text = folder.text(&format!("stat --interval 0 {}", std::process::id()));
+        let cells = format!("{link} {} {ODD_NAME}", if encrypted { "yes" } else { "no" });
+        says(text.split_whitespace().join(" "), &["LINK ENCRYPTED PROVEN AS", &cells]);
+        let metrics = folder.text("stat --prometheus");
+        let series = metrics.lines().filter(|line| line.starts_with("spinwire_peer_encrypted{"));
+        assert!(series.map(|line| line.ends_with(" 1")).eq([encrypted; 2]), "{metrics}");
+        says(metrics, &[r#",proven_name="a \"b\" \\n} 1 <é>"} 1"#]);
+        spoke.abort(peer);
+        assert!(!spoke.is_encrypted(peer));
     }
 }
 

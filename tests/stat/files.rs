@@ -63,6 +63,7 @@ fn a_record_of_version_1_is_read() {
     );
     says(of_kind(&first_peer(node)["waits"], "receive").unwrap(), &["tag 42"]);
     assert_eq!(node["errors"][0]["count"], 3);
+    assert!(first_peer(node)["encrypted"].is_null());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use crate::support::command::{program, run};
+use crate::support::command::{program, run, spinwire};
 
 /// One of our packets. A frame may hold several.
 #[derive(Debug)]
@@ -25,6 +25,15 @@ impl Packet {
     pub fn has(&self, name: &str) -> bool {
         self.get(name).is_some()
     }
+}
+
+/// Fails unless every datagram can be decrypted.
+pub fn decrypted(capture: &Path, key_log: &Path) -> tempfile::TempPath {
+    let out = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    std::fs::remove_file(&out).unwrap();
+    let ended = run(spinwire("decrypt --key-log").arg(key_log).arg(capture).arg("-o").arg(&out));
+    assert!(ended.code == Some(0), "{}{}", String::from_utf8_lossy(&ended.output), ended.errors);
+    out
 }
 
 /// Fails if the dissector does.

@@ -2,7 +2,7 @@
 
 use spinwire_control::Node;
 
-use super::{Finding, Patient, Status, attach, clocks, cores, memory, network};
+use super::{Finding, Patient, Status, attach, clocks, cores, encryption, memory, network};
 
 pub struct Check {
     pub name: &'static str,
@@ -86,6 +86,8 @@ pub const CHECKS: &[Check] = &[
     ),
     check("rdma_gids", network::gids, "RoCE reaches other subnets only from a routable v2 address"),
     check("mtu", network::mtu, "smaller packets mean more work for each byte of a large message"),
+    check("encryption", encryption::cost, "it takes time for each byte, and rules out RDMA READ"),
+    check("key_log", encryption::key_log, "whoever reads it can decrypt and forge the traffic"),
     check("start_up", start_up, "every program starts a node and a worker, as this check does"),
     check(
         "subnet_administrator",
@@ -110,7 +112,11 @@ fn start_up(Patient { host, settings, .. }: &Patient) -> Finding {
     };
     match started {
         Err(error) => split(Status::Fail, &error.to_string()),
-        Ok(notices) => Finding::of_all(notices.iter().map(|notice| split(Status::Warn, notice)))
-            .unwrap_or(Finding::ok("a node and a worker start, with no notice")),
+        Ok(notices) => {
+            // The key log has a check of its own.
+            let notices = notices.iter().filter(|notice| !notice.starts_with("key_log is set"));
+            Finding::of_all(notices.map(|notice| split(Status::Warn, notice)))
+                .unwrap_or(Finding::ok("a node and a worker start, with no notice"))
+        }
     }
 }

@@ -4,6 +4,7 @@ mod attach;
 mod checks;
 mod clocks;
 mod cores;
+mod encryption;
 mod finding;
 mod memory;
 mod network;

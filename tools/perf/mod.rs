@@ -13,6 +13,7 @@ use spinwire_control::settings::Values;
 use spinwire_perf::{BadPlan, Named, Partner, Plan};
 
 use crate::exit::{bad_input, note, print};
+use crate::key::NewKey;
 use crate::link_options::{blame, resolve};
 use workloads::{Benchmark, Options};
 
@@ -44,13 +45,17 @@ fn play(plan: &Plan, options: &Options) -> Result<()> {
     if let Some(address) = &options.listen {
         let (settings, address) = (options.link.settings()?, resolve(address)?[0]);
         let core = plan.cores.map(|[_, ours]| ours);
+        let new_key = NewKey::if_missing(&settings)?;
         return spinwire_perf::follow(settings, address, core, |at| {
-            note(format_args!("listening on {at}"))
+            note(format_args!("listening on {at}"));
+            new_key.announce();
         });
     }
     let (settings, partner) = if let Some(address) = &options.connect {
         let addresses = resolve(address)?;
-        (options.link.settings_towards(addresses[0])?, Partner::Listener(addresses))
+        let settings = options.link.settings_towards(addresses[0])?;
+        NewKey::if_missing(&settings)?.announce();
+        (settings, Partner::Listener(addresses))
     } else {
         let settings = options.link.settings_towards((Ipv4Addr::LOCALHOST, 0).into())?;
         if options.child {

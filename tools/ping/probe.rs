@@ -39,6 +39,7 @@ pub struct Passed {
     #[serde(flatten)]
     pub pair: Pair,
     pub link: String,
+    pub encrypted: bool,
     pub round_trip_ns: u64,
 }
 
@@ -54,6 +55,8 @@ pub struct Failed {
 pub struct Findings {
     pub host: String,
     pub passed: usize,
+    /// Of those that passed.
+    pub encrypted: usize,
     pub failed: usize,
     pub failures: Vec<Failed>,
     pub slowest: Vec<Passed>,
@@ -248,9 +251,12 @@ impl Prober<'_> {
         match outcome {
             Ok(()) => {
                 let link = self.worker.link(peer).map(|link| link.to_string()).unwrap_or_default();
+                let (encrypted, round_trip_ns) =
+                    (self.worker.is_encrypted(peer), best.as_nanos() as u64);
                 findings.passed += 1;
+                findings.encrypted += usize::from(encrypted);
                 self.time_passing += started.elapsed();
-                findings.slowest.push(Passed { pair, link, round_trip_ns: best.as_nanos() as u64 });
+                findings.slowest.push(Passed { pair, link, encrypted, round_trip_ns });
                 keep_slowest(&mut findings.slowest);
             }
             Err(error) => {

@@ -21,6 +21,7 @@ pub struct Report {
     hosts: usize,
     pairs: usize,
     pairs_ok: usize,
+    pairs_encrypted: usize,
     pairs_failed: usize,
     failed: Vec<Failed>,
     slowest: Vec<Passed>,
@@ -44,6 +45,7 @@ impl Report {
         self.host_names.insert(findings.host);
         self.hosts = self.host_names.len();
         self.pairs_ok += 2 * findings.passed;
+        self.pairs_encrypted += 2 * findings.encrypted;
         self.pairs_failed += 2 * findings.failed;
         self.failed.extend(findings.failures.into_iter().sorted_by_key(|failed| failed.pair.to));
         self.slowest.extend(findings.slowest);
@@ -95,6 +97,9 @@ impl fmt::Display for Report {
             write!(out, " on {}", counted(self.hosts, "host"))?;
         }
         write!(out, ": {} of {} ordered pairs ok", self.pairs_ok, self.pairs)?;
+        if self.pairs_ok > 0 {
+            write!(out, "\nEncrypted: {} of those {}", self.pairs_encrypted, self.pairs_ok)?;
+        }
         if self.ranks == 1 {
             write!(
                 out,
@@ -125,8 +130,9 @@ impl fmt::Display for Report {
         if !self.slowest.is_empty() {
             write!(out, "\nSlowest round trips:")?;
         }
-        for Passed { pair, link, round_trip_ns } in &self.slowest {
-            write!(out, "\n  {:>9.1} us  {link:<5}  {pair}", *round_trip_ns as f64 / 1e3)?;
+        for Passed { pair, link, encrypted, round_trip_ns } in &self.slowest {
+            let cipher = if *encrypted { ", encrypted" } else { "" };
+            write!(out, "\n  {:>9.1} us  {link:<5}  {pair}{cipher}", *round_trip_ns as f64 / 1e3)?;
         }
         Ok(())
     }

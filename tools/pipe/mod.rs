@@ -14,6 +14,7 @@ use clap::Args;
 use spinwire::{Completion, Event, Node, Outcome, Worker};
 
 use crate::exit::note;
+use crate::key::NewKey;
 use crate::link_options::{LinkOptions, blame, frugal, resolve};
 
 /// The tags of the three kinds of message.
@@ -46,14 +47,19 @@ fn carry(Pipe { listen, connect, link }: &Pipe) -> Result<()> {
     let addresses = resolve(listen.as_ref().or(connect.as_ref()).expect("one is required"))?;
     let (node, outcome);
     if listen.is_some() {
-        node = Node::listen(frugal(link.settings()?), addresses[0])?;
+        let settings = frugal(link.settings()?);
+        let new_key = NewKey::if_missing(&settings)?;
+        node = Node::listen(settings, addresses[0])?;
         let worker = node.worker()?;
         if addresses[0].port() == 0 {
             note(format_args!("listening on {}", node.local_addr()));
         }
+        new_key.announce();
         outcome = receive::run(worker);
     } else {
-        node = Node::start(frugal(link.settings_towards(addresses[0])?))?;
+        let settings = frugal(link.settings_towards(addresses[0])?);
+        NewKey::if_missing(&settings)?.announce();
+        node = Node::start(settings)?;
         outcome = send::run(node.worker()?, &addresses);
     }
     node.notices().iter().for_each(|notice| note(format_args!("warning: {notice}")));

@@ -14,13 +14,18 @@ const LOSSY_PERCENT: f64 = 0.5;
 const LOSSY_PACKETS: f64 = 10.0;
 
 /// Counters that are zero on a sound host, and what to do if they are not.
-const SYMPTOMS: [(&str, &str); 10] = [
+const SYMPTOMS: [(&str, &str); 11] = [
     (
         "udp_kernel_drops",
         "arrivals were dropped by the kernel, for a full socket buffer; raise socket_buffer, and see \
          `spinwire doctor`",
     ),
     ("dropped_checksum", "datagrams came damaged; check cables, switches and checksum offload"),
+    (
+        "dropped_forged",
+        "encrypted datagrams were damaged or forged, and dropped; check cables and switches, and who \
+         can reach this host's ports",
+    ),
     (
         "dropped_no_room",
         "datagrams found no room to be held, and were sent again; raise held_packets",

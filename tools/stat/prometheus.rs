@@ -82,6 +82,23 @@ impl Metrics {
             let labels = with(&labels, "link", peer.link.unwrap_or(""));
             let stuck = if peer.waits.is_empty() { 0 } else { peer.still_ns };
             self.gauge("peer_stuck_ns", "For how long a wait has not moved.", &labels, stuck);
+            if let Some(is_so) = peer.encrypted {
+                self.gauge(
+                    "peer_encrypted",
+                    "Whether its messages are encrypted.",
+                    &labels,
+                    is_so.into(),
+                );
+            }
+            if let Some(name) = peer.proven_name {
+                let labels = with(&labels, "proven_name", name);
+                self.gauge(
+                    "peer_proven",
+                    "It dialled with a credential for this name.",
+                    &labels,
+                    1,
+                );
+            }
             self.figures("peer", &peer.figures, &labels);
         }
     }

@@ -252,6 +252,10 @@ fn peer_table<'a>(peers: &[(&'a Worker, &'a Peer)], width: usize) -> Vec<Line> {
         // The rest of the label says where the peer is.
         words("NAME", 1, |row: &Row| row.1.name.split(", worker ").next().unwrap_or("").into()),
         words("LINK", 5, |row: &Row| row.1.link.unwrap_or("-").into()),
+        words("ENCRYPTED", 5, |row: &Row| {
+            or_dash(row.1.encrypted, |is_so| if is_so { "yes" } else { "no" }.into())
+        }),
+        words("PROVEN AS", 7, |row: &Row| row.1.proven_name.unwrap_or("-").into()),
     ];
     columns.extend(traffic(of).into_iter().chain(queues(of)));
     table(columns, peers, width)

@@ -71,6 +71,8 @@ pub struct Peer<'a> {
     pub peer: &'a str,
     pub name: &'a str,
     pub link: Option<&'a str>,
+    pub encrypted: Option<bool>,
+    pub proven_name: Option<&'a str>,
     pub still_ns: u64,
     pub waits: &'a [Wait],
     #[serde(flatten)]
@@ -188,6 +190,8 @@ impl<'a> Context<'a, '_> {
                 peer: &peer.peer,
                 name: &peer.name,
                 link: peer.link.as_deref(),
+                encrypted: peer.encrypted,
+                proven_name: peer.proven_name.as_deref(),
                 still_ns: peer.still_ns,
                 waits: &peer.waits,
                 figures: Figures::new(

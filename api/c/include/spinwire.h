@@ -48,7 +48,8 @@ typedef enum spinwire_status {
 // Later versions may add kinds, which a program should pass over.
 typedef enum spinwire_event_kind {
   SPINWIRE_EVENT_OTHER = 0,
-  // Messages can flow. It comes before the peer's first message.
+  // Messages can flow. It comes before the peer's first message. `subscriber.name` is the name that
+  // the peer has proven, if it dialled with a credential, and is empty otherwise.
   SPINWIRE_EVENT_UP = 1,
   // The peer's process is alive, but has not polled for the peer timeout.
   SPINWIRE_EVENT_STALLED = 2,
@@ -246,6 +247,7 @@ typedef struct spinwire_event {
   uint8_t rail;
   // For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
   spinwire_publisher publisher;
+  // For those, and its `name` for UP.
   struct spinwire_subscriber_info subscriber;
   // For DOWN: messages of a failed peer that are still offered, until taken or aborted.
   uint64_t untaken;
@@ -580,6 +582,11 @@ enum spinwire_status spinwire_dial(struct spinwire_worker *worker,
 enum spinwire_status spinwire_peer_link(struct spinwire_worker *worker,
                                         spinwire_peer peer,
                                         enum spinwire_link *link);
+
+// Whether the peer is connected, and its messages are encrypted. On shared memory they never are.
+enum spinwire_status spinwire_peer_is_encrypted(struct spinwire_worker *worker,
+                                                spinwire_peer peer,
+                                                bool *is_encrypted);
 
 // Tells of the peer's rail number `rail`, or gives SPINWIRE_NONE past the last; shared memory has
 // none. `text` gets the name of its device at this end, which is empty if it is tied to none.

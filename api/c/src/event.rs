@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use spinwire::{Cause, Event, Failure, Publisher, SubscriberInfo};
 
 use crate::foreign::{required, timeout};
+use crate::group::name_of;
 use crate::peer::spinwire_peer;
 use crate::publisher::{describe, spinwire_publisher, spinwire_subscriber_info};
 use crate::status::{Refusal, remember, spinwire_status};
@@ -14,7 +15,8 @@ use crate::worker::{spinwire_worker, with_worker};
 #[repr(C)]
 pub enum spinwire_event_kind {
     SPINWIRE_EVENT_OTHER = 0,
-    /// Messages can flow. It comes before the peer's first message.
+    /// Messages can flow. It comes before the peer's first message. `subscriber.name` is the name that
+    /// the peer has proven, if it dialled with a credential, and is empty otherwise.
     SPINWIRE_EVENT_UP = 1,
     /// The peer's process is alive, but has not polled for the peer timeout.
     SPINWIRE_EVENT_STALLED = 2,
@@ -100,6 +102,7 @@ pub struct spinwire_event {
     pub rail: u8,
     /// For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
     pub publisher: spinwire_publisher,
+    /// For those, and its `name` for UP.
     pub subscriber: spinwire_subscriber_info,
     /// For DOWN: messages of a failed peer that are still offered, until taken or aborted.
     pub untaken: u64,
@@ -127,7 +130,11 @@ fn translate(event: Event) -> spinwire_event {
         ..about(kind, 0)
     };
     match event {
-        Event::Up { peer, .. } => about(SPINWIRE_EVENT_UP, peer.to_bits()),
+        Event::Up { peer, name, .. } => {
+            let mut up = about(SPINWIRE_EVENT_UP, peer.to_bits());
+            up.subscriber.name = name_of(name.as_deref().unwrap_or(""));
+            up
+        }
         Event::Stalled { peer, .. } => about(SPINWIRE_EVENT_STALLED, peer.to_bits()),
         Event::Resumed { peer, .. } => about(SPINWIRE_EVENT_RESUMED, peer.to_bits()),
         Event::Down { peer, failure, handled, sent, untaken, .. } => spinwire_event {

@@ -106,6 +106,21 @@ pub unsafe extern "C" fn spinwire_peer_link(
     }
 }
 
+/// Whether the peer is connected, and its messages are encrypted. On shared memory they never are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_peer_is_encrypted(
+    worker: *mut spinwire_worker,
+    peer: spinwire_peer,
+    is_encrypted: Option<&mut MaybeUninit<bool>>,
+) -> spinwire_status {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        with_worker(worker, |worker| {
+            offer(is_encrypted, worker.is_encrypted(Peer::from_bits(peer)))
+        })
+    }
+}
+
 /// Tells of the peer's rail number `rail`, or gives SPINWIRE_NONE past the last; shared memory has
 /// none. `text` gets the name of its device at this end, which is empty if it is tied to none.
 #[unsafe(no_mangle)]

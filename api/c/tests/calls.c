@@ -17,6 +17,8 @@
 
 static const int64_t PATIENCE = 60000000000;
 static const char KEY[] = "a key of more than thirty-two characters";
+// What `spinwire key dial desk` derives from it.
+static const char CREDENTIAL[] = "spinwire-dial:1f2d28187270fcf2707bb32ba0bcf281496a35ea1a1122b1a1698c3f5771db36:desk";
 
 static spinwire_worker *near, *far;
 static spinwire_peer to_far, to_near;
@@ -30,6 +32,26 @@ static spinwire_completion next_completion(spinwire_worker *worker) {
     spinwire_completion completion;
     while (spinwire_next_completion(worker, &completion) == SPINWIRE_NONE) poll_both();
     return completion;
+}
+
+static void dial_with_a_credential(spinwire_settings *settings) {
+    spinwire_node *listener, *dialler;
+    spinwire_worker *gateway, *desk;
+    spinwire_event event;
+    char address[64];
+    OK(spinwire_node_start(settings, "127.0.0.1:0", &listener));
+    OK(spinwire_settings_set_key(settings, CREDENTIAL));
+    OK(spinwire_node_start(settings, NULL, &dialler));
+    OK(spinwire_worker_new(listener, &gateway));
+    OK(spinwire_worker_new(dialler, &desk));
+    OK(spinwire_node_local_address(listener, address, sizeof address));
+    OK(spinwire_dial(desk, address, NULL));
+    OK(spinwire_wait_event(gateway, PATIENCE, &event));
+    EXPECT(event.kind == SPINWIRE_EVENT_UP && strcmp(event.subscriber.name, "desk") == 0);
+    spinwire_worker_free(desk);
+    spinwire_worker_free(gateway);
+    spinwire_node_free(dialler);
+    spinwire_node_free(listener);
 }
 
 static void connect_by_key(void) {
@@ -55,11 +77,13 @@ static void connect_by_key(void) {
     OK(spinwire_node_local_address(listener, text, sizeof text));
     OK(spinwire_dial(near, text, &to_far));
     OK(spinwire_wait_event(far, PATIENCE, &event));
-    EXPECT(event.kind == SPINWIRE_EVENT_UP);
+    EXPECT(event.kind == SPINWIRE_EVENT_UP && event.subscriber.name[0] == 0);
     to_near = event.peer;
     OK(spinwire_peer_link(near, to_far, &link));
     EXPECT(link == (strcmp(getenv("SPINWIRE_LINK"), "udp") ? SPINWIRE_LINK_SHM : SPINWIRE_LINK_UDP));
-    bool is_up = false;
+    bool is_up = false, is_encrypted = link != SPINWIRE_LINK_UDP;
+    OK(spinwire_peer_is_encrypted(near, to_far, &is_encrypted));
+    EXPECT(is_encrypted == (link == SPINWIRE_LINK_UDP));
     EXPECT(spinwire_peer_rail(near, to_far, 0, &is_up, text, sizeof text) == (link == SPINWIRE_LINK_UDP ? SPINWIRE_OK : SPINWIRE_NONE));
     EXPECT(is_up == (link == SPINWIRE_LINK_UDP));
     EXPECT(spinwire_peer_rail(near, to_far, 1, NULL, text, sizeof text) == SPINWIRE_NONE);
@@ -67,6 +91,7 @@ static void connect_by_key(void) {
     EXPECT(strstr(text, "tester"));
     OK(spinwire_set_peer_timeout(near, to_far, PATIENCE));
     EXPECT(spinwire_node_notice(listener, 1000, text, sizeof text) == SPINWIRE_NONE);
+    dial_with_a_credential(settings);
     spinwire_settings_free(settings);
     spinwire_node_free(listener);
     spinwire_node_free(dialler);

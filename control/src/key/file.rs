@@ -6,11 +6,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Keyring;
-use super::secret::{hidden_memory, leaving_no_trace};
+use super::secret::{hidden_memory, wiping};
 use crate::Error;
 
 /// Room for some 5,000 credentials.
 const LARGEST: usize = 1 << 20;
+/// Unoptimised, the decoder's vector code takes about half of this.
+const DECODING_STACK: usize = 64 << 10;
 
 pub fn default_path() -> Result<PathBuf, Error> {
     let name = PathBuf::from("spinwire/key");
@@ -30,7 +32,7 @@ pub fn read(path: &Path) -> Result<Keyring, Error> {
     }
     // Only the pages that are used take memory.
     let mut memory = hidden_memory(4 * LARGEST).map_err(failed)?;
-    let text = leaving_no_trace(|| read_text(&mut file, &mut memory)).map_err(failed)?;
+    let text = wiping::<DECODING_STACK, _>(|| read_text(&mut file, &mut memory)).map_err(failed)?;
     Keyring::parse(text, &format!("{path:?}"))
 }
 
@@ -44,6 +46,10 @@ fn read_text<'a>(file: &mut File, memory: &'a mut [u8]) -> io::Result<&'a str> {
         encoding_rs::UTF_8.new_decoder().decode_to_utf8(&raw[..len], text, true);
     if len == LARGEST {
         return Err(io::Error::other("a key file must be smaller than 1 MiB"));
+    }
+    // Or keys on lines that end with only a carriage return would be taken for one.
+    if !text[..written].contains(&b'\n') {
+        text[..written].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
     }
     let text = str::from_utf8(&text[..written]).ok().filter(|it| !is_damaged && !it.contains('\0'));
     text.ok_or_else(|| io::Error::other("it is not text; save it as UTF-8"))

@@ -9,6 +9,7 @@ mod store;
 
 use std::io;
 
+pub use file::{create, write_new_key};
 pub use group::{GroupSecret, GroupSecrets, for_worker};
 pub use log::KeyLog;
 pub use ring::{GivenKeys, Keyring, MOST_KEYS};

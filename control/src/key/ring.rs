@@ -92,6 +92,18 @@ impl Keyring {
         self.doubt.as_deref()
     }
 
+    /// The kind of each entry, the name or group that it is for, and a fingerprint of its secret.
+    pub fn summary(&self) -> impl Iterator<Item = (&'static str, Option<String>, String)> {
+        self.entries.iter().map(|(scope, secret)| {
+            let (kind, subject) = match scope {
+                Scope::All => ("shared", None),
+                Scope::Dial(name) => ("dial", Some(name.to_string())),
+                Scope::Subscribe(group, _) => ("subscribe", Some(group.to_string())),
+            };
+            (kind, subject, hex::encode(secret.short_tag::<6>(b"spinwire fingerprint")))
+        })
+    }
+
     fn with<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Secret> {
         self.entries.iter().filter(move |it| it.0.has_purpose_of(scope)).map(|(_, secret)| secret)
     }

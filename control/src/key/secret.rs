@@ -19,12 +19,17 @@ pub fn hidden_memory(len: usize) -> io::Result<MmapMut> {
 
 /// Runs `work`, and then wipes what it has left on the stack.
 pub fn leaving_no_trace<T>(work: impl FnOnce() -> T) -> T {
+    wiping::<STACK_USED, T>(work)
+}
+
+/// The same, for work that takes up to `STACK` bytes.
+pub fn wiping<const STACK: usize, T>(work: impl FnOnce() -> T) -> T {
     #[inline(never)]
     fn in_own_frame<T>(work: impl FnOnce() -> T) -> T {
         work()
     }
     let outcome = in_own_frame(work);
-    zeroize::zeroize_stack::<STACK_USED>();
+    zeroize::zeroize_stack::<STACK>();
     outcome
 }
 

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::{GivenKeys, Keyring, file};
-use crate::Error;
 use crate::notices::Notices;
 use crate::sync::lock;
+use crate::{Error, Settings};
 
 /// A changed file must read the same after this long, or it is still being written.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -25,6 +25,38 @@ pub struct KeyStore {
 impl KeyStore {
     pub fn new(given: Option<GivenKeys>, named_file: Option<PathBuf>, notices: Notices) -> Self {
         Self { given, named_file, notices, path: Mutex::default(), current: Mutex::default() }
+    }
+
+    /// For a command that has no node yet.
+    pub fn of(settings: &Settings) -> Self {
+        settings.key_store(Notices::default())
+    }
+
+    /// The keys that a node would start with. It makes no file.
+    pub fn read(&self) -> Result<Keyring, Error> {
+        self.given.as_ref().map_or_else(|| file::read(&self.file()?), GivenKeys::checked)
+    }
+
+    /// If that makes the key file, gives the notice of it.
+    pub fn make_if_missing(&self) -> Result<Option<String>, Error> {
+        if self.given.is_some() {
+            return Ok(None);
+        }
+        let path = self.file()?;
+        match fs::exists(&path).and_then(|exists| Ok(!exists && file::create(&path)?)) {
+            Ok(is_new) => Ok(is_new.then(|| {
+                format!(
+                    "made a new key in {path:?}; copy that file to each host that is to connect"
+                )
+            })),
+            Err(error) => Err(Error::KeyFile { path, error }),
+        }
+    }
+
+    /// It is absolute, as the program may change its working directory later.
+    fn file(&self) -> Result<PathBuf, Error> {
+        let named = self.named_file.clone().map_or_else(file::default_path, Ok)?;
+        Ok(std::path::absolute(&named).unwrap_or(named))
     }
 
     /// The keys as they were last read, if they have been needed. This never blocks for long.
@@ -45,26 +77,14 @@ impl KeyStore {
             (Some(given), _) => given.checked()?,
             (None, Some((ring, path))) => self.read_again(ring, path),
             (None, None) => {
-                let named = self.named_file.clone().map_or_else(file::default_path, Ok)?;
-                // The program may change its working directory later.
-                *path = std::path::absolute(&named).ok();
-                self.read_first(path.as_deref().unwrap_or(&named))?
+                self.make_if_missing()?.into_iter().for_each(|notice| self.notices.add(notice));
+                file::read(path.insert(self.file()?))?
             }
         };
         if let Some(doubt) = ring.doubt() {
             self.notices.add(format!("all the lines of {} are one key, as {doubt}", ring.source()));
         }
         Ok(lock(&self.current).insert(ring).clone())
-    }
-
-    fn read_first(&self, path: &Path) -> Result<Keyring, Error> {
-        let failed = |error| Error::KeyFile { path: path.into(), error };
-        if !fs::exists(path).map_err(failed)? && file::create(path).map_err(failed)? {
-            self.notices.add(format!(
-                "made a new key in {path:?}; copy that file to each host that is to connect"
-            ));
-        }
-        file::read(path)
     }
 
     fn read_again(&self, ring: Keyring, path: &Path) -> Keyring {

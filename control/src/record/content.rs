@@ -105,6 +105,10 @@ pub struct Peer {
     pub peer: String,
     pub name: String,
     pub link: Option<String>,
+    /// Nothing until the handshake is done.
+    pub encrypted: Option<bool>,
+    /// That of the credential with which it dialled.
+    pub proven_name: Option<String>,
     /// For how long no message has been handled at either end, and no new packet sent.
     pub still_ns: u64,
     pub waits: Vec<Wait>,

@@ -146,6 +146,8 @@ impl Observer {
             peer: format!("{}.{}", state.peer.index(), generation_of(state.peer)),
             name: lock(&self.directory).label(state.peer).unwrap_or_default(),
             link: state.link.map(|link| link.to_string()),
+            encrypted: state.link.map(|_| state.is_encrypted),
+            proven_name: state.proven_name.as_deref().map(Into::into),
             still_ns,
             waits: waits::of_peer(state, &circumstances),
             counters: state.flows.0.into(),

@@ -21,6 +21,7 @@ use crate::wire::Drain;
 pub struct PeerStatus {
     /// Set once data has been there and back, until the connection ends.
     pub link: Option<LinkKind>,
+    pub is_encrypted: bool,
     pub progress: Progress,
     /// The messages up to this number are handled, and the peer has the bytes of those that we copied.
     pub flushed: u64,
@@ -116,6 +117,7 @@ impl Core {
             return match self.peers.inactive(peer) {
                 Some(InactivePeer::Dormant(connection)) => PeerStatus {
                     link: connection.link(&self.cx.io),
+                    is_encrypted: connection.is_encrypted(),
                     progress: Progress {
                         sent: connection.messages()[0],
                         handled: connection.messages()[0],
@@ -145,6 +147,7 @@ impl Core {
             link: conduit
                 .link(&self.cx.io)
                 .filter(|_| conduit.is_proven() && session.ending.is_none()),
+            is_encrypted: conduit.datagram().is_some_and(|it| it.is_encrypted()),
             progress,
             flushed: progress
                 .handled

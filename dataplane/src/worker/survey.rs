@@ -4,6 +4,7 @@
 
 use std::hint::black_box;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use super::Core;
 use super::session::Session;
@@ -31,11 +32,12 @@ pub struct Matching {
     bytes: u64,
 }
 
-#[derive(Clone, Copy)]
 pub struct PeerState {
     pub peer: Peer,
     /// None until the handshake is done.
     pub link: Option<LinkKind>,
+    pub is_encrypted: bool,
+    pub proven_name: Option<Arc<str>>,
     pub is_ending: bool,
     pub flows: Flows,
     pub stall_reason: Option<StallReason>,
@@ -211,9 +213,9 @@ impl Survey {
 }
 
 /// An empty vector whose room has been written to, so that filling it takes no page fault.
-fn faulted_in<T: Copy>(capacity: usize) -> Vec<T> {
+fn faulted_in<T>(capacity: usize) -> Vec<T> {
     let mut room = Vec::with_capacity(capacity);
-    black_box(room.spare_capacity_mut()).fill(MaybeUninit::zeroed());
+    black_box(room.spare_capacity_mut()).fill_with(MaybeUninit::zeroed);
     room
 }
 
@@ -234,6 +236,8 @@ fn state_of(session: &Session, matching: Matching, io: &Io) -> PeerState {
     PeerState {
         peer: endpoint.peer,
         link: endpoint.conduit.link(io),
+        is_encrypted: connection.is_some_and(|it| it.is_encrypted()),
+        proven_name: session.vitals.as_ref().and_then(|vitals| vitals.proven_name.clone()),
         is_ending: session.ending.is_some(),
         stall_reason: connection.and_then(|connection| connection.describe(&mut flows)),
         flows,

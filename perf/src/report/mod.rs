@@ -42,6 +42,9 @@ pub struct Named {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub link: String,
+    /// Results without the key are of a release that had no encryption.
+    #[serde(default)]
+    pub encrypted: bool,
     pub cores: Option<[usize; 2]>,
     pub idle_peer: bool,
     #[serde(default)]

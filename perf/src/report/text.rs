@@ -77,6 +77,9 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let setup = &self.setup;
         write!(out, "{}", self.title())?;
+        if setup.encrypted {
+            write!(out, ", encrypted")?;
+        }
         if let Some([ours, theirs]) = setup.cores {
             write!(out, ", cores {ours} and {theirs}")?;
         }

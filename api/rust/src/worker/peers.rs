@@ -84,6 +84,12 @@ impl Worker {
         self.status(peer).link
     }
 
+    /// Whether the peer is connected, and its messages are encrypted. On shared memory they never are.
+    pub fn is_encrypted(&mut self, peer: Peer) -> bool {
+        let status = self.status(peer);
+        status.link.is_some() && status.is_encrypted
+    }
+
     /// The peer's rails, in the order by which events number them. Shared memory has none.
     pub fn rails(&mut self, peer: Peer) -> Vec<Rail> {
         let rails = self.driver.core(|core| core.rails(peer)).unwrap_or_default();
