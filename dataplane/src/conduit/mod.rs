@@ -60,6 +60,19 @@ impl Conduit {
         }
     }
 
+    /// The body of a message that has joined others on their way out, unless the conduit is restricted.
+    #[inline]
+    pub fn try_pack<'a>(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        io: &'a mut Io,
+    ) -> Option<&'a mut [u8]> {
+        let Self::Datagram(true, connection) = self else { return None };
+        connection.try_pack(kind, label, len, io)
+    }
+
     /// Writes a message whose body `fill` writes. False, without calling it, is back-pressure. The
     /// caller [restricts](Self::restrict) the conduit afterwards if it should be.
     pub fn send(

@@ -6,8 +6,9 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::rendezvous::RendezvousSends;
 use super::tagged::INLINE;
 use super::{Context, Endpoint, Envelope, Operation, Rejected, SendError, TimeSource};
+use crate::conduit::Io;
 use crate::memory::Buffer;
-use crate::wire::{Kind, Stream, TagHeader};
+use crate::wire::{Kind, Stream, TagHeader, copy_bytes};
 
 #[derive(Clone, Copy)]
 pub struct Outgoing {
@@ -41,6 +42,32 @@ impl Outgoing {
         let (tags, kind) =
             (TagHeader { tag: tag.into(), immediate: immediate.into() }, Kind::TAGGED);
         Self { stream: Stream::TAGGED, label, tags, kind, prefix: 16, is_synchronous, is_reply }
+    }
+
+    /// As [`Self::send_copy`], for a small message that can share a packet with earlier ones.
+    #[inline(always)]
+    pub fn try_pack(
+        &self,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+        endpoint: &mut Endpoint,
+        io: &mut Io,
+    ) -> Option<u64> {
+        (len <= io.limits.eager_limit && !self.is_synchronous).then_some(())?;
+        let body =
+            endpoint.conduit.try_pack(self.kind, self.label, usize::from(self.prefix) + len, io)?;
+        self.write(body, fill);
+        endpoint.sent += 1;
+        Some(endpoint.sent)
+    }
+
+    #[inline(always)]
+    fn write(&self, body: &mut [u8], fill: &mut dyn FnMut(&mut [u8])) {
+        let (prefix, data) = body.split_at_mut(self.prefix.into());
+        if !prefix.is_empty() {
+            copy_bytes(prefix, &self.tags.as_bytes()[size_of::<TagHeader>() - prefix.len()..]);
+        }
+        fill(data);
     }
 
     /// Sends `len` bytes that `fill` writes, and returns the message's number.
@@ -99,13 +126,7 @@ impl Outgoing {
         endpoint: &mut Endpoint,
         cx: &mut Context,
     ) -> Result<u64, SendError> {
-        let prefix = &self.tags.as_bytes()[size_of::<TagHeader>() - usize::from(self.prefix)..];
-        let fill = |body: &mut [u8]| {
-            let (start, data) = body.split_at_mut(prefix.len());
-            start.copy_from_slice(prefix);
-            fill(data);
-        };
-        let record = (self.kind, self.label, prefix.len() + len);
-        endpoint.send(record, fill, (self.stream, self.is_reply), cx)
+        let record = (self.kind, self.label, usize::from(self.prefix) + len);
+        endpoint.send(record, |body| self.write(body, fill), (self.stream, self.is_reply), cx)
     }
 }

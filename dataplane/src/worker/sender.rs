@@ -37,7 +37,7 @@ impl<'a> Sender<'a> {
             #[inline(always)]
             move |room| copy_bytes(room, data),
         );
-        let fill = move |room: &mut [u8]| room.copy_from_slice(data);
+        let fill = move |room: &mut [u8]| copy_bytes(room, data);
         match sent {
             Some(number) => Ok(number),
             None => apart(send_active(self.core, peer, (channel, self.is_reply), data.len(), fill)),
@@ -253,7 +253,7 @@ fn send_tagged(
     data: &[u8],
 ) -> Result<u64, SendError> {
     let outgoing = Outgoing::tagged(Envelope { context, tag, immediate, synchronous }, is_reply);
-    send_copy(core, peer, &outgoing, data.len(), &mut |room| room.copy_from_slice(data))
+    send_copy(core, peer, &outgoing, data.len(), &mut |room| copy_bytes(room, data))
 }
 
 #[inline(never)]
@@ -264,6 +264,11 @@ fn send_copy(
     len: usize,
     fill: &mut dyn FnMut(&mut [u8]),
 ) -> Result<u64, SendError> {
+    if let Some(session) = core.peers.session(peer)
+        && let Some(number) = outgoing.try_pack(len, fill, &mut session.endpoint, &mut core.cx.io)
+    {
+        return Ok(number);
+    }
     let (session, cx) = core.contact(peer)?;
     let sent = outgoing.send_copy(len, fill, &mut session.endpoint, &mut session.sends, cx);
     after_send(core, peer, outgoing, sent.as_ref().err());

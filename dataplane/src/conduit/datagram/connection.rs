@@ -122,6 +122,20 @@ impl Connection {
         true
     }
 
+    /// Accepts a message that fits in a packet which is waiting anyway, and gives its body to fill.
+    #[inline]
+    pub fn try_pack<'a>(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        io: &'a mut Io,
+    ) -> Option<&'a mut [u8]> {
+        let record = self.outbound.extend(RecordHeader::size_for(len), io)?;
+        self.sent += 1;
+        Some(Record::lay_out(record, kind, label, len))
+    }
+
     /// Sends a message whose body `fill` writes. False, without calling it, is back-pressure.
     pub fn send(
         &mut self,

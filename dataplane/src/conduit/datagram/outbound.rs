@@ -96,6 +96,14 @@ impl Outbound {
         true
     }
 
+    /// Room at the end of the last packet that waits in the main lane. Its sending has been seen to.
+    #[inline]
+    pub fn extend<'a>(&mut self, size: usize, io: &'a mut Io) -> Option<&'a mut [u8]> {
+        let lane = Some(&mut self.flight.lanes[MAIN]).filter(|lane| lane.queued() != 0)?;
+        let (packet, place) = lane.extend(size, self.room)?;
+        Some(&mut io.network.pool.bytes_mut(packet)[place])
+    }
+
     /// Room at the end of a lane's last queued packet, or in a new one.
     #[inline]
     pub fn place<'a, const LANE: usize>(
