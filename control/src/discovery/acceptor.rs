@@ -86,7 +86,8 @@ impl ShmAcceptor {
             return self.accept(now);
         }
         let had_slot = self.clients.get(&id).is_some_and(|client| client.slot.is_some());
-        if self.handle_message(id).is_err_and(|error| error != Errno::AGAIN) {
+        // A reset only says that it left something unread. Its last message comes after that.
+        if self.handle_message(id).is_err_and(|it| it != Errno::AGAIN && it != Errno::CONNRESET) {
             self.clients.remove(&id);
         }
         // It may have gone, declined or been refused.
@@ -139,6 +140,10 @@ impl ShmAcceptor {
                     true => handshake.prove(&client.socket, &publisher.keys),
                     false => Ok(()),
                 }
+            }
+            (Message::Leave, _, []) => {
+                client.socket.status.set_left();
+                Err(Errno::PIPE)
             }
             // The socket stays open, or it would only join again.
             (Message::Decline, _, []) if client.slot.is_some() => {

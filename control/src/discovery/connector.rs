@@ -146,3 +146,9 @@ impl ShmDiscovery {
         }
     }
 }
+
+impl Drop for ShmDiscovery {
+    fn drop(&mut self) {
+        self.connections.values().for_each(|it| _ = it.socket.send(&Message::Leave, &[]));
+    }
+}

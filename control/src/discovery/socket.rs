@@ -52,6 +52,8 @@ pub enum Message {
     },
     /// The subscriber cannot map them.
     Decline,
+    /// The subscriber is ending, perhaps before it has seen its slot.
+    Leave,
 }
 
 /// Runs the parser on `bytes`.

@@ -50,6 +50,7 @@ pub trait GroupControl: Control {
 pub struct RingStatus {
     is_gone: AtomicBool,
     is_refused: AtomicBool,
+    has_left: AtomicBool,
 }
 
 impl RingStatus {
@@ -61,6 +62,16 @@ impl RingStatus {
     /// Whether the two ends no longer have a key in common.
     pub fn is_refused(&self) -> bool {
         self.is_refused.load(Acquire)
+    }
+
+    /// Whether it has gone on purpose.
+    pub fn has_left(&self) -> bool {
+        self.has_left.load(Acquire)
+    }
+
+    pub fn set_left(&self) {
+        self.has_left.store(true, Release);
+        self.set_gone();
     }
 
     pub fn set_gone(&self) {

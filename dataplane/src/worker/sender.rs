@@ -256,7 +256,7 @@ fn send_tagged(
     send_copy(core, peer, &outgoing, data.len(), &mut |room| copy_bytes(room, data))
 }
 
-#[inline(never)]
+#[inline(always)]
 fn send_copy(
     core: &mut Core,
     peer: Peer,
@@ -269,6 +269,17 @@ fn send_copy(
     {
         return Ok(number);
     }
+    send_in_any_way(core, peer, outgoing, len, fill)
+}
+
+#[inline(never)]
+fn send_in_any_way(
+    core: &mut Core,
+    peer: Peer,
+    outgoing: &Outgoing,
+    len: usize,
+    fill: &mut dyn FnMut(&mut [u8]),
+) -> Result<u64, SendError> {
     let (session, cx) = core.contact(peer)?;
     let sent = outgoing.send_copy(len, fill, &mut session.endpoint, &mut session.sends, cx);
     after_send(core, peer, outgoing, sent.as_ref().err());

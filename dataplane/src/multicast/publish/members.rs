@@ -350,7 +350,7 @@ impl Members {
                     control.request(Request::Discard(Box::new(subscriber.doorbell.clone())));
                     member.taken = taken.unwrap_or(member.taken);
                     let gone = "is dead: its process is gone, or cannot map the ring";
-                    let (cause, why) = match has_left {
+                    let (cause, why) = match has_left || subscriber.status.has_left() {
                         _ if subscriber.status.is_refused() => (Cause::Refused, NO_KEY),
                         true => (Cause::Closed, "has left"),
                         false => (Cause::Dead, gone),
