@@ -251,6 +251,21 @@ fn a_subscriber_that_is_dropped_leaves_and_one_of_another_worker_says_so_once() 
 }
 
 #[test]
+fn a_subscriber_that_is_dropped_before_it_has_ever_polled_has_left_and_is_not_dead() {
+    let venue = Venue::new(Way::Ring);
+    let (mut near, mut far) = (worker(venue.settings()), worker(venue.settings()));
+    let _publisher = near.publisher(venue.publishing()).unwrap();
+    for _ in 0..10 {
+        let subscriber = far.subscribe(venue.subscribing()).unwrap();
+        assert!(matches!(near.wait_event(PATIENCE), Ok(Event::Subscribed { .. })));
+        drop(subscriber);
+        let event = near.wait_event(PATIENCE).unwrap();
+        let Event::Unsubscribed { failure, .. } = event else { panic!("{event:?}") };
+        assert_eq!(failure.cause(), Cause::Closed);
+    }
+}
+
+#[test]
 fn another_key_is_not_heard_and_is_named_in_a_notice() {
     let venue = Venue::new(Way::Multicast);
     let settings = with(venue.settings(), &[("link", "auto")]);

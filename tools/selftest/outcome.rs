@@ -11,9 +11,10 @@ use super::steps::{Program, Shows, Step, Unit};
 use crate::host::printable;
 
 /// Faults that the protocol mends, so that the data alone would not show them.
-const HIDDEN_FAULTS: [&str; 6] = [
+const HIDDEN_FAULTS: [&str; 7] = [
     "dropped_malformed",
     "dropped_checksum",
+    "dropped_forged",
     "group_malformed",
     "link_send_errors",
     "verbs_queue_restarts",

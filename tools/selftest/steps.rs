@@ -82,7 +82,10 @@ pub const STEPS: &[Step] = {
             settings: &[ONE_PORT, NO_READ],
             ..perf("chunks", "bandwidth --size 300001 --api tag", Feature("transfers_pipelined"))
         },
-        perf("read", "bandwidth --size 3000001 --api tag", Feature("transfers_read")),
+        Step {
+            settings: &[ONE_PORT, ("encryption", "false")],
+            ..perf("read", "bandwidth --size 3000001 --api tag", Feature("transfers_read"))
+        },
         Step {
             settings: &[("mirror", "true")],
             ..perf(RAILS, "bandwidth --size 300001 --api tag", Feature("packets_mirrored"))
