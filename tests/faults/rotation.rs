@@ -8,8 +8,8 @@ use spinwire::{Cause, Event, Node, Peer, Settings};
 use crate::support::{self, until};
 use crate::talker::{Talker, says};
 
-const OLD: &str = "the key that the fleet has had so far";
-const NEW: &str = "the key that the fleet is moving to";
+const OLD: &str = "the-key-that-the-fleet-has-had-so-far";
+const NEW: &str = "the-key-that-the-fleet-is-moving-to";
 
 fn replace(path: &Path, keys: &[&str]) {
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap()).unwrap();

@@ -20,8 +20,8 @@ use crate::on_each_way;
 use crate::support::command::{Running, numbered_lines, run, start};
 use crate::support::until;
 
-const OLD: &str = "the key that this fleet has had so far";
-const NEW: &str = "the key that this fleet is moving to";
+const OLD: &str = "the-key-that-this-fleet-has-had-so-far";
+const NEW: &str = "the-key-that-this-fleet-is-moving-to";
 
 struct KeyFile(TempDir);
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::PATIENCE;
 
-pub const KEY: &str = "a key that only these tests have";
+pub const KEY: &str = "a-key-that-only-these-tests-have";
 
 /// A program that inherits none of the developer's settings, and stays on loopback.
 pub fn program(path: impl AsRef<OsStr>) -> Command {

@@ -17,7 +17,7 @@ use crate::support::{PATIENCE, until};
 use crate::talker::Talker;
 
 const ROLE: &str = "SPINWIRE_TEST_ROLE";
-pub const KEY: &str = "a key that only these tests ever use";
+pub const KEY: &str = "a-key-that-only-these-tests-ever-use";
 
 /// Whole messages between a parent and its child.
 pub struct Line(UnixStream);

@@ -384,7 +384,7 @@ extern "C" {
 #endif // __cplusplus
 
 // Has `handler` take the messages of `channel`; null removes it. A message whose channel has no
-// handler is not lost: it waits for one, and the sender's later messages wait behind it.
+// handler is not lost: it waits for one, and the sender's later ones on that channel wait too.
 enum spinwire_status spinwire_on_message(struct spinwire_worker *worker,
                                          uint8_t channel,
                                          spinwire_handler handler,

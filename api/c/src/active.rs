@@ -66,7 +66,7 @@ pub unsafe fn with_sender(
 }
 
 /// Has `handler` take the messages of `channel`; null removes it. A message whose channel has no
-/// handler is not lost: it waits for one, and the sender's later messages wait behind it.
+/// handler is not lost: it waits for one, and the sender's later ones on that channel wait too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_on_message(
     worker: *mut spinwire_worker,

@@ -51,9 +51,10 @@ impl Keyring {
     /// Reads one key or credential from each line. Text that cannot be such a list is one key as a
     /// whole, such as the wrapped output of `base64`.
     pub fn parse(text: &str, source: &str) -> Result<Self, Error> {
-        let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty());
+        let lines = text.lines().map(without_comment).zip(1..).filter(|it| !it.0.is_empty());
         let mut lines: Vec<_> = lines.collect();
-        if lines.len() > 1 {
+        // A random key that stands alone may start with any sign.
+        if lines.len() > 1 || lines.iter().any(|(line, _)| line.contains(char::is_whitespace)) {
             lines.retain(|(line, _)| !line.starts_with('#'));
         }
         let doubt = why_no_list(&lines).filter(|_| lines.len() > 1);
@@ -118,8 +119,9 @@ impl Keyring {
     }
 
     pub(crate) fn lacks(&self, action: &str) -> Error {
-        let reason =
-            format!("it holds only credentials, and none that may {action}; use the shared key");
+        let reason = format!(
+            "it holds only credentials, and none that may {action}; make one with `spinwire key`, or use the shared key"
+        );
         Error::BadKey { from: self.source.to_string(), reason }
     }
 
@@ -217,12 +219,30 @@ fn after_prefix<'a>(line: &'a str, prefix: &str) -> Option<&'a str> {
         .map(|it| it.1)
 }
 
+/// A comment may follow a key that has no spaces. Files that were joined keep their byte order marks.
+fn without_comment(line: &str) -> &str {
+    let line = line.trim_start_matches('\u{feff}').trim();
+    let parts = line.split_once(char::is_whitespace).filter(|(key, rest)| {
+        key.chars().count() >= SHORTEST_KEY && !is_credential(key) && rest.trim().starts_with('#')
+    });
+    parts.map_or(line, |(key, _)| key)
+}
+
+fn unquoted(line: &str) -> &str {
+    line.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(line)
+}
+
 fn why_no_list(lines: &[(&str, usize)]) -> Option<String> {
     let keys = lines.iter().filter(|(line, _)| !is_credential(line));
-    // The first line of a PEM file is long enough, and everyone knows it.
-    let is_no_key = |line: &str| line.chars().count() < SHORTEST_KEY || line.starts_with("-----");
+    // A line of prose, or the first of a PEM file, may be long enough, and anyone could guess it.
+    let is_no_key = |line: &str| {
+        line.chars().count() < SHORTEST_KEY
+            || line.contains(char::is_whitespace) && unquoted(line) == line
+    };
     match keys.clone().find(|(line, _)| is_no_key(line)) {
-        Some((_, number)) => Some(format!("line {number} is no key of 32 characters or more")),
+        Some((_, number)) => Some(format!(
+            "line {number} is no key: one has 32 characters or more, and quotes round it if it has spaces"
+        )),
         None => (keys.count() > MOST_KEYS).then(|| format!("there are over {MOST_KEYS} keys")),
     }
 }
@@ -240,7 +260,7 @@ fn read_entry(lines: &[(&str, usize)], secret: &mut [u8]) -> Result<Scope, Strin
             .map_err(|_| damaged());
     }
     let mut mac = hash(b"spinwire shared key", b"");
-    lines.iter().for_each(|(line, _)| mac.update(line.as_bytes()));
+    lines.iter().for_each(|(line, _)| mac.update(unquoted(line).as_bytes()));
     secret.copy_from_slice(&mac.finalize().into_bytes());
     Ok(Scope::All)
 }
@@ -279,7 +299,7 @@ mod tests {
     use super::*;
 
     const OLD: &str = "0123456789abcdef0123456789abcdef";
-    const NEW: &str = "a pass phrase with spaces is a key too";
+    const NEW: &str = "\"a pass phrase with spaces is a key too\"";
 
     fn ring(text: &str) -> Keyring {
         Keyring::parse(text, "a test").unwrap()
@@ -298,6 +318,21 @@ mod tests {
         let both = [keys(NEW), keys(OLD)].concat();
         assert!(both.len() == 2 && both[0] != both[1]);
         assert_eq!(keys(&format!("# from March\r\n  {NEW} \r\n\r\n\t{OLD}\r\n# the end")), both);
+        assert_eq!(keys(&format!("{NEW}\n\u{feff}{OLD}  # the old one")), both);
+        assert_eq!(keys(NEW.trim_matches('"')), both[..1]);
+    }
+
+    #[test]
+    fn neither_prose_nor_a_comment_opens_anything() {
+        let prose = "This is the production key, do not share it";
+        let accepted = keys(&format!("{prose}\n{OLD}"));
+        assert!(accepted.len() == 1 && accepted != keys(prose) && accepted != keys(OLD));
+        assert!(refusal(&format!("# {prose}\n")).contains("has 0 characters"));
+    }
+
+    #[test]
+    fn the_lines_of_a_wrapped_key_can_be_joined_to_list_it() {
+        assert_eq!(keys(&format!("{NEW}\n{OLD}AbCd=="))[1..], keys(&format!("{OLD}\nAbCd==\n")));
     }
 
     #[test]

@@ -475,6 +475,10 @@ impl<H: Host> Engine<H> {
             ),
             Refusal::Version => (Cause::Refused, version_mismatch(header, &self.profile.versions)),
             Refusal::NotListening => (Cause::Refused, NOT_LISTENING.into()),
+            Refusal::Key if !connection.credentials.name.is_empty() => (
+                Cause::Refused,
+                format!("refused this end's key, from {}; {WRONG_CREDENTIAL}", self.key_source()),
+            ),
             Refusal::Key if connection.credentials.by_key => (
                 Cause::Refused,
                 format!("refused this end's key, from {}; {WRONG_KEY}", self.key_source()),
@@ -549,6 +553,8 @@ const OTHER_NAMESPACE: &str = "the peer is on this host, but in another network 
 const NOT_LISTENING: &str =
     "does not listen for connections by host and port; start it listening, or use its address";
 const WRONG_KEY: &str = "give both ends the same SPINWIRE_KEY, or copy the key file";
+const WRONG_CREDENTIAL: &str =
+    "make the credential again from the listener's key, with `spinwire key dial`";
 const WRONG_SECRET: &str =
     "refused the secret key in its address; pass the address's 64 bytes on unchanged";
 

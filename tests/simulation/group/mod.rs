@@ -30,8 +30,8 @@ pub use self::programs::{Account, Hearer, Speaker, Told};
 use self::stand_ins::{Address, Callers, Calls, Helper, to};
 use crate::network::{Network, Path, Weather};
 
-pub const KEY: &str = "the key of the groups that are simulated";
-pub const NEW_KEY: &str = "the key to which those groups may move";
+pub const KEY: &str = "the-key-of-the-groups-that-are-simulated";
+pub const NEW_KEY: &str = "the-key-to-which-those-groups-may-move";
 pub const TIMEOUT: Nanos = 500 * MILLISECOND;
 /// The destination that stands for every subscriber.
 const GROUP: usize = usize::MAX;

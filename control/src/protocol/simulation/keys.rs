@@ -3,7 +3,7 @@
 use super::*;
 use crate::protocol::message::{Body, Header, Refusal, Sealed, encode, encode_refusal};
 
-const NEW_KEY: &str = "the key that the fleet is moving to";
+const NEW_KEY: &str = "the-key-that-the-fleet-is-moving-to";
 
 impl Simulation {
     fn set_keys(&mut self, index: usize, lines: &[&str]) {

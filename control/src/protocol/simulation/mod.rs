@@ -147,7 +147,7 @@ fn network_and_machine(endpoint: SocketAddr) -> (u8, usize) {
     (ip.octets()[1], ip.octets()[3].into())
 }
 
-const SHARED_KEY: &str = "the key that every machine has at first";
+const SHARED_KEY: &str = "the-key-that-every-machine-has-at-first";
 
 fn keyring(lines: &[&str]) -> Keyring {
     Keyring::parse(&lines.join("\n"), "the test's file").unwrap()
