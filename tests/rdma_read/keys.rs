@@ -156,6 +156,8 @@ fn while_the_cache_is_full_of_busy_connections_others_use_chunks() {
     source.send_until_read(&mut receiver);
     assert_eq!(counter(&mut source.worker, "read_pairs_evicted"), 1);
     loan.reader.expect::<PairEnd>(&mut source.worker, Kind::READ_REFUSE);
+    // First, or the worker's drop would wait for an acknowledgement that nobody polls to send.
+    drop(loan);
 }
 
 #[test]
@@ -171,6 +173,7 @@ fn a_flood_of_openings_is_refused_and_takes_one_place() {
     let mut source = Source { peer: sender.connect(&receiver.address()).unwrap(), worker: sender };
     source.send_until_read(&mut receiver);
     assert_eq!(counter(&mut source.worker, "read_pairs_evicted"), 0);
+    drop(flooder);
 }
 
 #[test]
