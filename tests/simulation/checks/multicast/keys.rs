@@ -191,7 +191,7 @@ fn a_publisher_with_two_keys_serves_the_holders_of_either_and_nobody_complains()
         arena.add_publisher("feed");
         arena.set_keys(0, &[NEW_KEY, KEY]);
         arena.run_for(MILLISECOND);
-        let third = "a third key, which the publisher does not have";
+        let third = "a-third-key-which-the-publisher-does-not-have";
         for lines in [&[KEY][..], &[NEW_KEY], &[third, &credential(KEY)]] {
             let host = arena.add_subscriber(Start::Oldest);
             arena.set_keys(host, lines);
