@@ -3,7 +3,6 @@
 use spinwire::{Outcome, Worker};
 
 use crate::cables::{Fault, received_on};
-use crate::faults::begin_receiving;
 use crate::support::{counter, pattern, until, worker};
 use crate::{Source, TAG, Went, how, on, pinned};
 
@@ -30,22 +29,30 @@ fn every_rail_reads_and_takes_over_the_parts_of_one_that_fails() {
     let (at_rest, bytes) = (pinned(), pattern(1, LONG));
     let mut cut = |end| {
         send_until_both_read(&mut source, &mut receiver);
-        let (mut room, before) = (vec![0; LONG], counter(&mut receiver, "read_failures"));
+        let before = counter(&mut receiver, "read_failures");
+        let arrived = || received_on("veth0") + received_on("veth2");
         let went = how(&mut receiver, |receiver| {
             let send = source.worker.post_send(source.peer, TAG, bytes.clone()).unwrap();
-            let receive = begin_receiving(receiver, &mut room, || _ = source.worker.poll());
+            let (receive, start) = (receiver.post_receive(TAG, vec![0; LONG]).unwrap(), arrived());
+            // As soon as either rail reads: one may be far ahead by the time that the other begins.
+            until(|| {
+                source.worker.poll();
+                receiver.poll();
+                arrived() > start + (64 << 10)
+            });
             let _cut = Fault::down(end);
-            assert_eq!(source.finish(receiver, [send, receive])[0].outcome, Outcome::Sent);
+            let [sent, received] = source.finish(receiver, [send, receive]);
+            assert!(sent.outcome == Outcome::Sent && received.data() == bytes, "{end}");
         });
-        assert!(room == bytes && pinned() == at_rest, "{end}");
+        assert_eq!(pinned(), at_rest, "{end}");
         let failures = counter(&mut receiver, "read_failures") - before;
-        assert!(failures > 0, "the cut met no READ");
         // A slow emulator can outlast the device's retries on the other rail as well.
         assert!(went == Went::Read || failures > 1, "chunks, though only {end} failed");
-        went
+        // A cut that came between two parts has shown nothing.
+        went == Went::Read && failures > 0
     };
     for end in ["veth1", "veth2"] {
-        assert!((0..5).any(|_| cut(end) == Went::Read), "both rails failed in every round");
+        assert!((0..8).any(|_| cut(end)), "no round had one rail fail under a READ");
     }
     send_until_both_read(&mut source, &mut receiver);
 }
