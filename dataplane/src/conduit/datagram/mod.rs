@@ -24,7 +24,6 @@ mod route;
 pub use connection::Connection;
 pub use dormant::Dormant;
 pub use inbound::Arrival;
-pub use keys::Phase;
 pub use network::{Network, RailChange};
 pub use path::Unchecked;
 pub use route::{NetworkRoute, Protection, RailRoute};
