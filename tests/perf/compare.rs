@@ -33,7 +33,7 @@ fn the_table_sets_like_against_like_and_shows_what_is_missing() {
     assert_eq!(
         rows.map(|cells| cells.join("|")).collect::<Vec<_>>(),
         [
-            "|shm latency|||floor|||≤ 1.2|no like rounds||",
+            "|shm latency|||floor|||≤ 1.1|no like rounds||",
             "|shm latency|||Aeron||||missing||",
             "|shm rate|near|110 M/s|floor|1000 M/s|0.11|≥ 0.2|**short**|2, 1|",
             "|shm rate|far|50 M/s|floor|200 M/s|0.25|≥ 0.2|met|1, 1|",
