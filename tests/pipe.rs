@@ -103,6 +103,33 @@ fn a_closed_output_fails_both_ends() {
 }
 
 #[test]
+fn a_full_output_fails_both_ends() {
+    let (listener, address) = listen(spinwire("pipe").stdout(File::create("/dev/full").unwrap()));
+    let mut connector = start(spinwire("pipe").args(["--connect", &address]));
+    connector.feed(b"x".into());
+    listener.end().assert_fails(1, "No space left");
+    connector.end().assert_fails(1, "No space left");
+}
+
+#[test]
+fn a_second_connector_is_told_that_the_listener_is_busy() {
+    for link in LINKS {
+        let words = format!("pipe --link {link}");
+        let (mut listener, address) = listen(&mut spinwire(&words));
+        let connect = || start(spinwire(&words).args(["--connect", &address]));
+        let mut first = connect();
+        pass_a_line(&mut listener, &mut first);
+        for _ in 0..2 {
+            let mut second = connect();
+            second.feed(b"second".into());
+            second.end().assert_fails(1, "busy with another connector");
+        }
+        first.feed(b"first".into());
+        assert_eq!(listener.end().text(), "first");
+    }
+}
+
+#[test]
 fn a_killed_listener_is_noticed_while_the_input_is_blocked() {
     on_each_link(|mut listener, mut connector| {
         pass_a_line(&mut listener, &mut connector);

@@ -194,9 +194,9 @@ fn a_start_beyond_a_running_publisher_fails_at_once_and_its_very_next_line_does_
         let (mut publisher, first) = under_way(venue, "--name prices", "");
         let ended = subscriber(venue, "--from 3").end();
         ended.assert_fails(1, "publisher prices has not reached message 3: its next is 2");
-        assert_eq!(ended.output, b"");
+        assert!(ended.output.is_empty() && ended.errors.lines().count() == 1, "{ended:?}");
         let mut resumed = subscriber(venue, "--from 2");
-        await_note(&mut resumed, "at message 2");
+        await_note(&mut resumed, "waiting for message 2 of publisher prices");
         publisher.feed(Vec::new());
         assert_eq!([first, resumed, publisher].map(|it| it.end().code), [Some(0); 3]);
     });
@@ -346,6 +346,34 @@ fn a_closed_output_ends_the_subscriber_quietly_and_a_full_one_does_not() {
         full.end().assert_fails(1, "cannot write to standard output");
         publisher.feed(b"two\n".into());
         publisher.end().assert_fails(1, " to 2");
+    });
+}
+
+#[test]
+fn lines_that_were_taken_and_never_written_fail_the_publisher() {
+    on_each_way(|venue| {
+        let full = File::create("/dev/full").unwrap().into();
+        let closed = std::io::pipe().unwrap().1.into();
+        for (output, status) in [(full, 1), (closed, 0)] {
+            let output: std::process::Stdio = output;
+            let mut publisher = publisher(venue, "--wait-for 1");
+            publisher.feed(b"one\ntwo\n".into());
+            let subscriber = start(command(venue, "sub", "--connect", "").stdout(output));
+            publisher.end().assert_fails(1, "is not known to have lines 1 to 2");
+            assert_eq!(subscriber.end().code, Some(status));
+        }
+    });
+}
+
+#[test]
+fn a_publisher_waits_for_a_last_line_that_is_taken_and_not_yet_written() {
+    on_each_way(|venue| {
+        let (mut publisher, mut subscriber) = under_way(venue, TIMEOUT, "");
+        publisher.feed(vec![b'x'; 500_000]);
+        expect(&mut subscriber, "x");
+        thread::sleep(Duration::from_millis(500));
+        drop(subscriber);
+        publisher.end().assert_fails(1, "is not known to have lines 2 to 2");
     });
 }
 

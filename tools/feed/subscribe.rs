@@ -1,9 +1,9 @@
 //! `spinwire sub`.
 //!
 //! It writes on the thread that polls. While that blocks it takes no message, which is back-pressure,
-//! and the control thread keeps it alive.
+//! and the control thread keeps it alive. A line is acknowledged once it is written.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -61,9 +61,12 @@ impl Sub {
         let options = self.venue.feed_b.into_iter().fold(options, SubscriberOptions::feed_b);
         let options = station.unicast.iter().copied().fold(options, SubscriberOptions::connect);
         let mut subscriber = station.worker.subscribe(options)?;
+        station.worker.acknowledge(&subscriber);
         let mut printer = Printer {
             output: BufWriter::with_capacity(OUTPUT_BYTES, Blocking(output)),
             publishers: BTreeSet::new(),
+            is_resuming: matches!(self.from, Start::Sequence(_)),
+            awaited: BTreeMap::new(),
             is_whole: true,
         };
         self.await_publisher(&mut station, &mut subscriber, &mut printer)?;
@@ -118,6 +121,9 @@ struct Printer {
     output: BufWriter<Blocking<File>>,
     /// The epochs of those that have joined and not gone.
     publishers: BTreeSet<u64>,
+    is_resuming: bool,
+    /// What to say of those that have just joined, unless they have a message or a refusal at once.
+    awaited: BTreeMap<u64, String>,
     is_whole: bool,
 }
 
@@ -133,11 +139,12 @@ impl Printer {
                 self.print(delivery)?;
                 taken += 1;
             }
+            self.output.flush()?;
+            worker.acknowledge(subscriber);
             if self.publishers.is_empty() && taken < DELIVERIES_IN_A_TURN {
-                return self.output.flush();
-            } else if taken == 0 {
-                self.output.flush()?;
+                return Ok(());
             }
+            std::mem::take(&mut self.awaited).into_values().for_each(note);
             notices.glance();
             interrupt::check()?;
             worker.idle(work + taken);
@@ -145,7 +152,8 @@ impl Printer {
     }
 
     fn print(&mut self, delivery: Delivery<'_>) -> io::Result<()> {
-        if let Delivery::Message { data, .. } = delivery {
+        if let Delivery::Message { epoch, data, .. } = delivery {
+            self.awaited.remove(&epoch);
             self.output.write_all(data)?;
             return self.output.write_all(b"\n");
         }
@@ -154,11 +162,15 @@ impl Printer {
         match delivery {
             Delivery::Joined { epoch, name, next, .. } => {
                 self.publishers.insert(epoch);
-                if next > 1 {
+                if next > 1 && self.is_resuming {
+                    let text = format!("waiting for message {next} of publisher {name}");
+                    self.awaited.insert(epoch, text);
+                } else if next > 1 {
                     note(format_args!("joined publisher {name} at message {next}"));
                 }
             }
-            Delivery::Gap { name, missed, .. } => {
+            Delivery::Gap { epoch, name, missed, .. } => {
+                self.awaited.remove(&epoch);
                 self.is_whole = false;
                 note(format_args!(
                     "error: gap: missed messages {} to {} of publisher {name}, which no longer \
@@ -170,6 +182,7 @@ impl Printer {
             Delivery::Ended { epoch, .. } => _ = self.publishers.remove(&epoch),
             Delivery::Failed { epoch, failure, .. } => {
                 self.publishers.remove(&epoch);
+                self.awaited.remove(&epoch);
                 self.is_whole = false;
                 note(format_args!("error: the output may be incomplete: {failure}"));
             }

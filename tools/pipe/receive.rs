@@ -14,6 +14,9 @@ use super::{ANSWER, CHUNK, CHUNK_BYTES, CHUNKS, GREETING, PROTOCOL, succeeded, t
 use crate::blocking::Blocking;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The longest that turning a connector away holds up the stream.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+const BUSY: &str = "it is busy with another connector, and takes only one; start another listener";
 const CUT_SHORT: &str = "the output is incomplete";
 
 pub fn run(mut worker: Worker) -> Result<()> {
@@ -27,12 +30,23 @@ pub fn run(mut worker: Worker) -> Result<()> {
         Ok(count) => (*count, String::new()),
         Err(error) => (0, format!("{error:#}")),
     };
-    // This end's status rests on what it wrote. A connector that misses the answer fails by itself.
-    let envelope = Envelope::new(ANSWER).immediate(count);
-    if worker.send_blocking(peer, envelope, complaint.into(), ANSWER_TIMEOUT).is_ok() {
-        let _ = worker.close(peer, ANSWER_TIMEOUT);
-    }
+    answer(&mut worker, peer, (count, &complaint), ANSWER_TIMEOUT);
     written.map(drop)
+}
+
+/// This end's status rests on what it wrote. A connector that misses the answer fails by itself.
+fn answer(worker: &mut Worker, peer: Peer, (count, complaint): (u64, &str), timeout: Duration) {
+    let envelope = Envelope::new(ANSWER).immediate(count);
+    if worker.send_blocking(peer, envelope, complaint.into(), timeout).is_ok() {
+        let _ = worker.close(peer, timeout);
+    }
+}
+
+/// Only once it has greeted, as it is then ready for an answer.
+fn refuse_latecomer(worker: &mut Worker) {
+    if let Some(greeting) = worker.claim(GREETING) {
+        answer(worker, greeting.status().source, (0, BUSY), REFUSAL_TIMEOUT);
+    }
 }
 
 fn greet(worker: &mut Worker, peer: Peer) -> Result<()> {
@@ -80,13 +94,13 @@ fn stream(worker: &mut Worker, peer: Peer) -> Result<u64> {
         }
         while let Some(event) = worker.next_event() {
             match event {
-                Event::Up { peer: second, .. } => worker.abort(second),
                 Event::Down { peer: gone, failure, .. } if gone == peer && !is_ended => {
                     return Err(failure).context(CUT_SHORT);
                 }
                 _ => tell_of_rail(worker, &event),
             }
         }
+        refuse_latecomer(worker);
         worker.idle(work);
     }
     Ok(received)

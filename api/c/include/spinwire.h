@@ -759,6 +759,11 @@ enum spinwire_status spinwire_next_delivery(struct spinwire_worker *worker,
                                             struct spinwire_subscriber *subscriber,
                                             struct spinwire_delivery *delivery);
 
+// Tells the publishers that the program is done with the subscriber's deliveries so far. From the
+// first call on, a message counts as taken only once it is acknowledged.
+enum spinwire_status spinwire_acknowledge(struct spinwire_worker *worker,
+                                          const struct spinwire_subscriber *subscriber);
+
 // Polls until the subscriber has a delivery.
 enum spinwire_status spinwire_wait_delivery(struct spinwire_worker *worker,
                                             struct spinwire_subscriber *subscriber,

@@ -176,6 +176,22 @@ pub unsafe extern "C" fn spinwire_next_delivery(
     }
 }
 
+/// Tells the publishers that the program is done with the subscriber's deliveries so far. From the
+/// first call on, a message counts as taken only once it is acknowledged.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_acknowledge(
+    worker: *mut spinwire_worker,
+    subscriber: Option<&spinwire_subscriber>,
+) -> spinwire_status {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        with_worker(worker, |worker| {
+            worker.acknowledge(&required(subscriber, "subscriber")?.subscriber);
+            Ok(())
+        })
+    }
+}
+
 /// Polls until the subscriber has a delivery.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_wait_delivery(

@@ -124,6 +124,10 @@ impl Groups {
         }
     }
 
+    pub fn acknowledge(&mut self, subscriber: &Subscriber) {
+        self.subscriptions.get(subscriber.handle).into_iter().for_each(Subscription::acknowledge);
+    }
+
     /// Does a bounded amount of work and returns how much. `is_rung` says that the doorbell rang.
     pub fn serve(
         &mut self,

@@ -177,6 +177,14 @@ impl Worker {
         taken.unwrap_or_else(|| Taken::disowning(subscriber)).delivery(subscriber)
     }
 
+    /// Tells the publishers that the program is done with the subscriber's deliveries so far.
+    ///
+    /// From the first call on, a message counts as taken only once it is acknowledged. So a program
+    /// that stores messages calls this after subscribing, and then after each write.
+    pub fn acknowledge(&mut self, subscriber: &Subscriber) {
+        self.driver.core(|core| core.groups.acknowledge(subscriber));
+    }
+
     /// Polls until the subscriber has a delivery.
     pub fn wait_delivery<'a>(
         &mut self,

@@ -39,6 +39,8 @@ pub enum SlotField {
     Left,
     /// 1 while the reader wants its doorbell rung.
     Asleep,
+    /// The first message that its program has yet to acknowledge, or 0 if it acknowledges none.
+    Unacknowledged,
 }
 
 impl ControlBlock {
@@ -128,12 +130,17 @@ impl ControlBlock {
 
     pub fn progress(&self, slot: u8) -> Option<Point> {
         let sequence = self.slot(slot, SlotField::Sequence).load(Acquire);
+        let sequence = match self.slot(slot, SlotField::Unacknowledged).load(Acquire) {
+            0 => sequence,
+            unacknowledged => unacknowledged,
+        };
         Point::checked(self.slot(slot, SlotField::Position).load(Acquire), sequence)
     }
 
     /// Prepares a slot for the reader `owner`, which until then does not write to it.
     pub fn admit(&self, slot: u8, owner: u64, start: Point, flags: u8) {
-        for field in [SlotField::Missed, SlotField::Left, SlotField::Asleep] {
+        use SlotField::{Asleep, Left, Missed, Unacknowledged};
+        for field in [Missed, Left, Asleep, Unacknowledged] {
             self.slot(slot, field).store(0, Relaxed);
         }
         self.slot(slot, SlotField::Flags).store(flags.into(), Relaxed);

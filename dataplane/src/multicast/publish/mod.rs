@@ -375,6 +375,7 @@ impl Publication {
         let mut remotes = self.members.present().filter_map(Member::remote);
         self.startup == 0
             && self.members.summary.taken >= self.history.ring.tail()
+            && self.members.present().all(|it| it.taken.sequence >= self.history.next)
             && (!self.history.has_ended() || remotes.all(|remote| remote.knows_end))
     }
 

@@ -94,6 +94,10 @@ impl Local {
         (last, last != 0)
     }
 
+    pub fn acknowledge(&self, next: u64) {
+        self.field(SlotField::Unacknowledged).store(next, Release);
+    }
+
     pub fn set_missed(&self, missed: u64) {
         self.field(SlotField::Missed).store(missed, Relaxed);
     }

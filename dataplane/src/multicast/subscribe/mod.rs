@@ -89,6 +89,10 @@ impl Subscription {
         }
     }
 
+    pub fn acknowledge(&mut self) {
+        self.publishers.acknowledge(&self.cx);
+    }
+
     /// Does a bounded amount of work and returns how much. Reporting comes before receiving, so that
     /// no message waits for a report.
     pub fn serve(&mut self, now: Nanos, is_rung: bool) -> usize {

@@ -43,6 +43,8 @@ pub struct Publishers {
     /// The epoch and latest age of each candidate that was given up, so that a recording works once.
     given_up: VecDeque<(u64, Nanos)>,
     start: Start,
+    /// Whether a message counts as taken only once the program says so.
+    is_acknowledging: bool,
 }
 
 impl Publishers {
@@ -65,6 +67,11 @@ impl Publishers {
             }
         }
         Taken::Nothing
+    }
+
+    pub fn acknowledge(&mut self, cx: &Context) {
+        self.is_acknowledging = true;
+        self.streams.iter_mut().for_each(|stream| stream.acknowledge(cx));
     }
 
     pub fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
@@ -284,6 +291,9 @@ impl Publishers {
         let is_local = matches!(source, Source::Local(_));
         let mut stream = Stream::new(source, name, start, wanted, restarted && past.is_none());
         stream.is_ahead = flags & Admission::AHEAD != 0;
+        if self.is_acknowledging {
+            stream.acknowledge(cx);
+        }
         self.streams.push(stream);
         self.start_successors();
         // What a publisher on this host sends to others would only fill our queues.

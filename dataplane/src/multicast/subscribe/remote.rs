@@ -66,6 +66,8 @@ pub struct Remote {
     /// What the last report said, and the room that has been read free since.
     told: (u64, u64),
     freed: u32,
+    /// The first message that the program has yet to acknowledge, if it acknowledges any.
+    unacknowledged: Option<u64>,
     /// Where the last request ended, and whether it left holes out.
     asked_until: u64,
     is_partial: bool,
@@ -91,6 +93,7 @@ impl Remote {
             timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
             freed: 0,
+            unacknowledged: None,
             asked_until: 0,
             is_partial: false,
         }
@@ -288,6 +291,12 @@ impl Remote {
         }
     }
 
+    pub fn acknowledge(&mut self, cx: &Context, at: Point) {
+        if self.unacknowledged.replace(at.sequence) != Some(at.sequence) {
+            self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
+        }
+    }
+
     /// Takes its leave once, and at once, however long the program takes to hear of it.
     #[cold]
     fn leave_refused(&mut self, cx: &mut Context, at: Point, missed: u64) {
@@ -376,6 +385,7 @@ impl Remote {
     fn send(&self, cx: &mut Context, flags: u8, taken: Point, missed: u64, holes: &[Hole]) {
         let Reception { beacon, buffer, feeds, seen } = &self.reception;
         let age = if self.may_be_early { cx.now - cx.born_at + LONGEST_TRIP } else { 0 };
+        let taken = Point { sequence: self.unacknowledged.unwrap_or(taken.sequence), ..taken };
         let report = Report {
             beacon_age: beacon.age,
             age: age.into(),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::context::Context;
 use super::delivery::{Notification, Subscriber, Taken};
 use super::local::Local;
 use super::remote::Remote;
@@ -114,6 +115,13 @@ impl Stream {
 
     pub fn next(&self) -> u64 {
         if self.phase == Phase::Steady { self.at.sequence } else { self.wanted }
+    }
+
+    pub fn acknowledge(&mut self, cx: &Context) {
+        match &mut self.source {
+            Source::Local(local) => local.acknowledge(self.at.sequence),
+            Source::Remote(remote) => remote.acknowledge(cx, self.at),
+        }
     }
 
     pub fn is_over(&self) -> bool {
