@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use spinwire_dataplane::wire::{ConnectionId, Form, HEADER, Header, Key, Nonce};
+use spinwire_dataplane::wire::{ConnectionId, Form, Header, Key, Nonce};
 
 /// One direction of a connection, as someone sees it who has the key log.
 struct Direction {
@@ -43,7 +43,7 @@ impl Nonces {
         }
         let key = if phase == direction.phase { direction.key } else { direction.previous };
         assert!(
-            key.open(Nonce::from(nonce), &mut datagram.to_vec(), HEADER),
+            key.open_packet(Nonce::from(nonce), &mut datagram.to_vec()),
             "{header:?} is not sealed"
         );
         assert!(self.used.insert((key.0, nonce)), "{header:?} repeats a nonce");

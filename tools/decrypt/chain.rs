@@ -5,7 +5,7 @@
 
 use std::iter::successors;
 
-use spinwire_dataplane::wire::{ConnectionId, Form, HEADER, Header, Key};
+use spinwire_dataplane::wire::{ConnectionId, Form, Header, Key};
 
 /// How many keys are tried for the first datagram, and how many more after a gap.
 const MOST_RENEWALS: usize = 1 << 16;
@@ -74,7 +74,7 @@ fn search<Numbers: IntoIterator<Item = u64>>(
     let (mut before, mut clear) = ((key, renewals.start), datagram.to_vec());
     for (renewals, key) in renewals.zip(successors(Some(key), |key| Some(key.next()))) {
         for number in numbers(renewals).into_iter().take_while(|_| renewals % 2 == phase) {
-            if key.open((number | direction).into(), &mut clear, HEADER) {
+            if key.open_packet((number | direction).into(), &mut clear) {
                 return Some((Place { key: before.0, renewals: before.1, number }, clear));
             }
             clear.copy_from_slice(datagram);

@@ -1,13 +1,15 @@
 //! Reliable records to one peer, through a ring or through datagrams. Nothing above knows which.
 
+mod chunks;
 pub mod datagram;
 mod io;
 
+pub use chunks::Chunks;
 pub use io::Io;
 
 use crate::base::Blockage;
 use crate::link::{LinkKind, shm};
-use crate::wire::{Kind, Signals};
+use crate::wire::{CHUNK_HEADER, Kind, Signals};
 
 /// Bytes in one chunk of the side ring, and chunks written in one poll.
 const RING_CHUNK: usize = 8 << 10;
@@ -124,28 +126,27 @@ impl Conduit {
         }
     }
 
-    /// Sends a burst of chunks of at most `left` bytes in all, each behind `header` bytes. `fill` writes
-    /// each body. Returns how many were sent.
+    /// Sends a burst of chunks, and returns how many.
     pub fn send_chunks(
         &mut self,
-        (header, mut left): (usize, usize),
-        mut fill: impl FnMut(&mut [u8]),
+        chunks: &mut Chunks<impl Fn(usize, &mut [u8])>,
         io: &mut Io,
     ) -> usize {
         match self {
             Self::Ring(rings) => {
                 let mut sent = 0;
                 while sent < RING_BURST
-                    && let len @ 1.. = left.min(RING_CHUNK)
-                    && rings.side.has_room(header + len + CONTROL_ROOM)
-                    && rings.side.write(Kind::CHUNK, 0, header + len, &mut fill)
+                    && let len @ 1.. = chunks.left().min(RING_CHUNK)
+                    && rings.side.has_room(CHUNK_HEADER + len + CONTROL_ROOM)
+                    && let fill = (|body: &mut [u8]| _ = chunks.write(body, false))
+                    && rings.side.write(Kind::CHUNK, 0, CHUNK_HEADER + len, fill)
                 {
                     rings.after_write();
-                    (sent, left) = (sent + 1, left - len);
+                    sent += 1;
                 }
                 sent
             }
-            Self::Datagram(_, connection) => connection.send_chunks((header, left), fill, io),
+            Self::Datagram(_, connection) => connection.send_chunks(chunks, io),
             Self::Connecting => 0,
         }
     }

@@ -10,9 +10,9 @@ use super::cross_memory::{self, Copied, Copying, PendingWrite, SHARE_FROM};
 use super::rdma_read::{Pin, Reading, Reads};
 use super::tiling::Tiling;
 use crate::base::{Counter, Peer, Request};
-use crate::conduit::{Conduit, Io};
+use crate::conduit::{Chunks, Conduit, Io};
 use crate::link::shm::RemoteMemory;
-use crate::wire::{ChunkHeader, ClearToSend, Kind};
+use crate::wire::{ClearToSend, Kind};
 
 /// A direct copy longer than this lets the ones behind it go on meanwhile.
 const LONG: usize = 2 << 20;
@@ -248,16 +248,9 @@ impl Mover {
     ) -> usize {
         let (address, end) = (request.address.get(), request.len.get() as usize);
         if address == 0 {
-            let lens = (size_of::<ChunkHeader>(), end - *offset);
-            let fill = |body: &mut [u8]| {
-                let (header, bytes) = body.split_at_mut(size_of::<ChunkHeader>());
-                let chunk =
-                    ChunkHeader { message: request.message, offset: (*offset as u64).into() };
-                header.copy_from_slice(chunk.as_bytes());
-                buffer.read(*offset, bytes);
-                *offset += bytes.len();
-            };
-            return conduit.send_chunks(lens, fill, io);
+            let (message, contiguous) = (request.message.get(), buffer.contiguous());
+            let read = |offset, to: &mut [u8]| buffer.read(offset, to);
+            return conduit.send_chunks(&mut Chunks { message, offset, end, read, contiguous }, io);
         }
         let target = (request.message.get(), address);
         let helped = self.remote.as_mut().zip(buffer.contiguous()).map(|(remote, bytes)| {

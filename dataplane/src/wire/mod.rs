@@ -18,8 +18,8 @@ pub use packet::{
 pub use queue::RecordQueue;
 pub use read::{PairEnd, PairTerms, PartKey, PartRequest};
 pub use record::{
-    ChunkHeader, ClearToSend, Done, Kind, MAX_RECORD, RECORD_HEADER, Record, RecordHeader,
-    RequestToSend, TagHeader, copy_bytes,
+    CHUNK_HEADER, ChunkHeader, ClearToSend, Done, Kind, MAX_RECORD, RECORD_HEADER, Record,
+    RecordHeader, RequestToSend, TagHeader, copy_bytes,
 };
 pub use replay::ReplayWindow;
 pub use sequence::{PacketNumber, Sequence};

@@ -51,6 +51,8 @@ impl Flags {
     pub const CREDIT_BLOCKED: u8 = 1 << 5;
     /// Sent for a worker that is not polling, so its timing says nothing of the network.
     pub const RESCUED: u8 = 1 << 6;
+    /// Encrypted in four lanes. It is clear again once the datagram has been decrypted.
+    pub const WIDE: u8 = 1 << 7;
 }
 
 /// What one end calls a connection: its index for the peer in the low 24 bits, and 40 random bits.

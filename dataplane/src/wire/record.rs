@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::base::Limits;
 
 pub const RECORD_HEADER: usize = 8;
+pub const CHUNK_HEADER: usize = size_of::<ChunkHeader>();
 /// The longest record with its padding: an eager message, its headers and a cache line.
 pub const MAX_RECORD: usize = Limits::MAX_EAGER + 128;
 const LONGEST_BODY: usize = MAX_RECORD - RECORD_HEADER - 64;

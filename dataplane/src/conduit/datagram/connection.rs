@@ -13,7 +13,7 @@ use super::reorder::Held;
 use super::round_trip::ACK_DELAY;
 use super::{NetworkRoute, Protection};
 use crate::base::{Blockage, Counter, Flow, Flows, MILLISECOND, NEVER, Nanos, Peer};
-use crate::conduit::{Io, StallReason};
+use crate::conduit::{Chunks, Io, StallReason};
 use crate::link::{Capabilities, Destination, Transmitter};
 use crate::wire::{
     Ack, ConnectionId, Flags, Form, Header, Kind, Packet, PacketNumber, Record, RecordHeader,
@@ -163,11 +163,10 @@ impl Connection {
     /// As [`Conduit::send_chunks`](crate::conduit::Conduit::send_chunks).
     pub fn send_chunks(
         &mut self,
-        lens: (usize, usize),
-        fill: impl FnMut(&mut [u8]),
+        chunks: &mut Chunks<impl Fn(usize, &mut [u8])>,
         io: &mut Io,
     ) -> usize {
-        self.outbound.send_chunks(lens, fill, &mut self.path, io)
+        self.outbound.send_chunks(chunks, &mut self.path, io)
     }
 
     /// What follows the header of a datagram that names this connection's slot, unless it is not ours

@@ -210,7 +210,7 @@ impl Inbound {
         let ack = Ack { largest_received, flags: ack_flags.into(), handled };
         buffer[HEADER..][..size_of::<Ack>()].copy_from_slice(ack.as_bytes());
         path.stamp(buffer, Form::Ack, Sequence(0), index as u8 | flags | io.network.flags);
-        path.queue(packet, len, index, io);
+        path.queue(packet, (len, None), index, io);
         io.network.pool.release(packet);
         io.counters.bump(Counter::AcksSent);
     }

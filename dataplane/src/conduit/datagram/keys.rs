@@ -4,7 +4,7 @@
 //! number, whose top bit says which direction it is.
 
 use crate::base::{MILLISECOND, Nanos};
-use crate::wire::{ConnectionId, Form, HEADER, Header, Key, PacketNumber, ReplayWindow};
+use crate::wire::{ConnectionId, Flags, Form, Header, Key, PacketNumber, ReplayWindow};
 
 /// A key that is in use is renewed after this long, or after so many datagrams.
 const SECOND: Nanos = 1000 * MILLISECOND;
@@ -37,8 +37,9 @@ impl Phase {
     /// Leaves the datagram as it would have been sent in the clear, but for its tag.
     #[inline]
     pub fn open(&self, nonce: u64, datagram: &mut [u8]) -> bool {
-        let is_authentic = self.key.open(nonce.into(), datagram, HEADER);
+        let is_authentic = self.key.open_packet(nonce.into(), datagram);
         datagram[0] &= !self.bits;
+        datagram[1] &= !Flags::WIDE;
         is_authentic
     }
 }
@@ -125,12 +126,12 @@ impl Keys {
             .then(|| (self.outgoing.current, self.window.largest()))
     }
 
-    /// `datagram` ends with room for the tag.
+    /// `datagram` ends with room for the tag. A chunk's bytes may still be in `source`.
     #[inline(never)]
-    pub fn seal(&self, number: u64, datagram: &mut [u8]) {
+    pub fn seal(&self, number: u64, datagram: &mut [u8], source: Option<&[u8]>) {
         let Direction { current, nonce_bit, .. } = &self.outgoing;
         datagram[0] |= current.bits;
-        current.key.seal((number | nonce_bit).into(), datagram, HEADER);
+        current.key.seal_packet((number | nonce_bit).into(), datagram, source);
     }
 
     /// Decrypts a datagram of our own, so that it can be sealed again under a new number.

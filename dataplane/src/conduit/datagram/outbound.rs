@@ -6,8 +6,10 @@ use super::path::Path;
 use super::resend::{Slot, State};
 use super::round_trip::ACK_DELAY;
 use crate::base::{Counter, PacketId};
-use crate::conduit::Io;
-use crate::wire::{Flags, Form, HEADER, Kind, Record, RecordHeader, SIDE_WINDOW, Sequence};
+use crate::conduit::{Chunks, Io};
+use crate::wire::{
+    CHUNK_HEADER, Flags, Form, HEADER, Kind, Record, RecordHeader, SIDE_WINDOW, Sequence,
+};
 
 /// Packets that may be queued in one lane before the sender gets back-pressure.
 const BACKLOG: usize = 64;
@@ -55,7 +57,7 @@ impl Outbound {
         let buffer = network.pool.bytes_mut(packet);
         fill(&mut buffer[HEADER..][..size]);
         path.stamp(buffer, Form::Main, self.flight.lanes[MAIN].launched.take(), 0);
-        let (len, rail) = (path.seal(buffer, size), &path.rails[0]);
+        let (len, rail) = (path.seal(buffer, size, None), &path.rails[0]);
         network.transmitters[rail.port].send(&rail.destination, packet, len, &mut network.pool);
         // The books are kept after the packet has left, so that they cost no latency.
         let mut slot = Slot::new(packet, Form::Main, size);
@@ -183,7 +185,7 @@ impl Outbound {
 
     fn launch_small(&mut self, lane: usize, path: &mut Path, io: &mut Io) {
         let (sequence, rail) = (self.flight.lanes[lane].launched, path.best);
-        self.launch(lane, rail, path, io);
+        self.launch((lane, None), rail, path, io);
         if !self.mirrors {
             return;
         }
@@ -201,14 +203,20 @@ impl Outbound {
 
     /// Queues a lane's next packet for its first trip.
     #[inline(always)]
-    fn launch(&mut self, lane: usize, rail: usize, path: &mut Path, io: &mut Io) {
+    fn launch(
+        &mut self,
+        (lane, source): (usize, Option<&[u8]>),
+        rail: usize,
+        path: &mut Path,
+        io: &mut Io,
+    ) {
         let sequence = self.flight.lanes[lane].launched.take();
         let slot = self.flight.lanes[lane].slot(sequence);
         let asks = u8::from(std::mem::take(&mut self.is_credit_blocked)) * Flags::CREDIT_BLOCKED;
         let flags = rail as u8 | asks | io.network.flags;
         path.stamp(io.network.pool.bytes_mut(slot.packet), slot.form, sequence, flags);
         track(slot, rail, &mut self.packets_sent, path, io);
-        path.queue(slot.packet, slot.len.into(), rail, io);
+        path.queue(slot.packet, (slot.len.into(), source), rail, io);
     }
 
     /// Sends lost packets again as far as the window allows, and each lane's first in any case.
@@ -234,12 +242,10 @@ impl Outbound {
         }
     }
 
-    /// Sends a burst of chunks, as far as the windows allow: `left` bytes in all, each chunk with a
-    /// header of `header` bytes. `fill` writes each body. Returns the packets sent.
+    /// Sends a burst of chunks, as far as the windows allow. Returns the packets sent.
     pub fn send_chunks(
         &mut self,
-        (header, mut left): (usize, usize),
-        mut fill: impl FnMut(&mut [u8]),
+        chunks: &mut Chunks<impl Fn(usize, &mut [u8])>,
         path: &mut Path,
         io: &mut Io,
     ) -> usize {
@@ -247,9 +253,9 @@ impl Outbound {
             self.pump(path, io);
         }
         (0..path.rails.len()).for_each(|rail| path.rails[rail].grow_window());
-        let (stripe, most) = (STRIPE / path.mtu, self.room - RecordHeader::size_for(header));
+        let (stripe, most) = (STRIPE / path.mtu, self.room - RecordHeader::size_for(CHUNK_HEADER));
         let (mut sent, mut rail, unacked) = (0, path.best, self.flight.unacked(path));
-        while sent < 2 * stripe && left > 0 && self.flight.lanes[SIDE].queued() == 0 {
+        while sent < 2 * stripe && chunks.left() > 0 && self.flight.lanes[SIDE].queued() == 0 {
             // The last place in each window is kept for a small message.
             let has_credit = unacked + (sent as u32) + 1 < self.flight.credit.max(2);
             let span = self.flight.lanes[SIDE].span();
@@ -263,15 +269,17 @@ impl Outbound {
             if !may_send || !io.network.can_spare(1, || self.flight.holding(path)) {
                 break;
             }
-            let len = header + most.min(left);
+            let len = CHUNK_HEADER + most.min(chunks.left());
             let size = RecordHeader::size_for(len);
             let packet = self.flight.lanes[SIDE].queue(Form::Side, size, &mut io.network.pool);
             let record = &mut io.network.pool.bytes_mut(packet)[HEADER..HEADER + size];
-            fill(Record::lay_out(record, Kind::CHUNK, 0, len));
+            // The cipher does the copying, unless there is padding to encrypt too.
+            let may_leave = path.is_encrypted() && len.is_multiple_of(8);
+            let source = chunks.write(Record::lay_out(record, Kind::CHUNK, 0, len), may_leave);
             // A large message always wants more than the allowance; asking early saves a round trip.
             (self.is_credit_blocked, self.flight.send_limit) = (true, 0);
-            self.launch(SIDE, rail, path, io);
-            (sent, left) = (sent + 1, left - (len - header));
+            self.launch((SIDE, source), rail, path, io);
+            sent += 1;
         }
         io.network.flush();
         sent
@@ -315,6 +323,6 @@ fn send_copy(
         return None;
     }
     path.stamp(pool.bytes_mut(copy), slot.form, sequence, flags | io.network.flags);
-    path.queue(copy, len, (flags & Flags::RAIL).into(), io);
+    path.queue(copy, (len, None), (flags & Flags::RAIL).into(), io);
     Some(copy)
 }

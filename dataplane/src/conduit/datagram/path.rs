@@ -149,9 +149,9 @@ impl Path {
     }
 
     /// Completes the datagram that was stamped last, with `payload` bytes after its header. Returns its
-    /// length.
+    /// length. Only a path that is encrypted takes a `source`, which has a chunk's bytes.
     #[inline(always)]
-    pub fn seal(&self, buffer: &mut [u8], payload: usize) -> usize {
+    pub fn seal(&self, buffer: &mut [u8], payload: usize, source: Option<&[u8]>) -> usize {
         let len = HEADER + payload;
         if matches!(self.trailer, Trailer::None) {
             return len;
@@ -159,7 +159,7 @@ impl Path {
         if let Trailer::Tag(keys) = &self.trailer {
             // The cipher costs far more than a jump.
             std::hint::cold_path();
-            keys.seal(self.packet_number, &mut buffer[..len + TAG]);
+            keys.seal(self.packet_number, &mut buffer[..len + TAG], source);
             return len + TAG;
         }
         let (covered, trailer) = buffer.split_at_mut(len);
@@ -210,9 +210,15 @@ impl Path {
     }
 
     /// Seals the datagram that was stamped last, and has the next flush send it.
-    pub fn queue(&self, buffer: PacketId, payload: usize, rail: usize, io: &mut Io) {
+    pub fn queue(
+        &self,
+        buffer: PacketId,
+        (payload, source): (usize, Option<&[u8]>),
+        rail: usize,
+        io: &mut Io,
+    ) {
         let (network, rail) = (&mut io.network, &self.rails[rail]);
-        let len = self.seal(network.pool.bytes_mut(buffer), payload);
+        let len = self.seal(network.pool.bytes_mut(buffer), payload, source);
         network.transmitters[rail.port].queue(&rail.destination, buffer, len, &mut network.pool);
         network.unflushed_ports |= 1 << rail.port;
         network.use_port(rail.port);
