@@ -22,7 +22,8 @@ def verdict($target):
 
 def called: {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
-  tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX"}[.] // .;
+  tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX",
+  iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
 
 def aligned:
   (transpose | map(map(length) | max)) as $widths
