@@ -53,8 +53,17 @@ impl ConnectedSocket {
 
     /// The socket, if it is connected to `destination`.
     #[inline]
-    pub fn to(&self, destination: &SocketAddr) -> Option<&Socket> {
+    fn to(&self, destination: &SocketAddr) -> Option<&Socket> {
         (self.peer.as_ref() == Some(destination)).then_some(&self.socket)
+    }
+
+    /// The same for a burst that is about to leave, which counts as one datagram.
+    pub fn for_burst(&mut self, destination: &SocketAddr) -> Option<&Socket> {
+        match self.to(destination) {
+            Some(_) => self.streak = 0,
+            None => self.count(destination),
+        }
+        self.to(destination)
     }
 
     /// Sends on this socket, if it is connected to `destination`.

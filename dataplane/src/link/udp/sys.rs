@@ -66,7 +66,7 @@ pub const MAX_PACKETS: usize = 256;
 /// Returns how many runs went; an error is the first run's.
 pub fn send_runs<'a>(
     socket: &Socket,
-    runs: impl Iterator<Item = (SocketAddr, impl Iterator<Item = &'a [u8]>)>,
+    runs: impl Iterator<Item = (Option<SocketAddr>, impl Iterator<Item = &'a [u8]>)>,
 ) -> io::Result<usize> {
     let mut pieces = [const { MaybeUninit::<iovec>::uninit() }; MAX_PACKETS];
     let mut addresses = [const { MaybeUninit::<SockAddr>::uninit() }; MAX_RUNS];
@@ -86,9 +86,11 @@ pub fn send_runs<'a>(
         }
         let run = free_pieces.split_off_mut(..used).expect("they were just filled");
         let header = &mut slot.write(message(run.as_mut_ptr().cast(), used)).msg_hdr;
-        let address = address.write(to.into());
-        header.msg_name = address.as_ptr().cast_mut().cast();
-        header.msg_namelen = address.len();
+        if let Some(to) = to {
+            let address = address.write(to.into());
+            header.msg_name = address.as_ptr().cast_mut().cast();
+            header.msg_namelen = address.len();
+        }
         if used > 1 {
             // SAFETY: all zeros is a valid control message.
             let control = control.write(unsafe { mem::zeroed() });

@@ -108,19 +108,18 @@ impl Transmitter {
 
     /// Returns how many runs were sent.
     #[inline(always)]
-    fn send_runs(&self, pool: &Pool) -> Result<usize, Errno> {
+    fn send_runs(&mut self, pool: &Pool) -> Result<usize, Errno> {
+        // One socket for all that goes to a destination, or its packets could overtake each other.
+        let to = self.runs[0].to;
+        let is_for_one = self.runs.iter().all(|run| run.to == to);
+        let connected =
+            self.connected.as_mut().filter(|_| is_for_one).and_then(|it| it.for_burst(&to.0));
         let mut rest = &self.packets[..];
         let runs = self.runs.iter().map(|run| {
             let packets = rest.split_off(..run.packets).unwrap_or_default();
-            (run.to.0, packets.iter().map(|&(packet, len)| &pool.bytes(packet)[..len]))
+            let to = connected.is_none().then_some(run.to.0);
+            (to, packets.iter().map(|&(packet, len)| &pool.bytes(packet)[..len]))
         });
-        // One socket for all that goes to a destination, or its packets could overtake each other.
-        let to = self.runs[0].to;
-        let connected = self
-            .connected
-            .as_ref()
-            .and_then(|socket| socket.to(&to.0))
-            .filter(|_| self.runs.iter().all(|run| run.to == to));
         sys::send_runs(connected.unwrap_or(&self.socket), runs)
             .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
     }
