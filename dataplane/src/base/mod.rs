@@ -28,7 +28,7 @@ pub use mirror::Mirror;
 pub use pace::Pace;
 pub use peer::{Peer, generation_of, new_peer};
 pub use pool::{MAX_PACKET, PacketId, Pool};
-pub(crate) use prefetch::{code_address, prefetch};
+pub(crate) use prefetch::{code_address, prefetch, prefetch_to_write};
 pub use region::{MemoryError, MemoryOptions, Region, SharedRegion};
 pub use request::{Control, Request};
 pub use table::grow_sparingly;

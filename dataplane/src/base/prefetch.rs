@@ -28,3 +28,13 @@ pub fn prefetch(addresses: Range<usize>) {
         }
     }
 }
+
+/// Starts to take a line from the other cores, so that a store finds it here.
+#[inline(always)]
+pub fn prefetch_to_write(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above. CPUs that lack the instruction ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
+}

@@ -6,6 +6,7 @@ use super::dispatch::{self, Handler};
 use super::lifecycle::cut_off;
 use super::{Core, Sender};
 use crate::base::{MICROSECOND, MILLISECOND, Nanos, Pace, Peer};
+use crate::conduit::Conduit;
 use crate::link::shm::{Calls, Consumer};
 use crate::protocol::Message;
 use crate::wire::Kind;
@@ -54,6 +55,12 @@ impl RingReader {
                 return self.read_slowly(core, handler);
             }
             self.is_clear = true;
+        }
+        // A reply is likely, and its line can travel while the program works that out.
+        if let Some((_, session)) = core.peers.at(peer.index())
+            && let Conduit::Ring(rings) = &session.endpoint.conduit
+        {
+            rings.main.expect_write();
         }
         // A tagged message without a receive is left for the next poll unless it comes first, since a
         // program that streams will have posted one by then.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::base::SharedRegion;
+use crate::base::{SharedRegion, prefetch_to_write};
 use crate::wire::{MAX_RECORD, RECORD_HEADER, Record, RecordHeader};
 
 const LINE: u64 = 64;
@@ -187,6 +187,12 @@ impl Producer {
     pub fn touch(&mut self) {
         let position = (self.next.addr() - self.memory.records.addr()) as u64;
         std::hint::black_box(self.memory.header(position).load(Relaxed));
+    }
+
+    /// Starts to take the line of the next record from the reader, which is most of a record's journey.
+    #[inline(always)]
+    pub fn expect_write(&self) {
+        prefetch_to_write(self.next);
     }
 
     /// Whether a record of `size` bytes would fit.
