@@ -2,13 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::Driver;
+use super::{Core, Driver};
 use crate::base::code_address;
 
 /// Empty polls before a thread that may give way does so.
 const SPINS: u32 = 64;
 /// Empty polls before a spinning thread pauses. A core that shares its cache replies within these.
 const EAGER_POLLS: u32 = 32;
+/// The same for rings on an Intel CPU, where a reader that does not pause makes each trip a sixth longer.
+const EAGER_POLLS_ON_INTEL: u32 = 4;
 /// Empty polls between the times that a spinning thread goes over the way of the next message.
 const WARM_EVERY: u32 = 1024;
 /// How long a parking thread keeps its core, as a reply usually comes within this.
@@ -25,13 +27,21 @@ pub enum IdlePolicy {
 pub struct Idler {
     policy: IdlePolicy,
     empty_polls: u32,
+    eager_for_rings: u32,
     idle_since: Option<Instant>,
     is_prepared_to_sleep: bool,
 }
 
 impl Idler {
     pub fn new(policy: IdlePolicy) -> Self {
-        Self { policy, empty_polls: 0, idle_since: None, is_prepared_to_sleep: false }
+        let eager_for_rings = if is_intel() { EAGER_POLLS_ON_INTEL } else { EAGER_POLLS };
+        Self {
+            policy,
+            empty_polls: 0,
+            eager_for_rings,
+            idle_since: None,
+            is_prepared_to_sleep: false,
+        }
     }
 
     /// Call after each poll with the work that it did.
@@ -44,7 +54,10 @@ impl Idler {
             return self.empty_polls = 0;
         }
         self.empty_polls += 1;
-        if self.empty_polls < EAGER_POLLS {
+        let has_ports = |core: &mut Core| core.cx.io.network.hot_ports != 0;
+        if self.empty_polls < self.eager_for_rings
+            || self.empty_polls < EAGER_POLLS && driver.core(has_ports) != Some(false)
+        {
             return;
         }
         // A reader that asks for its line without a break delays a distant writer that is taking it.
@@ -63,7 +76,7 @@ impl Idler {
     /// The thread has been doing other things, so a reply may be about to come.
     #[inline]
     pub fn reset(&mut self) {
-        *self = Self::new(self.policy);
+        (self.empty_polls, self.idle_since, self.is_prepared_to_sleep) = (0, None, false);
     }
 
     fn give_way(&mut self, work: usize, driver: &mut Driver, until: Option<Instant>) {
@@ -87,4 +100,11 @@ impl Idler {
             self.is_prepared_to_sleep = driver.prepare_to_sleep();
         }
     }
+}
+
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }

@@ -23,6 +23,7 @@ const LINE: u64 = 64;
 const LONGEST_BODY: usize = MAX_RECORD - RECORD_HEADER - LINE as usize;
 /// The reader gives space back once it has read this much, or a quarter of a smaller ring.
 const SWEEP: u64 = 1024;
+const READ_AHEAD: usize = 256;
 
 /// The bytes that a ring of `capacity` takes up with its spill area.
 pub(super) const fn footprint(capacity: usize) -> usize {
@@ -374,6 +375,8 @@ impl Arrived<'_> {
                 Some(next) if record.addr() - consumer.next.addr() < budget => header = next,
                 _ => break,
             }
+            // A line that is taken to write spares the sweep a second transfer.
+            prefetch_to_write(record.wrapping_add(READ_AHEAD));
         }
         consumer.next = record;
         taken
