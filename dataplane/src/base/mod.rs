@@ -28,7 +28,7 @@ pub use mirror::Mirror;
 pub use pace::Pace;
 pub use peer::{Peer, generation_of, new_peer};
 pub use pool::{MAX_PACKET, PacketId, Pool};
-pub use prefetch::prefetch_to_write;
+pub use prefetch::{Cursor, prefetch_to_write};
 pub(crate) use prefetch::{code_address, prefetch};
 pub use region::{MemoryError, MemoryOptions, Region, SharedRegion};
 pub use request::{Control, Request};

@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// Where the caller's own code lies, once this is inlined there.
 #[inline(always)]
@@ -36,5 +38,21 @@ pub fn prefetch_to_write(_address: *const u8) {
     // SAFETY: as above. CPUs that lack the instruction ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Where a writer's next bytes go. Clones share it, so that they can prefetch there.
+#[derive(Clone, Default)]
+pub struct Cursor(Arc<AtomicPtr<u8>>);
+
+impl Cursor {
+    #[inline(always)]
+    pub fn get(&self) -> *mut u8 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, next: *mut u8) {
+        self.0.store(next, Relaxed);
     }
 }

@@ -6,7 +6,6 @@ use super::dispatch::{self, Handler};
 use super::lifecycle::cut_off;
 use super::{Core, Sender};
 use crate::base::{MICROSECOND, MILLISECOND, Nanos, Pace, Peer};
-use crate::conduit::Conduit;
 use crate::link::shm::{Calls, Consumer};
 use crate::protocol::Message;
 use crate::wire::Kind;
@@ -56,41 +55,31 @@ impl RingReader {
             }
             self.is_clear = true;
         }
-        let Some((_, session)) = core.peers.at(peer.index()) else { return 0 };
-        // A reply is likely, and its line can travel while the program works that out.
-        if let Conduit::Ring(rings) = &session.endpoint.conduit {
-            rings.main.expect_write();
-        }
         // A tagged message without a receive is left for the next poll unless it comes first, since a
         // program that streams will have posted one by then.
-        let (count, session) = if arrived.first_kind() == Kind::ACTIVE {
-            let count = arrived.read(
+        let is_active = arrived.first_kind() == Kind::ACTIVE;
+        let count = if is_active {
+            arrived.read(
                 BUDGET,
                 #[inline(always)]
                 |it| {
                     it.header.kind() == Kind::ACTIVE
                         && dispatch::take_plainly(core, peer, it, false, handler)
                 },
-            );
-            if count == 0 {
-                // One that was put back is offered again by the next poll, which has it wait if need be.
-                (self.is_plain, self.is_clear) = (false, false);
-                return 1;
-            }
-            let Some((_, session)) = core.peers.at(peer.index()) else { return count };
-            (count, session)
+            )
         } else {
-            let count = arrived.read(
+            arrived.read(
                 BUDGET,
                 #[inline(always)]
                 |record| dispatch::match_tagged(&mut core.tagged, &mut core.cx, peer, record),
-            );
-            if count == 0 {
-                self.is_clear = false;
-                return self.read_slowly(core, handler);
-            }
-            (count, session)
+            )
         };
+        if count == 0 {
+            // One that was put back is offered again by the next poll, which has it wait if need be.
+            (self.is_plain, self.is_clear) = (false, false);
+            return if is_active { 1 } else { self.read_slowly(core, handler) };
+        }
+        let Some((_, session)) = core.peers.at(peer.index()) else { return count };
         session.inbox.received += count as u64;
         self.ring.report_handled(session.inbox.received);
         if self.pace.cares_about(count) {

@@ -42,9 +42,10 @@ impl Connection {
         let region = segment.region;
         region.word(outgoing.mapped_at).store(region.as_ptr().addr() as u64, Release);
         let remote = RemoteMemory::new(pid, &region, outgoing, incoming);
-        let main_in = Consumer::new(&region, incoming.main);
+        let main = Producer::new(&region, outgoing.main);
+        let main_in = Consumer::new(&region, incoming.main).answered_by(&main);
         let connection = Self {
-            main: Producer::new(&region, outgoing.main),
+            main,
             side: Producer::new(&region, outgoing.side),
             side_in: Some(Consumer::new(&region, incoming.side)),
             region,

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::base::{SharedRegion, prefetch_to_write};
+use crate::base::{Cursor, SharedRegion, prefetch_to_write};
 use crate::wire::{MAX_RECORD, RECORD_HEADER, Record, RecordHeader};
 
 const LINE: u64 = 64;
@@ -104,7 +104,7 @@ impl Memory {
 pub struct Producer {
     memory: Memory,
     /// Where the next record goes, unless that is past the end of the lap.
-    next: *mut u8,
+    next: Cursor,
     /// A record that ends before this needs no further thought.
     limit: *mut u8,
     /// The position at which this lap began.
@@ -117,7 +117,9 @@ unsafe impl Send for Producer {}
 impl Producer {
     pub(super) fn new(region: &Arc<SharedRegion>, place: Place) -> Self {
         let memory = Memory::new(region, place);
-        Self { next: memory.records, limit: memory.records, lap_start: 0, memory }
+        let next = Cursor::default();
+        next.set(memory.records);
+        Self { next, limit: memory.records, lap_start: 0, memory }
     }
 
     /// Has `fill` write a body of `len` bytes and publishes it, unless the ring is full.
@@ -133,7 +135,7 @@ impl Producer {
         let has_room = self.has_room(RecordHeader::size_for(len));
         if has_room {
             // SAFETY: just checked.
-            unsafe { self.publish(kind, label, len, fill) };
+            unsafe { self.publish(self.next.get(), kind, label, len, fill) };
         }
         has_room
     }
@@ -147,11 +149,12 @@ impl Producer {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
+        let next = self.next.get();
         let has_room =
-            len <= LONGEST_BODY && self.next.wrapping_add(RecordHeader::size_for(len)) < self.limit;
+            len <= LONGEST_BODY && next.wrapping_add(RecordHeader::size_for(len)) < self.limit;
         if has_room {
             // SAFETY: just checked.
-            unsafe { self.publish(kind, label, len, fill) };
+            unsafe { self.publish(next, kind, label, len, fill) };
         }
         has_room
     }
@@ -163,22 +166,29 @@ impl Producer {
 
     /// # Safety
     ///
-    /// `len` is at most [`LONGEST_BODY`], and the ring has room for the record.
+    /// `len` is at most [`LONGEST_BODY`], `record` is the next place, and the ring has room there.
     #[inline(always)]
-    unsafe fn publish(&mut self, kind: u8, label: u32, len: usize, fill: impl FnOnce(&mut [u8])) {
+    unsafe fn publish(
+        &mut self,
+        record: *mut u8,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
         let size = RecordHeader::size_for(len);
-        let record = self.next;
         // SAFETY: the body ends within `MAX_RECORD` bytes, in space that the reader has given back.
         fill(unsafe { std::slice::from_raw_parts_mut(record.add(RECORD_HEADER), len) });
         let mut header = RecordHeader::new(kind, label, len, size);
-        self.next = record.wrapping_add(size);
+        let mut next = record.wrapping_add(size);
         // Leave no room in this line that a like record would straddle: it would cost two transfers.
-        let rest_of_line = self.next.addr().wrapping_neg() % LINE as usize;
+        let rest_of_line = next.addr().wrapping_neg() % LINE as usize;
         if (1..size).contains(&rest_of_line) {
             std::hint::cold_path();
             header = RecordHeader::new(kind, label, len, size + rest_of_line);
-            self.next = self.next.wrapping_add(rest_of_line);
+            next = next.wrapping_add(rest_of_line);
         }
+        self.next.set(next);
         // SAFETY: as in `Memory::header`.
         unsafe { AtomicU64::from_ptr(record.cast()) }.store(header.0.to_le(), Release);
     }
@@ -186,20 +196,14 @@ impl Producer {
     /// Reads the place of the next record. Writing it would take its line from the reader.
     #[inline]
     pub fn touch(&mut self) {
-        let position = (self.next.addr() - self.memory.records.addr()) as u64;
+        let position = (self.next.get().addr() - self.memory.records.addr()) as u64;
         std::hint::black_box(self.memory.header(position).load(Relaxed));
-    }
-
-    /// Starts to take the line of the next record from the reader, which is most of a record's journey.
-    #[inline(always)]
-    pub fn expect_write(&self) {
-        prefetch_to_write(self.next);
     }
 
     /// Whether a record of `size` bytes would fit.
     #[inline(always)]
     pub fn has_room(&mut self, size: usize) -> bool {
-        self.next.wrapping_add(size) < self.limit || self.find_room(size)
+        self.next.get().wrapping_add(size) < self.limit || self.find_room(size)
     }
 
     /// Starts a new lap if this one is over, and looks at what the reader has given back.
@@ -207,8 +211,9 @@ impl Producer {
     #[inline(never)]
     fn find_room(&mut self, size: usize) -> bool {
         let (records, capacity) = (self.memory.records, self.memory.mask + 1);
-        let tail = self.lap_start + (self.next.addr() - records.addr()) as u64;
-        (self.lap_start, self.next) = (tail & !self.memory.mask, self.memory.at(tail));
+        let tail = self.lap_start + (self.next.get().addr() - records.addr()) as u64;
+        self.lap_start = tail & !self.memory.mask;
+        self.next.set(self.memory.at(tail));
         let swept = self.memory.progress()[0].load(Acquire).min(tail);
         // A writer right behind the reader would prefetch the lines that are still being read. The
         // gap also covers a record's padding, and the word after it, where the reader looks next.
@@ -238,6 +243,8 @@ pub struct Consumer {
     lap_end: *mut u8,
     /// All before this position is zero again, and the writer has been told so.
     swept: u64,
+    /// Where a reply would be written.
+    reply: Cursor,
 }
 
 // SAFETY: the pointers lead into `memory`.
@@ -247,9 +254,14 @@ impl Consumer {
     pub(super) fn new(region: &Arc<SharedRegion>, place: Place) -> Self {
         let memory = Memory::new(region, place);
         let (next, lap_end) = (memory.records, memory.records.wrapping_add(place.capacity));
-        let mut consumer = Self { memory, next, sweep_at: next, lap_end, swept: 0 };
+        let reply = Cursor::default();
+        let mut consumer = Self { memory, next, sweep_at: next, lap_end, swept: 0, reply };
         consumer.plan_sweep();
         consumer
+    }
+
+    pub(super) fn answered_by(self, producer: &Producer) -> Self {
+        Self { reply: producer.next.clone(), ..self }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -357,6 +369,8 @@ impl Arrived<'_> {
     #[inline(always)]
     pub fn read(self, budget: usize, mut take: impl FnMut(Record<'_>) -> bool) -> usize {
         let Self { consumer, first: mut header } = self;
+        // A reply is likely, and its line can travel while the program works that out.
+        prefetch_to_write(consumer.reply.get());
         let (mut record, mut taken) = (consumer.next, 0);
         while let Some(len) = header.body_len() {
             // SAFETY: the record starts within the lap, and `body_len` keeps the body within `MAX_RECORD`
