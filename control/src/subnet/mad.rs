@@ -249,14 +249,7 @@ mod tests {
 
     #[test]
     fn only_busy_is_worth_another_try_and_no_bytes_cause_a_panic() {
-        let from = LocalPort {
-            device: "a".into(),
-            number: 1,
-            lid: 3,
-            path_bits: 0,
-            gid: 3.into(),
-            pkey: 0xffff,
-        };
+        let from = LocalPort::example();
         let request = Request::Path { to: from.as_destination(), by_lids: false, service_id: None }
             .encode(7, &from);
         assert!(id(&request) == Some(7) && decode(&request, &from).is_none());

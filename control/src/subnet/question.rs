@@ -25,6 +25,11 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
+    #[cfg(test)]
+    pub fn example() -> Self {
+        Self { device: "a".into(), number: 1, lid: 3, path_bits: 0, gid: 3.into(), pkey: 0xffff }
+    }
+
     pub fn as_destination(&self) -> Port {
         Port { gid: Some(self.gid), path_bits: self.path_bits, lid: Some(self.lid) }
     }

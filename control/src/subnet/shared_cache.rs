@@ -102,14 +102,7 @@ mod tests {
     }
 
     fn open(folder: &TempDir, service_id: Option<u64>) -> io::Result<FileCache> {
-        let from = LocalPort {
-            device: "a".into(),
-            number: 1,
-            lid: 3,
-            path_bits: 0,
-            gid: 3.into(),
-            pkey: 0xffff,
-        };
+        let from = LocalPort::example();
         FileCache::open(folder.path(), &from, service_id)
     }
 
