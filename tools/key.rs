@@ -76,18 +76,22 @@ impl Key {
             }
             Self::Show(options) => (options.read().map(|ring| summary(&ring)), options.json),
         };
-        let (text, json) = answer?;
+        let (mut text, json) = answer?;
         if is_secret {
-            hide_output()
+            let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            hide(&output)
                 .context("other users can read the output file; choose one of your own")?;
+            // The file of `>> FILE` may lack its final line end, and a blank line does no harm.
+            if output.metadata().is_ok_and(|it| it.is_file() && it.len() > 0) {
+                text.insert(0, '\n');
+            }
         }
         if as_json { print(json) } else { print(text) }.map(|()| ExitCode::SUCCESS)
     }
 }
 
 /// The shell makes the file of `> FILE` for all to read, and a node would refuse it.
-fn hide_output() -> io::Result<()> {
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+fn hide(output: &File) -> io::Result<()> {
     let metadata = output.metadata()?;
     if metadata.is_file() && metadata.mode() & 0o007 != 0 {
         output.set_permissions(Permissions::from_mode(0o600))?;
@@ -108,12 +112,7 @@ impl Options {
             }
             other => bad_input(other),
         })?;
-        if let Some(doubt) = ring.doubt() {
-            note(format_args!(
-                "warning: all the lines of {} are one key, as {doubt}",
-                ring.source()
-            ));
-        }
+        ring.warning().iter().for_each(|warning| note(format_args!("warning: {warning}")));
         Ok(ring)
     }
 

@@ -1,6 +1,7 @@
 //! `spinwire decrypt` on made-up captures. `tests/namespaces` has it on live traffic.
 
 use std::fs;
+use std::net::UdpSocket;
 use std::os::unix::fs::MetadataExt;
 
 use itertools::Itertools;
@@ -10,8 +11,8 @@ use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
 use crate::dissector::{header, pcap};
-use crate::support::command::{Ended, program, run, spinwire};
-use crate::support::pattern;
+use crate::support::command::{Ended, listen, program, run, spinwire, start};
+use crate::support::{PATIENCE, pattern};
 
 const KEY: Key = Key(*b"sixteen of these");
 /// An initiator's and a responder's.
@@ -110,6 +111,35 @@ fn a_log_reads_as_an_editor_saved_it_and_bad_files_are_named() {
         (0..3).for_each(|_| garbled[random.usize(20..sealed.len())] = random.u8(..));
         let ended = Folder::with(&garbled, "").decrypt();
         assert!(matches!(ended.code, Some(0..=2)), "{}", ended.errors);
+    }
+}
+
+#[test]
+fn either_ends_log_opens_a_handshake_that_fails_and_repeats_add_no_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let logs = ["caller", "listener"].map(|name| folder.path().join(name));
+    let relay = UdpSocket::bind("127.0.0.1:0").unwrap();
+    relay.set_read_timeout(Some(PATIENCE)).unwrap();
+    let receive = || {
+        let mut buffer = [0; 1500];
+        relay.recv_from(&mut buffer).map(|(len, from)| (buffer[..len].to_vec(), from)).unwrap()
+    };
+    let (_listener, address) = listen(spinwire("pipe").env("SPINWIRE_KEY_LOG", &logs[1]));
+    let dial = format!("pipe --connect {}", relay.local_addr().unwrap());
+    let _caller = start(spinwire(&dial).env("SPINWIRE_KEY_LOG", &logs[0]));
+    // Hellos pass, and their answers do not.
+    let (mut datagrams, mut answers) = (Vec::new(), 0);
+    while answers < 2 {
+        let (datagram, from) = receive();
+        match from.to_string() == address {
+            true => answers += 1,
+            false => _ = relay.send_to(&datagram, &address).unwrap(),
+        }
+        datagrams.push(datagram);
+    }
+    for log in logs.map(|log| fs::read_to_string(log).unwrap()) {
+        let tally = Folder::with(&pcap(&datagrams, usize::MAX), &log).decrypt().json();
+        assert!(tally["decrypted"] == datagrams.len() && log.lines().count() == 1, "{tally}");
     }
 }
 

@@ -37,9 +37,32 @@ fn a_new_key_file_is_private_is_never_replaced_and_is_shown_without_its_key() {
     assert!(both["keys"][1] == made["keys"][0] && both["keys"][0] != both["keys"][1]);
     fs::write(&file, format!("{next}{key}").replace('\n', "\r")).unwrap();
     assert_eq!(run(&mut with_key_file("key show --json", &file)).json(), both);
+    let typed = format!("{next}{key}").replace('\n', "\r");
+    assert_eq!(
+        run(spinwire("key show --json").env("SPINWIRE_KEY", typed)).json()["keys"],
+        both["keys"]
+    );
     let text = run(&mut with_key_file("key show", &file)).text();
     assert!(text.contains(made["keys"][0]["fingerprint"].as_str().unwrap()), "{text}");
     assert!(text.contains(file.to_str().unwrap()) && !text.contains(&key[..8]), "{text}");
+}
+
+#[test]
+fn a_key_that_is_added_to_a_file_with_no_final_line_end_is_another_key_or_is_pointed_out() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let show = || run(&mut with_key_file("key show --json", file.path()));
+    fs::write(&file, KEY).unwrap();
+    let old = show().json()["keys"][0].clone();
+    for (words, kind) in [("key new", "shared"), ("key dial desk", "dial")] {
+        fs::write(&file, KEY).unwrap();
+        run(spinwire(words).stdout(fs::File::options().append(true).open(&file).unwrap())).bytes();
+        let both = show().json();
+        assert!(both["keys"][0] == old && both["keys"][1]["kind"] == kind, "{both}");
+
+        fs::write(&file, [KEY, &run(&mut spinwire(words)).text()].concat()).unwrap();
+        let cause = if kind == "dial" { "a line of its own" } else { "no final line end" };
+        assert!(show().errors.contains(cause));
+    }
 }
 
 #[test]
@@ -57,6 +80,8 @@ fn a_derived_credential_dials_and_does_no_more() {
     dialler.feed(b"hello".into());
     assert_eq!(listener.end().text(), "hello");
 
+    let renamed = credential.replace(":desk", ":boss");
+    run(spinwire("key show").env("SPINWIRE_KEY", renamed)).assert_fails(2, "was edited");
     run(&mut holder("key dial another")).assert_fails(2, "only credentials");
     run(&mut holder("pipe --listen 127.0.0.1:0")).assert_fails(2, "only credentials");
     run(spinwire("key dial").arg("two\nlines")).assert_fails(2, "is no name");

@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::net::{AddressFamily, SocketType, sockopt};
-use spinwire_control::simulated::Keyring;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use spinwire_control::simulated::{Keyring, Secret};
 use spinwire_dataplane::wire::Key;
 use spinwire_dataplane::wire::group::{Header, decrypt};
 use tempfile::{NamedTempFile, TempDir};
@@ -36,14 +36,19 @@ impl KeyFile {
         self.0.path().join("key")
     }
 
+    #[track_caller]
+    fn is_named_in(&self, text: &str) {
+        assert!(text.contains(self.path().to_str().unwrap()), "{text}");
+    }
+
     fn draft(&self, lines: &[&str]) -> NamedTempFile {
         let draft = NamedTempFile::new_in(&self.0).unwrap();
         fs::write(&draft, lines.join("\n")).unwrap();
         draft
     }
 
-    /// Returns once its one reader has taken up the change. That reads a changed file twice, and
-    /// reads it no more until it has.
+    /// Returns once its one reader has taken up the change. That opens a changed file three
+    /// times, and no more until it has.
     fn rewrite(&self, lines: &[&str]) {
         let (draft, watch) = (self.draft(lines), inotify::init(CreateFlags::NONBLOCK).unwrap());
         // Events that are all alike would be merged.
@@ -55,7 +60,7 @@ impl KeyFile {
         until(|| {
             readings += u32::from(events.next().is_ok_and(|it| it.events() == ReadFlags::OPEN));
             thread::sleep(Duration::from_millis(1));
-            readings == 3
+            readings == 4
         });
     }
 
@@ -73,6 +78,15 @@ impl KeyFile {
 
 fn credential(key: &str, venue: Venue) -> String {
     Keyring::parse(key, "a test").unwrap().subscribe_credentials(venue.group()).unwrap().remove(0)
+}
+
+/// An edited credential with the check that its holder can work out for it.
+fn rechecked(line: &str) -> String {
+    let (kind, rest) = line.split_at("spinwire-subscribe:".len());
+    let (secret, public, group) = (&rest[..64], &rest[64..128], &rest[136..]);
+    let checked = format!("{kind}{public}{group}");
+    let check = Secret::new(&hex::decode(secret).unwrap()).short_tag::<4>(checked.as_bytes());
+    format!("{kind}{secret}{public}{}{group}", hex::encode(check))
 }
 
 #[test]
@@ -129,12 +143,27 @@ fn dropping_a_key_ends_the_subscriptions_that_only_it_let_in() {
         files[0].rewrite(&[NEW]);
         await_note(&mut publisher, "subscriber revoked is let go, as the key that let it in");
         pass(&mut publisher, &mut kept, "after\n");
-        for ended in [revoked.end(), left] {
+        for (ended, file) in [(revoked.end(), &files[2]), (left, &files[3])] {
+            file.is_named_in(&ended.errors);
             assert!(ended.errors.contains("no longer has a key in common"), "{}", ended.errors);
             assert!(ended.output.is_empty() && ended.code == Some(1));
         }
         let mut again = files[2].start(venue, "sub", "");
         await_note(&mut again, "the same SPINWIRE_KEY");
+    });
+}
+
+#[test]
+fn ends_with_different_keys_each_name_their_file() {
+    on_each_way(|venue| {
+        let files = [OLD, NEW].map(|key| KeyFile::new(&[key]));
+        let mut publisher = files[0].start(venue, "pub", "--wait-for 1");
+        let mut subscriber = files[1].start(venue, "sub", "");
+        files[1].is_named_in(&await_note(&mut subscriber, "the same SPINWIRE_KEY"));
+        // By multicast, a subscriber sends nothing to a publisher that it cannot read.
+        if venue.way != Way::Multicast {
+            files[0].is_named_in(&await_note(&mut publisher, "the same SPINWIRE_KEY"));
+        }
     });
 }
 
@@ -157,9 +186,11 @@ fn a_credential_subscribes_to_its_group_and_does_nothing_else() {
         let secret_end = "spinwire-subscribe:".len() + 64;
         let misled = [&line[..secret_end], &credential(NEW, venue)[secret_end..]].concat();
         for (line, cause) in [(stolen, "another key"), (misled, "cannot prove the shared key")] {
-            let file = KeyFile::new(&[&line]);
+            run(&mut KeyFile::new(&[&line]).command(venue, "sub", ""))
+                .assert_fails(2, "was edited");
+            let file = KeyFile::new(&[&rechecked(&line)]);
             let cause = if venue.way == Way::Ring { "prove no key in common" } else { cause };
-            await_note(&mut file.start(venue, "sub", ""), cause);
+            file.is_named_in(&await_note(&mut file.start(venue, "sub", ""), cause));
         }
 
         let subscriber = narrow.start(venue, "sub", "");
@@ -167,6 +198,53 @@ fn a_credential_subscribes_to_its_group_and_does_nothing_else() {
         assert_eq!(subscriber.end().text(), "99.5\n");
         publisher.end().bytes();
     });
+}
+
+#[test]
+fn a_file_that_does_not_change_is_not_read_again() {
+    let (venue, file) = (Venue::new(Way::Ring), KeyFile::new(&[OLD]));
+    let mut subscriber = file.start(venue, "sub", "");
+    await_note(&mut subscriber, "waiting for a publisher");
+    file.rewrite(&[NEW]);
+    let watch = inotify::init(CreateFlags::NONBLOCK).unwrap();
+    let events = WatchFlags::OPEN | WatchFlags::ACCESS | WatchFlags::CLOSE_NOWRITE;
+    inotify::add_watch(&watch, file.path(), events).unwrap();
+    let mut space = [MaybeUninit::uninit(); 1024];
+    let (mut events, mut unread) = (inotify::Reader::new(watch, &mut space), 0);
+    until(|| {
+        match events.next().map(|it| it.events()) {
+            Ok(ReadFlags::ACCESS) => unread = 0,
+            Ok(ReadFlags::OPEN) => unread += 1,
+            _ => thread::sleep(Duration::from_millis(10)),
+        }
+        unread == 3
+    });
+}
+
+/// It has the Unix sockets that release 0.1 has for this key and group.
+#[test]
+fn an_end_of_version_1_on_this_host_is_named_with_both_versions() {
+    let (venue, file) = (Venue::new(Way::Ring), KeyFile::new(&[OLD]));
+    let purpose = format!("spinwire doors 1 {}", venue.group());
+    let tag = hex::encode(Secret::new(OLD.as_bytes()).short_tag::<8>(purpose.as_bytes()));
+    let address = |index: u32| {
+        SocketAddrUnix::new_abstract_name(format!("spinwire/group/{tag}/{index}").as_bytes())
+            .unwrap()
+    };
+    let socket = || {
+        let flags = SocketFlags::CLOEXEC;
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).unwrap()
+    };
+    const BOTH: &str = "version 1 of the multicast protocol, and this end version 2";
+
+    let old_publisher = socket();
+    rustix::net::bind(&old_publisher, &address(0)).unwrap();
+    rustix::net::listen(&old_publisher, 8).unwrap();
+    assert!(await_note(&mut file.start(venue, "sub", ""), BOTH).contains("a publisher on this"));
+
+    let mut publisher = file.start(venue, "pub", "--wait-for 1");
+    until(|| (1..32).any(|index| rustix::net::connect(socket(), &address(index)).is_ok()));
+    assert!(await_note(&mut publisher, BOTH).contains("a subscriber on this"));
 }
 
 /// All that `pub` sends to its group for one line, with `encryption` as given for it and for `sub`.

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use spinwire::{Policy, Publisher, Worker};
 
 use crate::group::{Hearer, Venue, WAYS, Way, offer};
 use crate::support::command::start;
-use crate::support::{PATIENCE, until, worker};
+use crate::support::{PATIENCE, until, with, worker};
 use crate::{Folder, eventually, items, with_all};
 
 fn feed_and_desk(folder: &Folder, way: Way, policy: Policy) -> (Worker, Publisher, Hearer) {
@@ -79,4 +80,38 @@ fn messages_of_a_group_count_in_the_tables_rates() {
         };
         if has_rate("feed", "SENT/s") && has_rate("desk", "RECV/s") { Ok(()) } else { Err(table) }
     });
+}
+
+#[test]
+fn each_end_of_a_feed_shows_whether_its_data_is_encrypted() {
+    for (way, wishes, shown) in [
+        (Way::Multicast, ["auto", "auto"], Some(true)),
+        (Way::Unicast, ["auto", "false"], Some(true)),
+        (Way::Unicast, ["false", "auto"], Some(true)),
+        (Way::Multicast, ["false", "false"], Some(false)),
+        (Way::Ring, ["auto", "auto"], None),
+    ] {
+        let (folder, venue) = (Folder::new(), Venue::new(way));
+        let [mut feed, desk] = [("publisher", wishes[0]), ("subscriber", wishes[1])].map(|end| {
+            let settings = with(venue.settings(), &[("name", end.0), ("encryption", end.1)]);
+            worker(settings.stat_dir(folder.path()))
+        });
+        let publisher = feed.publisher(venue.publishing()).unwrap();
+        let mut desk = Hearer::new(desk, venue.subscribing());
+        feed.wait_for_subscribers(publisher, 1, PATIENCE).unwrap();
+        until(|| offer(&mut feed, publisher, 1) == 1);
+        desk.until(|it| it.next == 2);
+        let group = venue.group().to_string();
+        for role in ["publisher", "subscriber"] {
+            let rows = json!([{"group": group, "role": role, "encrypted": shown}]);
+            folder.node_when(role, |node| node["workers"][0]["feeds"] == rows);
+        }
+        let word = shown.map_or("-", |is_so| if is_so { "yes" } else { "no" });
+        let pid = std::process::id();
+        folder
+            .shows(&format!("stat {pid} --interval 0"), &[&format!("{group}  subscriber  {word}")]);
+        let series = format!("group=\"{group}\",role=\"publisher\"}} ");
+        let metrics = folder.text("stat --prometheus");
+        assert_eq!(metrics.split_once(&series).map(|it| it.1.starts_with('1')), shown);
+    }
 }

@@ -77,6 +77,14 @@ impl Metrics {
             self.gauge("link_peers", "Peers now on the link.", &labels, link.peers);
             self.figures("link", &link.figures, &labels);
         }
+        // Of two in one group and role, the one in the clear comes last, and stands.
+        for feed in worker.feeds.iter().sorted_by_key(|it| it.encrypted == Some(false)) {
+            let labels = with(&with(labels, "group", &feed.group), "role", &feed.role);
+            if let Some(is_so) = feed.encrypted {
+                let help = "Whether its data on the network is encrypted.";
+                self.gauge("feed_encrypted", help, &labels, is_so.into());
+            }
+        }
         for peer in &worker.peers {
             let labels = with(&with(labels, "peer", peer.peer), "peer_name", peer.name);
             let labels = with(&labels, "link", peer.link.unwrap_or(""));

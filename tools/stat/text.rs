@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use itertools::Itertools;
-use spinwire_control::record::{Duty, Life};
+use spinwire_control::record::{Duty, Feed, Life};
 
 use super::Choice;
 use super::findings::LONG_NS;
@@ -86,8 +86,12 @@ pub fn details(node: &Node, width: usize) -> Vec<Line> {
     let peers = Vec::from_iter(
         node.workers.iter().flat_map(|it| it.peers.iter().map(move |peer| (it, peer))),
     );
-    let tables =
-        [worker_table(&node.workers, width), link_table(&links, width), peer_table(&peers, width)];
+    let tables = [
+        worker_table(&node.workers, width),
+        link_table(&links, width),
+        peer_table(&peers, width),
+        feed_table(&node.workers, width),
+    ];
     for table in tables.into_iter().filter(|table| table.len() > 1) {
         lines.push(Line::BLANK);
         lines.extend(table);
@@ -252,13 +256,27 @@ fn peer_table<'a>(peers: &[(&'a Worker, &'a Peer)], width: usize) -> Vec<Line> {
         // The rest of the label says where the peer is.
         words("NAME", 1, |row: &Row| row.1.name.split(", worker ").next().unwrap_or("").into()),
         words("LINK", 5, |row: &Row| row.1.link.unwrap_or("-").into()),
-        words("ENCRYPTED", 5, |row: &Row| {
-            or_dash(row.1.encrypted, |is_so| if is_so { "yes" } else { "no" }.into())
-        }),
+        words("ENCRYPTED", 5, |row: &Row| yes_or_no(row.1.encrypted)),
         words("PROVEN AS", 7, |row: &Row| row.1.proven_name.unwrap_or("-").into()),
     ];
     columns.extend(traffic(of).into_iter().chain(queues(of)));
     table(columns, peers, width)
+}
+
+fn feed_table(workers: &[Worker], width: usize) -> Vec<Line> {
+    type Row<'a> = (u32, &'a Feed);
+    let columns = vec![
+        figure("WORKER", 3, |row: &Row| row.0.to_string()),
+        words("GROUP", 0, |row: &Row| row.1.group.clone()),
+        words("ROLE", 1, |row: &Row| row.1.role.clone()),
+        words("ENCRYPTED", 0, |row: &Row| yes_or_no(row.1.encrypted)),
+    ];
+    let rows = workers.iter().flat_map(|it| it.feeds.iter().map(|feed| (it.worker, feed)));
+    table(columns, &rows.collect_vec(), width)
+}
+
+fn yes_or_no(answer: Option<bool>) -> String {
+    or_dash(answer, |is_so| if is_so { "yes" } else { "no" }.into())
 }
 
 /// Those that are not zero.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use spinwire_control::record::{self, Column, Columns, Duty, Life, Record, Wait};
+use spinwire_control::record::{self, Column, Columns, Duty, Feed, Life, Record, Wait};
 
 use super::findings::{self, Finding};
 use super::sample::Sample;
@@ -56,6 +56,7 @@ pub struct Worker<'a> {
     pub links: Vec<Link<'a>>,
     pub peers: Vec<Peer<'a>>,
     pub peers_left_out: u64,
+    pub feeds: &'a [Feed],
 }
 
 #[derive(Serialize)]
@@ -227,6 +228,7 @@ impl<'a> Context<'a, '_> {
             links: worker.links.iter().map(link).collect(),
             peers: worker.peers.iter().map(peer).collect(),
             peers_left_out: worker.peers_left_out,
+            feeds: &worker.feeds,
         }
     }
 }

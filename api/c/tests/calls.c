@@ -18,7 +18,7 @@
 static const int64_t PATIENCE = 60000000000;
 static const char KEY[] = "a key of more than thirty-two characters";
 // What `spinwire key dial desk` derives from it.
-static const char CREDENTIAL[] = "spinwire-dial:1f2d28187270fcf2707bb32ba0bcf281496a35ea1a1122b1a1698c3f5771db36:desk";
+static const char CREDENTIAL[] = "spinwire-dial:1f2d28187270fcf2707bb32ba0bcf281496a35ea1a1122b1a1698c3f5771db3651dad27e:desk";
 
 static spinwire_worker *near, *far;
 static spinwire_peer to_far, to_near;

@@ -12,7 +12,7 @@ use spinwire_dataplane::link::shm::{ControlBlock, Doorbell, Mailbox};
 use spinwire_dataplane::multicast::LocalSubscriber;
 use spinwire_dataplane::wire::group::name_from;
 
-use super::handshake::Handshake;
+use super::handshake::{Handshake, no_common_key};
 use super::socket::{
     self, FLAGS, MOST_PUBLISHERS, Message, Nonce, Registration, Socket, SocketNames,
 };
@@ -36,6 +36,7 @@ pub struct PublisherInfo {
     pub files: [OwnedFd; 2],
     pub inbox: Mailbox<LocalSubscriber>,
     pub requests: Box<dyn Control>,
+    pub key_source: String,
 }
 
 struct Client {
@@ -136,10 +137,14 @@ impl ShmAcceptor {
             }
             (Message::Proofs(proofs), Some(handshake), []) => {
                 let is_first = handshake.on_proofs(&client.socket, &publisher.keys, proofs);
-                match is_first && handshake.is_proven(&client.socket) {
-                    true => handshake.prove(&client.socket, &publisher.keys),
-                    false => Ok(()),
+                if is_first && handshake.is_proven(&client.socket) {
+                    return handshake.prove(&client.socket, &publisher.keys);
+                } else if is_first {
+                    let text =
+                        no_common_key(publisher.names.0, "subscriber", &publisher.key_source);
+                    publisher.requests.request(Request::Notice(text));
                 }
+                Ok(())
             }
             (Message::Leave, _, []) => {
                 client.socket.status.set_left();

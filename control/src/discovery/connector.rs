@@ -13,7 +13,7 @@ use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Mailbox};
 use spinwire_dataplane::multicast::{LocalPublisher, Prepared};
 use spinwire_dataplane::wire::group::name_from;
 
-use super::handshake::Handshake;
+use super::handshake::{Handshake, no_common_key};
 use super::socket::{
     self, JoinRequest, MOST_PUBLISHERS, Message, Registration, Socket, SocketNames,
 };
@@ -31,6 +31,7 @@ pub struct SubscriberInfo {
     pub inbox: Mailbox<Prepared>,
     pub requests: Box<dyn Control>,
     pub notices: Notices,
+    pub key_source: String,
 }
 
 struct Connection {
@@ -108,10 +109,11 @@ impl ShmDiscovery {
                     let message = Message::Join(subscriber.request.clone());
                     return socket.send(&message, &[subscriber.doorbell.as_fd()]);
                 } else if is_first {
-                    subscriber.notices.add(format!(
-                        "in group {}, a publisher on this host is ignored, as the two ends prove no \
-                         key in common; give them the same SPINWIRE_KEY, or credentials made from it",
-                        subscriber.names.0
+                    let group = subscriber.names.0;
+                    subscriber.notices.add(no_common_key(
+                        group,
+                        "publisher",
+                        &subscriber.key_source,
                     ));
                 }
                 Ok(())

@@ -2,6 +2,8 @@
 //!
 //! Each keeps the other's proofs, also under keys that it lacks, since it may be given one later.
 
+use std::fmt::Display;
+
 use rustix::io::Result;
 use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::multicast::GroupKey;
@@ -64,4 +66,12 @@ impl Handshake {
             let _ = socket.send(&Message::Proofs(Vec::new()), &[]);
         }
     }
+}
+
+pub fn no_common_key(group: impl Display, other_end: &str, key_source: &str) -> String {
+    format!(
+        "in group {group}, a {other_end} on this host is ignored, as the two ends prove no key in \
+         common; this end's is from {key_source}; give them the same SPINWIRE_KEY, or credentials \
+         made from it"
+    )
 }

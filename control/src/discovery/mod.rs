@@ -8,10 +8,12 @@
 mod acceptor;
 mod connector;
 mod handshake;
+mod old_version;
 mod reactor;
 mod socket;
 
 pub use acceptor::{PublisherInfo, ShmAcceptor};
 pub use connector::{ShmDiscovery, SubscriberInfo};
+pub use old_version::{OldSocket, OldVersion};
 pub use reactor::{GroupReactor, Handler, KeyUser};
 pub use socket::{JoinRequest, MOST_PUBLISHERS, Registration, SocketNames, fuzz};

@@ -7,7 +7,7 @@ use spinwire_dataplane::link::group::Membership;
 use spinwire_dataplane::multicast::GroupControl;
 use spinwire_dataplane::wire::Key;
 
-use crate::discovery::Registration;
+use crate::discovery::{OldSocket, Registration};
 use crate::key::KeyLog;
 use crate::thread::Requests;
 
@@ -17,6 +17,9 @@ pub struct GroupHandle {
     pub memberships: Vec<Arc<dyn Membership>>,
     pub requests: Requests,
     pub key_log: KeyLog,
+    pub key_source: String,
+    /// Held so that it is probed.
+    pub _old_socket: Option<Arc<OldSocket>>,
 }
 
 impl Control for GroupHandle {
@@ -37,6 +40,10 @@ impl GroupControl for GroupHandle {
             let log = self.key_log.clone();
             self.request(Request::Run(Box::new(move || log.add("FEED", epoch, || key))));
         }
+    }
+
+    fn key_source(&self) -> &str {
+        &self.key_source
     }
 }
 

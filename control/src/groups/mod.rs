@@ -27,8 +27,8 @@ use spinwire_dataplane::wire::group::LONGEST_NAME;
 use crate::Error;
 use crate::address::WorkerId;
 use crate::discovery::{
-    Handler, JoinRequest, KeyUser, MOST_PUBLISHERS, PublisherInfo, Registration, ShmAcceptor,
-    ShmDiscovery, SocketNames, SubscriberInfo,
+    Handler, JoinRequest, KeyUser, MOST_PUBLISHERS, OldSocket, PublisherInfo, Registration,
+    ShmAcceptor, ShmDiscovery, SocketNames, SubscriberInfo,
 };
 use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
@@ -83,6 +83,7 @@ impl Opener<'_> {
                 files,
                 inbox: resources.inbox.clone(),
                 requests: Box::new(self.requests()),
+                key_source: self.keys.source().into(),
             };
             match ShmAcceptor::new(publisher, registration.clone()) {
                 Ok(acceptor) => self.set_handler(&registration, Handler::ShmAcceptor(acceptor))?,
@@ -122,6 +123,7 @@ impl Opener<'_> {
                 inbox: resources.inbox.clone(),
                 requests: Box::new(self.requests()),
                 notices: self.notices.clone(),
+                key_source: self.keys.source().into(),
             };
             self.set_handler(
                 &registration,
@@ -150,6 +152,18 @@ impl Opener<'_> {
         let user = KeyUser { groups: feeds.groups(), role, changes: resources.key_changes.clone() };
         let (entry, keys) = (registration.entry, self.keys.clone());
         self.inbox.run(move |thread| thread.groups.follow_keys(entry, user, &keys))
+    }
+
+    fn look_for_old_version(
+        &self,
+        group: Group,
+        role: Role,
+    ) -> Result<Option<Arc<OldSocket>>, Error> {
+        let key = self.keys.first_text().filter(|_| self.values.allows(LinkKind::Shm));
+        let Some(key) = key else { return Ok(None) };
+        let socket = Arc::new(OldSocket::new(key, group.to_string(), role, self.notices.clone()));
+        let watched = Arc::downgrade(&socket);
+        self.inbox.run(|thread| thread.old_version.add(watched)).map(|()| Some(socket))
     }
 
     /// Two publishers of one node must not pass for a restart.
@@ -231,6 +245,8 @@ impl Opener<'_> {
                 memberships,
                 requests: self.requests(),
                 key_log: self.key_log.clone(),
+                key_source: self.keys.source().into(),
+                _old_socket: self.look_for_old_version(feeds.a, role)?,
             }),
             clock: self.clock.clone(),
             counters: counters.clone(),

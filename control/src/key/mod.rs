@@ -1,21 +1,25 @@
 //! Keys: where they come from, what they open, and how they are kept. `docs/security.md` describes them.
 
+mod credential;
 mod file;
 mod group;
+mod lines;
 mod log;
 mod ring;
 mod secret;
 mod store;
+mod watcher;
 
 use std::io;
 
-pub use file::{create, write_new_key};
+pub use file::{create, fuzz, write_new_key};
 pub use group::{GroupSecret, GroupSecrets, for_worker};
 pub use log::KeyLog;
 pub use ring::{GivenKeys, Keyring, MOST_KEYS};
 use rustix::rand::{GetRandomFlags, getrandom};
 pub use secret::{Secret, TAG_LEN};
 pub use store::KeyStore;
+pub use watcher::KeyWatcher;
 
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];

@@ -1,26 +1,25 @@
 //! The keys and credentials that a node has been given, and the text that they come in.
 
 use std::net::SocketAddrV4;
+use std::ops::Range;
 use std::sync::Arc;
 
 use hmac::Mac;
 use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::multicast::GroupKey;
 
+use super::credential;
 use super::group::{GroupSecret, GroupSecrets, PublicKey};
+use super::lines::{self, Line, SHORTEST_KEY, unquoted};
 use super::secret::{Secret, TAG_LEN, hash, hidden_memory, leaving_no_trace};
 use crate::Error;
-use crate::limits::LONGEST_NAME;
 
 /// Shared keys, or credentials for one purpose, that a node holds at once.
 pub const MOST_KEYS: usize = 8;
-const SHORTEST_KEY: usize = 32;
-const DIAL: &str = "spinwire-dial:";
-const SUBSCRIBE: &str = "spinwire-subscribe:";
 
 /// What a secret opens.
 #[derive(Clone, Debug, PartialEq)]
-enum Scope {
+pub(super) enum Scope {
     /// A shared key opens everything.
     All,
     Dial(Arc<str>),
@@ -41,44 +40,50 @@ impl Scope {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keyring {
     entries: Arc<[(Scope, Secret)]>,
+    /// The shared keys as they were typed.
+    texts: Arc<[Secret]>,
     /// Where it came from, for people.
     source: Arc<str>,
     /// Why text of several lines was taken for one key.
     doubt: Option<Arc<str>>,
+    /// A line that may be two keys.
+    fused_line: Option<usize>,
 }
 
 impl Keyring {
     /// Reads one key or credential from each line. Text that cannot be such a list is one key as a
     /// whole, such as the wrapped output of `base64`.
     pub fn parse(text: &str, source: &str) -> Result<Self, Error> {
-        let lines = text.lines().map(without_comment).zip(1..).filter(|it| !it.0.is_empty());
-        let mut lines: Vec<_> = lines.collect();
-        // A random key that stands alone may start with any sign.
-        if lines.len() > 1 || lines.iter().any(|(line, _)| line.contains(char::is_whitespace)) {
-            lines.retain(|(line, _)| !line.starts_with('#'));
-        }
-        let doubt = why_no_list(&lines).filter(|_| lines.len() > 1);
+        let lines = lines::of(text);
+        let doubt = lines::why_no_list(&lines).filter(|_| lines.len() > 1);
+        let has_credential = lines.iter().any(|(line, _)| credential::is_in(line));
         let length = lines.iter().map(|(line, _)| line.chars().count()).sum();
-        if length < SHORTEST_KEY && !lines.iter().any(|(line, _)| is_credential(line)) {
+        if length < SHORTEST_KEY && !has_credential {
             return Err(Error::ShortKey { from: source.into(), length });
         }
         let bad = |reason| Error::BadKey { from: source.into(), reason };
-        if let Some(doubt) = doubt.as_ref().filter(|_| lines.iter().any(|it| is_credential(it.0))) {
+        if let Some(doubt) = doubt.as_ref().filter(|_| has_credential) {
             return Err(bad(format!("{doubt}; give each key and credential whole, on a line")));
         }
 
-        let mut memory =
-            hidden_memory(lines.len() * TAG_LEN).map_err(Error::system("map memory"))?;
-        let entries = lines.chunks(if doubt.is_some() { lines.len() } else { 1 });
-        let mut scopes = Vec::new();
-        for (entry, secret) in entries.zip(memory.chunks_exact_mut(TAG_LEN)) {
-            let scope = leaving_no_trace(|| read_entry(entry, secret));
-            scopes.push(scope.map_err(|flaw| bad(format!("line {} {flaw}", entry[0].1)))?);
+        let mut memory = hidden_memory(lines.len() * TAG_LEN + text.len())
+            .map_err(Error::system("map memory"))?;
+        let (mut places, mut start) = (Vec::new(), 0);
+        for entry in lines.chunks(if doubt.is_some() { lines.len() } else { 1 }) {
+            let read = leaving_no_trace(|| read_entry(entry, &mut memory[start..]));
+            let (scope, len) = read.map_err(|flaw| bad(format!("line {} {flaw}", entry[0].1)))?;
+            places.push((scope, start..start + TAG_LEN, start + TAG_LEN..start + len));
+            start += len;
         }
-        let (memory, offsets) = (Arc::new(memory), (0..).step_by(TAG_LEN));
-        let secrets = offsets.map(|offset| Secret::hidden(memory.clone(), offset));
-        let entries = scopes.into_iter().zip(secrets).collect();
-        let ring = Self { entries, source: source.into(), doubt: doubt.map(Into::into) };
+        let memory = Arc::new(memory);
+        let hidden = |place: &Range<usize>| Secret::hidden(memory.clone(), place.clone());
+        let ring = Self {
+            entries: places.iter().map(|(scope, at, _)| (scope.clone(), hidden(at))).collect(),
+            texts: places.iter().filter(|it| it.0 == Scope::All).map(|it| hidden(&it.2)).collect(),
+            source: source.into(),
+            doubt: doubt.map(Into::into),
+            fused_line: lines::first_fused(text),
+        };
         match ring.entries.iter().any(|(scope, _)| ring.with(scope).count() > MOST_KEYS) {
             true => Err(bad(format!("over {MOST_KEYS} lines have one purpose; drop the oldest"))),
             false => Ok(ring),
@@ -89,8 +94,38 @@ impl Keyring {
         &self.source
     }
 
-    pub fn doubt(&self) -> Option<&str> {
-        self.doubt.as_deref()
+    /// What the user should hear of how the text was taken.
+    pub fn warning(&self) -> Option<String> {
+        let source = &self.source;
+        let joined = self
+            .doubt
+            .as_ref()
+            .map(|why| format!("all the lines of {source} are one key, as {why}"));
+        joined.or(self.fused_line.map(|number| {
+            format!(
+                "line {number} of {source} looks as if {NO_LINE_END}; if so, break the line before \
+                 its last 64 characters, and if it is one key, put it in double quotes"
+            )
+        }))
+    }
+
+    /// Why a change from `earlier` to this must be a mistake, which would end every connection.
+    pub(super) fn why_spoilt(&self, earlier: &Self) -> Option<String> {
+        let swallows = |new: &[u8], old: &[u8]| {
+            new.len() >= old.len() + SHORTEST_KEY && new.windows(old.len()).any(|it| it == old)
+        };
+        let dropped = || earlier.texts.iter().filter(|old| !self.texts.contains(old));
+        let is_fused = self.texts.iter().filter(|new| !earlier.texts.contains(new)).any(|new| {
+            dropped().any(|old| new.with_bytes(|new| old.with_bytes(|old| swallows(new, old))))
+        });
+        self.doubt.as_deref().map(Into::into).or(is_fused.then(|| {
+            format!("an earlier key shares its line with more, as if {NO_LINE_END}; break the line")
+        }))
+    }
+
+    /// The first shared key as version 1 of the protocols used it.
+    pub(crate) fn first_text(&self) -> Option<&Secret> {
+        self.texts.first()
     }
 
     /// The kind of each entry, the name or group that it is for, and a fingerprint of its secret.
@@ -154,12 +189,11 @@ impl Keyring {
     /// For each shared key, a line with which its holder can only dial, and only under `name`.
     pub fn dial_credentials(&self, name: &str) -> Result<Vec<String>, Error> {
         self.shared_key("make credentials")?;
-        if !is_name(name) {
+        if !credential::is_name(name) {
             let reason = format!("{name:?} {NO_NAME}");
             return Err(Error::BadKey { from: self.source.to_string(), reason });
         }
-        let line =
-            |secret: &Secret| format!("{DIAL}{}:{name}", secret.with_bytes(|it| hex::encode(it)));
+        let line = |secret| credential::write(&Scope::Dial(name.into()), secret);
         Ok(self.accepts(name).iter().map(line).collect())
     }
 
@@ -193,8 +227,7 @@ impl Keyring {
         self.shared_key("make credentials")?;
         let group = group.into();
         let line = |key: &Arc<GroupSecret>| {
-            let secret = key.secret.with_bytes(|it| hex::encode(it));
-            format!("{SUBSCRIBE}{secret}{}:{group}", hex::encode(key.public_key()))
+            credential::write(&Scope::Subscribe(group, key.public_key()), &key.secret)
         };
         Ok(self.group_secrets(&[group], Role::Publisher).iter().map(line).collect())
     }
@@ -203,73 +236,19 @@ impl Keyring {
 const NO_NAME: &str =
     "is no name: use 1 to 64 bytes of printable text, with no space at either end";
 
-fn is_name(name: &str) -> bool {
-    (1..=LONGEST_NAME).contains(&name.len())
-        && name == name.trim()
-        && !name.contains(char::is_control)
-}
+const NO_LINE_END: &str = "a key was added to a file that had no final line end";
 
-fn is_credential(line: &str) -> bool {
-    [DIAL, SUBSCRIBE].iter().any(|prefix| after_prefix(line, prefix).is_some())
-}
-
-fn after_prefix<'a>(line: &'a str, prefix: &str) -> Option<&'a str> {
-    line.split_at_checked(prefix.len())
-        .filter(|it| it.0.eq_ignore_ascii_case(prefix))
-        .map(|it| it.1)
-}
-
-/// A comment may follow a key that has no spaces. Files that were joined keep their byte order marks.
-fn without_comment(line: &str) -> &str {
-    let line = line.trim_start_matches('\u{feff}').trim();
-    let parts = line.split_once(char::is_whitespace).filter(|(key, rest)| {
-        key.chars().count() >= SHORTEST_KEY && !is_credential(key) && rest.trim().starts_with('#')
-    });
-    parts.map_or(line, |(key, _)| key)
-}
-
-fn unquoted(line: &str) -> &str {
-    line.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(line)
-}
-
-fn why_no_list(lines: &[(&str, usize)]) -> Option<String> {
-    let keys = lines.iter().filter(|(line, _)| !is_credential(line));
-    // A line of prose, or the first of a PEM file, may be long enough, and anyone could guess it.
-    let is_no_key = |line: &str| {
-        line.chars().count() < SHORTEST_KEY
-            || line.contains(char::is_whitespace) && unquoted(line) == line
-    };
-    match keys.clone().find(|(line, _)| is_no_key(line)) {
-        Some((_, number)) => Some(format!(
-            "line {number} is no key: one has 32 characters or more, and quotes round it if it has spaces"
-        )),
-        None => (keys.count() > MOST_KEYS).then(|| format!("there are over {MOST_KEYS} keys")),
+/// Writes the secret that `lines` stand for to `memory`, and then the text of a shared key. Gives how
+/// many bytes that was. The error follows the words "line 1".
+fn read_entry(lines: &[Line<'_>], memory: &mut [u8]) -> Result<(Scope, usize), &'static str> {
+    let (secret, text) = memory.split_at_mut(TAG_LEN);
+    if credential::is_in(lines[0].0) {
+        return Ok((credential::read(lines[0].0, secret)?, TAG_LEN));
     }
-}
-
-/// Writes the secret that `lines` stand for. The error follows the words "line 1".
-fn read_entry(lines: &[(&str, usize)], secret: &mut [u8]) -> Result<Scope, String> {
-    let damaged = || "is a damaged credential; make it again with `spinwire key`".to_string();
-    if let Some(credential) = after_prefix(lines[0].0, SUBSCRIBE) {
-        return read_subscribe_credential(credential, secret).ok_or_else(damaged);
-    } else if let Some(credential) = after_prefix(lines[0].0, DIAL) {
-        let (digits, name) =
-            credential.split_once(':').filter(|it| is_name(it.1)).ok_or_else(damaged)?;
-        return hex::decode_to_slice(digits, secret)
-            .map(|()| Scope::Dial(name.into()))
-            .map_err(|_| damaged());
-    }
-    let mut mac = hash(b"spinwire shared key", b"");
-    lines.iter().for_each(|(line, _)| mac.update(unquoted(line).as_bytes()));
-    secret.copy_from_slice(&mac.finalize().into_bytes());
-    Ok(Scope::All)
-}
-
-fn read_subscribe_credential(credential: &str, secret: &mut [u8]) -> Option<Scope> {
-    let (digits, group) = credential.split_once(':')?;
-    let (secret_digits, public_digits) = digits.split_at_checked(2 * TAG_LEN)?;
-    hex::decode_to_slice(secret_digits, secret).ok()?;
-    Some(Scope::Subscribe(group.parse().ok()?, hex::FromHex::from_hex(public_digits).ok()?))
+    let bytes = lines.iter().flat_map(|(line, _)| unquoted(line).bytes());
+    let len = text.iter_mut().zip(bytes).map(|(place, byte)| *place = byte).count();
+    secret.copy_from_slice(&hash(b"spinwire shared key", &text[..len]).finalize().into_bytes());
+    Ok((Scope::All, TAG_LEN + len))
 }
 
 /// Keys from the program or the environment. What is wrong with them matters only once they are needed.
@@ -319,6 +298,8 @@ mod tests {
         assert!(both.len() == 2 && both[0] != both[1]);
         assert_eq!(keys(&format!("# from March\r\n  {NEW} \r\n\r\n\t{OLD}\r\n# the end")), both);
         assert_eq!(keys(&format!("{NEW}\n\u{feff}{OLD}  # the old one")), both);
+        assert_eq!(keys(&format!("{NEW} # new\r{OLD}\r")), both);
+        assert_eq!(keys(&format!("# from March\r{NEW}\r{OLD}\n")), both);
         assert_eq!(keys(NEW.trim_matches('"')), both[..1]);
     }
 
@@ -343,7 +324,7 @@ mod tests {
         );
         for text in [wrapped, pem, format!("{OLD}\n").repeat(MOST_KEYS + 1)] {
             let whole = keys(&text);
-            assert!(whole.len() == 1 && whole != keys(OLD) && ring(&text).doubt().is_some());
+            assert!(whole.len() == 1 && whole != keys(OLD) && ring(&text).warning().is_some());
             assert_eq!(keys(&text.replace('\n', "\r\n")), whole);
         }
         assert_eq!(keys(&format!("#{OLD}\n")).len(), 1);
@@ -356,7 +337,8 @@ mod tests {
         let caller = ring(&lines.join("\n"));
         assert_eq!(caller.dialling_name().unwrap(), "desk 7: rates");
         assert_eq!(caller.dials("desk 7: rates"), listener.accepts("desk 7: rates"));
-        let renamed = ring(&lines[0].replace("desk 7", "desk 8"));
+        let renamed = Scope::Dial("desk 8: rates".into());
+        let renamed = ring(&credential::write(&renamed, &caller.entries[0].1));
         assert_ne!(renamed.dials("desk 8: rates")[0], listener.accepts("desk 8: rates")[0]);
         assert!(caller.accepts("").is_empty() && caller.accepts("desk 7: rates").is_empty());
         assert!(caller.dial_credentials("another").is_err());
@@ -379,15 +361,51 @@ mod tests {
             assert!(ours.is_signed(b"claim", &signature) && !ours.is_signed(b"other", &signature));
             assert!(ours.sign(b"claim").is_none() && !ours.is_signed(b"claim", &signature[1..]));
         }
-        let renamed = ring(&lines[0].replace(":7500", ":7501"));
+        let renamed = Scope::Subscribe(other, ours[0].public_key());
+        let renamed = ring(&credential::write(&renamed, &ours[0].secret));
         let [renamed, real] =
             [renamed, shared].map(|it| it.group_secrets(&[other], Role::Subscriber));
         assert_ne!(renamed[0].epoch_key(7).0, real[0].epoch_key(7).0);
         assert!(holder.group_secrets(&[group], Role::Publisher).is_empty());
         assert!(holder.dialling_name().is_err() && holder.accepts("").is_empty());
         assert!(holder.subscribe_credentials(group).is_err());
-        for damaged in [&lines[0][..100], &lines[0].replace(":7500", ""), "spinwire-subscribe:"] {
+        for damaged in [&lines[0][..100], "spinwire-subscribe:"] {
             assert!(refusal(damaged).contains("line 1 is a damaged"));
+        }
+    }
+
+    #[test]
+    fn a_credential_reads_the_same_in_quotes_or_before_a_comment_and_not_once_it_is_edited() {
+        let group: SocketAddrV4 = "239.0.0.1:7500".parse().unwrap();
+        let lines = [ring(OLD).dial_credentials("desk #7"), ring(OLD).subscribe_credentials(group)];
+        for line in lines.map(|lines| lines.unwrap().remove(0)) {
+            for typed in
+                [format!("\"{line}\""), format!("{line} # Ann"), format!("\"{line}\"\t# Ann")]
+            {
+                assert_eq!(ring(&typed), ring(&line));
+            }
+            let (start, end) = line.split_at(line.len() - 1);
+            let other_digit = if &line[30..31] == "0" { "1" } else { "0" };
+            let mistyped = [&line[..30], other_digit, &line[31..]].concat();
+            for edited in [format!("{start}8"), format!("{start}{end}{OLD}"), mistyped] {
+                assert!(refusal(&edited).contains("line 1 is a credential that was edited"));
+            }
+            for before in [OLD, "SPINWIRE_KEY=", "'", &line] {
+                assert!(refusal(&format!("{before}{line}")).contains("a line of its own"));
+            }
+            assert!(refusal(&format!("#{line}")).contains("has 0 characters"));
+        }
+    }
+
+    #[test]
+    fn a_new_key_that_runs_on_from_the_last_line_is_pointed_out() {
+        let new = OLD.repeat(2);
+        for last in [&new, OLD, NEW, "# the end", &format!("{OLD} # old")] {
+            let warning = ring(&format!("{OLD}\n\"{new}\"\n{last}{new}\n")).warning().unwrap();
+            assert!(warning.contains("line 3"), "{warning}");
+        }
+        for sound in [format!("\"{new}{new}\""), format!("prod-{new}"), format!("{OLD}\n# {new}")] {
+            assert_eq!(ring(&sound).warning(), None);
         }
     }
 

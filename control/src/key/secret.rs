@@ -1,5 +1,6 @@
 //! A secret, from which tags and further keys are made.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -40,7 +41,7 @@ pub struct Secret(Place);
 enum Place {
     Heap(Arc<[u8]>),
     /// One of several in [`hidden_memory`].
-    Hidden(Arc<MmapMut>, usize),
+    Hidden(Arc<MmapMut>, Range<usize>),
     /// The tag of a purpose. It is worked out at each use, so that it stands nowhere.
     Derived(Arc<(Secret, String)>),
 }
@@ -55,9 +56,8 @@ impl Secret {
         Self(Place::Heap(bytes.into()))
     }
 
-    /// The [`TAG_LEN`] bytes at `offset`.
-    pub(super) fn hidden(memory: Arc<MmapMut>, offset: usize) -> Self {
-        Self(Place::Hidden(memory, offset))
+    pub(super) fn hidden(memory: Arc<MmapMut>, place: Range<usize>) -> Self {
+        Self(Place::Hidden(memory, place))
     }
 
     /// A secret that gives nothing away of this one, nor of those for other purposes.
@@ -74,7 +74,7 @@ impl Secret {
     pub fn with_bytes<T>(&self, work: impl FnOnce(&[u8]) -> T) -> T {
         match &self.0 {
             Place::Heap(bytes) => work(bytes),
-            Place::Hidden(memory, at) => leaving_no_trace(|| work(&memory[*at..][..TAG_LEN])),
+            Place::Hidden(memory, at) => leaving_no_trace(|| work(&memory[at.clone()])),
             Place::Derived(from) => leaving_no_trace(|| work(&from.0.tag(from.1.as_bytes()))),
         }
     }

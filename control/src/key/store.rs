@@ -1,6 +1,7 @@
 //! A node's keys: read when they are first needed, and again whenever their file has changed.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -69,6 +70,13 @@ impl KeyStore {
         self.given.is_none() && lock(&self.current).is_some()
     }
 
+    /// What changes whenever the file does. It opens the file, so that NFS asks its server.
+    pub(super) fn stamp(&self) -> Option<impl PartialEq + use<>> {
+        let path = lock(&self.path).clone()?;
+        let it = fs::File::open(path).ok()?.metadata().ok()?;
+        Some((it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec()))
+    }
+
     /// The keys as they are now. A missing file is made at first. Later, a file that cannot be used
     /// leaves the keys as they were.
     pub fn load(&self) -> Result<Keyring, Error> {
@@ -81,9 +89,7 @@ impl KeyStore {
                 file::read(path.insert(self.file()?))?
             }
         };
-        if let Some(doubt) = ring.doubt() {
-            self.notices.add(format!("all the lines of {} are one key, as {doubt}", ring.source()));
-        }
+        ring.warning().into_iter().for_each(|warning| self.notices.add(warning));
         Ok(lock(&self.current).insert(ring).clone())
     }
 
@@ -97,10 +103,9 @@ impl KeyStore {
         let trouble = match first {
             _ if reading() != first => return ring,
             Err(error) => error,
-            // A key that was pasted in cut short must not end every connection.
-            Ok(changed) => match changed.doubt() {
+            Ok(changed) => match changed.why_spoilt(&ring) {
                 None => return changed,
-                Some(doubt) => format!("in {path:?}, {doubt}"),
+                Some(why) => format!("in {path:?}, {why}"),
             },
         };
         self.notices.add(format!("the earlier keys stay in use: {trouble}"));
@@ -110,7 +115,7 @@ impl KeyStore {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    use std::os::unix::fs::PermissionsExt;
 
     use super::*;
 
@@ -158,8 +163,12 @@ mod tests {
         let path = folder.path().join("key");
         let store = store(&path);
         let (first, old) = (store.load().unwrap(), fs::read_to_string(&path).unwrap());
-        for (spoilt, cause) in [("".into(), "0 characters"), (format!("cut sho\n{old}"), "line 1")]
-        {
+        let fused = format!("{}{}\n", old.trim(), "n".repeat(32));
+        for (spoilt, cause) in [
+            ("".into(), "0 characters"),
+            (format!("cut sho\n{old}"), "line 1"),
+            (fused, "no final line end"),
+        ] {
             fs::write(&path, spoilt).unwrap();
             assert_eq!(store.load().unwrap(), first);
             assert!(store.notices.all().last().unwrap().contains(cause));

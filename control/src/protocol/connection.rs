@@ -12,7 +12,7 @@ use super::message::{self, Body, Header, Refusal};
 use super::session::Session;
 use super::{Path, Profile};
 use crate::address::{Identity, NodeId, WorkerId};
-use crate::key::{KeyLog, Secret};
+use crate::key::Secret;
 
 /// Names one end of a connection. Both ends can be in one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,12 +60,10 @@ impl Credentials {
             sender: profile.node,
             receiver: self.node,
         };
-        message::encode(&header, &self.name, body, &self.secret)
-    }
-
-    pub fn log_to(&self, log: &KeyLog) {
+        // Here, so that the log also opens a handshake that fails.
         let number = self.key.connection;
-        log.add("CONTROL", number, || message::control_key(&self.secret, number));
+        profile.key_log.add("CONTROL", number, || message::control_key(&self.secret, number));
+        message::encode(&header, &self.name, body, &self.secret)
     }
 }
 

@@ -111,7 +111,6 @@ impl<H: Host> Engine<H> {
         if let Some(secret) = secrets.iter().find(is_proven).filter(|&it| *it != credentials.secret)
         {
             credentials.secret = secret.clone();
-            credentials.log_to(&self.profile.key_log);
         }
         secrets.contains(&credentials.secret)
     }

@@ -145,7 +145,6 @@ impl<H: Host> Engine<H> {
         theirs: &Terms,
     ) {
         let (credentials, log) = (&connection.credentials, &self.profile.key_log);
-        credentials.log_to(log);
         let protection = match agreement.filter(|_| ours.encryption || theirs.encryption) {
             Some(Agreement { key, .. }) => {
                 [ours, theirs].iter().for_each(|it| log.add("DATA", it.connection_id.0, || key));

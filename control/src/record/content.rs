@@ -74,6 +74,17 @@ pub struct Worker {
     /// The most important first.
     pub peers: Vec<Peer>,
     pub peers_left_out: u64,
+    pub feeds: Vec<Feed>,
+}
+
+/// A publisher or a subscriber.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Feed {
+    pub group: String,
+    pub role: String,
+    /// Of its data on the network. Nothing if it has none there.
+    pub encrypted: Option<bool>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,13 +134,15 @@ pub struct Wait {
 }
 
 impl State {
-    /// Leaves out half of the peers, else of the workers, else of the lines. False if none is left.
+    /// Leaves out half of the peers, else of the feeds, the workers or the lines. False if none is left.
     pub(super) fn shed(&mut self) -> bool {
         fn halve<T>(rows: &mut Vec<T>) -> u64 {
             rows.drain(rows.len() / 2..).len() as u64
         }
         if self.workers.iter().any(|worker| !worker.peers.is_empty()) {
             self.workers.iter_mut().for_each(|it| it.peers_left_out += halve(&mut it.peers));
+            true
+        } else if self.workers.iter_mut().map(|it| halve(&mut it.feeds)).sum::<u64>() > 0 {
             true
         } else if self.workers.len() > 1 {
             self.workers_left_out += halve(&mut self.workers);

@@ -12,7 +12,7 @@ mod recorder;
 mod waits;
 mod writer;
 
-pub use content::{About, Column, Columns, Duty, Line, Link, Peer, State, Wait, Worker};
+pub use content::{About, Column, Columns, Duty, Feed, Line, Link, Peer, State, Wait, Worker};
 pub use folder::clear_dead;
 pub use reader::{Life, Problem, Reading, Record, pid_namespace};
 pub(crate) use recorder::Recorder;

@@ -31,8 +31,8 @@ use spinwire_dataplane::base::{Clock, Counters, MILLISECOND, NEVER, Nanos};
 use spinwire_dataplane::worker::{Mailbox, Request, Rescue, Surveys};
 
 use crate::address::WorkerId;
-use crate::discovery::GroupReactor;
-use crate::key::KeyStore;
+use crate::discovery::{GroupReactor, OldVersion};
+use crate::key::{KeyStore, KeyWatcher};
 use crate::ports::Ports;
 use crate::protocol::message::LONGEST_MESSAGE;
 use crate::protocol::{Directory, Enclosure, Engine, Host};
@@ -41,7 +41,6 @@ use crate::sync::without_signals;
 use crate::{Error, PortInfo};
 
 const LOOK_INTERVAL: Nanos = 10 * MILLISECOND;
-const KEY_FILE_INTERVAL: Nanos = 1000 * MILLISECOND;
 /// Datagrams or messages taken from one source before timers get their turn.
 const BATCH: usize = 1024;
 
@@ -94,12 +93,12 @@ pub struct ControlThread {
     pub affinity: Affinity,
     is_stopping: bool,
     pub groups: GroupReactor,
+    pub old_version: OldVersion,
     /// Dropped once no goodbye is being repeated.
     goodbye_waiters: Vec<mpsc::Sender<Infallible>>,
     devices: Devices,
     keys: Arc<KeyStore>,
-    /// When to read the key file again: never if there is none, or while it is being read.
-    keys_due: Nanos,
+    key_watcher: Option<KeyWatcher>,
     epoll: OwnedFd,
 }
 
@@ -128,10 +127,11 @@ impl ControlThread {
             affinity: Affinity::of_process(),
             is_stopping: false,
             groups,
+            old_version: OldVersion::default(),
             goodbye_waiters: Vec::new(),
             devices,
             keys,
-            keys_due: NEVER,
+            key_watcher: None,
             epoll,
         };
         let builder = thread::Builder::new().name("spinwire-ctl".into());
@@ -149,7 +149,7 @@ impl ControlThread {
         while !(self.is_stopping && self.engine.is_quiet()) {
             let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
             let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
-            let looks = looks.chain([self.groups.next_scan(), self.keys_due]);
+            let looks = looks.chain([self.groups.next_scan(), self.old_version.next_probe()]);
             let sleep =
                 self.engine.rest(if has_backlog { 0 } else { looks.min().unwrap_or(NEVER) });
             let sleep = sleep.and_then(|nanos| Duration::from_nanos(nanos).try_into().ok());
@@ -169,7 +169,7 @@ impl ControlThread {
                 self.groups.tidy();
             }
             self.groups.scan(self.engine.now());
-            self.read_keys_if_due();
+            self.old_version.probe(self.engine.now());
             self.engine.expire();
             self.finish_jobs();
             if !self.engine.is_saying_goodbye() {
@@ -230,26 +230,20 @@ impl ControlThread {
         }
     }
 
-    /// A helper reads the file, as it may be on a network file system.
-    fn read_keys_if_due(&mut self) {
-        if self.engine.now() >= self.keys_due {
-            let (keys, inbox) = (self.keys.clone(), self.engine.host.inbox.clone());
-            self.keys_due = NEVER;
-            self.engine.host.blocking.run(move || {
-                let _ = keys.load();
-                let _ = inbox.run(Self::take_up_keys);
-            });
-        }
-    }
-
     pub fn take_up_keys(&mut self) {
         if let Some(keys) = self.keys.current()
             && self.engine.set_keys(keys.clone())
         {
             self.groups.set_keys(keys);
         }
-        if self.keys.has_file() {
-            self.keys_due = self.keys_due.min(self.engine.now() + KEY_FILE_INTERVAL);
+        if self.key_watcher.is_none() && self.keys.has_file() {
+            let inbox = self.engine.host.inbox.clone();
+            match KeyWatcher::start(self.keys.clone(), move || _ = inbox.run(Self::take_up_keys)) {
+                Ok(watcher) => self.key_watcher = Some(watcher),
+                Err(error) => self.engine.host.notice(format!(
+                    "changes to the key file are not taken up, as no thread can be started: {error}"
+                )),
+            }
         }
     }
 

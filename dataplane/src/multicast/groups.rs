@@ -1,10 +1,12 @@
 //! All of a worker's publishers and subscribers, and their place in its poll loop.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::liveness::TICK;
 use super::{Publication, Subscriber, SubscriberEvent, SubscriberInfo, Subscription, Taken};
 use crate::base::{Control, MILLISECOND, NEVER, Nanos, Request};
+use crate::link::group::Role;
 
 /// For this long after traffic, a rescue comes back at every tick.
 const LIVELY: Nanos = 100 * MILLISECOND;
@@ -25,6 +27,14 @@ impl Publisher {
     pub const fn from_bits(bits: u64) -> Self {
         Self(bits)
     }
+}
+
+/// A publisher or a subscriber, for operators.
+pub struct FeedState {
+    pub group: SocketAddr,
+    pub role: Role,
+    /// Of its data on the network. Nothing if it has none there.
+    pub is_encrypted: Option<bool>,
 }
 
 /// Values under handles that no other in the process has had.
@@ -161,6 +171,11 @@ impl Groups {
     /// The [`Publication::laggard`] that is furthest behind.
     pub fn laggard(&mut self) -> Option<(SubscriberInfo, u64)> {
         self.publications.iter().filter_map(|(_, it)| it.laggard()).max_by_key(|(it, _)| it.lag)
+    }
+
+    pub fn feeds(&mut self) -> impl Iterator<Item = FeedState> {
+        let publications = self.publications.iter().map(|(_, it)| it.state());
+        publications.chain(self.subscriptions.iter().map(|(_, it)| it.state()))
     }
 
     /// When a timer is next due.

@@ -13,7 +13,7 @@ mod rejections;
 mod resources;
 mod subscribe;
 
-pub use groups::{Groups, Publisher};
+pub use groups::{FeedState, Groups, Publisher};
 pub use keys::{GroupKey, GroupKeys};
 pub use publish::{
     History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, SubscriberEvent,

@@ -3,8 +3,9 @@
 use std::mem::offset_of;
 use std::net::SocketAddrV4;
 
-use crate::base::{Control, Counter, Counters, Request};
-use crate::wire::group::Header;
+use super::GroupControl;
+use crate::base::{Counter, Counters, Request};
+use crate::wire::group::{Header, VERSION};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rejection {
@@ -25,27 +26,28 @@ impl Rejection {
         }
     }
 
-    fn advice(self) -> Option<&'static str> {
+    fn advice(self, key_source: &str) -> Option<String> {
         Some(match self {
             Self::Malformed | Self::Forged => return None,
-            Self::OldVersion => {
-                "datagrams in version 1 of the multicast protocol are ignored; upgrade all of its \
-                 publishers and subscribers"
-            }
-            Self::OtherKey => {
-                "datagrams are ignored as made with another key or for another group; give its \
-                 publishers and subscribers the same SPINWIRE_KEY, or credentials made from it"
-            }
-            Self::BadSignature => {
-                "a publisher is ignored, as it cannot prove the shared key; if this node has a \
-                 credential, that may be damaged"
-            }
+            Self::OldVersion => format!(
+                "datagrams are ignored, as their sender speaks version 1 of the multicast protocol, \
+                 and this end version {VERSION}; upgrade Spinwire at that end"
+            ),
+            Self::OtherKey => format!(
+                "datagrams are ignored as made with another key or for another group; this end's \
+                 key is from {key_source}; give its publishers and subscribers the same \
+                 SPINWIRE_KEY, or credentials made from it"
+            ),
+            Self::BadSignature => format!(
+                "a publisher is ignored, as it cannot prove the shared key; if {key_source} holds \
+                 a credential, make that again"
+            ),
         })
     }
 }
 
 pub struct Rejections {
-    group: SocketAddrV4,
+    pub group: SocketAddrV4,
     /// A bit for each that has been named.
     named: u8,
 }
@@ -56,13 +58,15 @@ impl Rejections {
     }
 
     #[cold]
-    pub fn add(&mut self, rejection: Rejection, counters: &Counters, control: &dyn Control) {
+    pub fn add(&mut self, rejection: Rejection, counters: &Counters, control: &dyn GroupControl) {
         counters.bump(match rejection {
             Rejection::Malformed | Rejection::OldVersion => Counter::GroupMalformed,
             _ => Counter::GroupUnproven,
         });
         let bit = 1 << rejection as u8;
-        if let Some(advice) = rejection.advice().filter(|_| self.named & bit == 0) {
+        if self.named & bit == 0
+            && let Some(advice) = rejection.advice(control.key_source())
+        {
             self.named |= bit;
             control.request(Request::Notice(format!("in group {}, {advice}", self.group)));
         }

@@ -43,6 +43,9 @@ pub trait GroupControl: Control {
 
     /// Adds a key that is in use to the key log, if there is one.
     fn log_key(&self, epoch: u64, key: Key);
+
+    /// The file or variable that the node's keys come from.
+    fn key_source(&self) -> &str;
 }
 
 /// What the control thread has learnt of the end with which a ring is shared.

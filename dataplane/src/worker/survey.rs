@@ -11,7 +11,7 @@ use super::session::Session;
 use crate::base::{Depth, Flow, Flows, Nanos, Peer};
 use crate::conduit::{Io, StallReason};
 use crate::link::LinkKind;
-use crate::multicast::SubscriberInfo;
+use crate::multicast::{FeedState, SubscriberInfo};
 use crate::protocol::Refusal;
 use crate::protocol::tagged::matching::{Label, Pattern};
 use crate::wire::{Drain, Stream};
@@ -80,6 +80,8 @@ pub struct Survey {
     pub cap: Option<&'static str>,
     /// The subscriber that keeps a publisher waiting most, and the next message that it has to take.
     pub laggard: Option<(SubscriberInfo, u64)>,
+    /// Its first publishers and subscribers.
+    pub feeds: Vec<FeedState>,
     /// Each link's peers, and their figures together.
     links: [(u64, Flows); LinkKind::ALL.len()],
     /// In order of peer.
@@ -96,6 +98,7 @@ impl Survey {
         Box::new(Self {
             peers: faulted_in(rows),
             sources: faulted_in(rows),
+            feeds: faulted_in(rows),
             rows,
             ..Self::default()
         })
@@ -170,6 +173,7 @@ impl Survey {
         }
         self.cap = core.tagged.unexpected.reported_full;
         self.laggard = core.groups.laggard();
+        self.feeds.extend(core.groups.feeds().take(self.rows));
         (self.taken_at, self.is_by_rescue) = (cx.io.now, cx.io.is_rescue());
     }
 

@@ -36,6 +36,10 @@ impl GroupControl for Helper {
     fn log_key(&self, epoch: u64, key: Key) {
         self.key_log.add(epoch, key);
     }
+
+    fn key_source(&self) -> &str {
+        "the simulator"
+    }
 }
 
 pub struct Address(pub Arc<AtomicU32>);

@@ -125,7 +125,9 @@ fn a_credential_proves_its_name_and_no_other() {
     let mut sim = Simulation::new(1, 3, SECOND);
     let line = credential(SHARED_KEY, "desk 7");
     sim.set_keys(1, &[&line]);
-    sim.set_keys(2, &[&line.replace("desk 7", "desk 8")]);
+    // Its holder can work out the check for another name.
+    let check = keyring(&[&line]).dials("desk 7")[0].short_tag::<4>(b"spinwire-dial::desk 8");
+    sim.set_keys(2, &[&format!("{}{}:desk 8", &line[..14 + 64], hex::encode(check))]);
     (1..3).for_each(|from| _ = sim.dial(from, 0));
     sim.run(SECOND / 10);
     assert_eq!(sim.only(0).vitals.proven_name.as_deref(), Some("desk 7"));

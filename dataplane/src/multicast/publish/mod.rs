@@ -23,8 +23,9 @@ use zerocopy::FromZeros;
 use super::feeds::{FeedReceiver, split};
 use super::liveness::{Liveness, TICK};
 use super::rejections::Rejections;
-use super::{GroupControl, GroupKeys, Resources};
+use super::{FeedState, GroupControl, GroupKeys, Resources};
 use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos};
+use crate::link::group::Role;
 use crate::link::shm::Mailbox;
 use crate::wire::group::{Beacon, Certificate, Entry, LONGEST_NAME};
 
@@ -266,6 +267,11 @@ impl Publication {
             }
         }
         work + self.sender.serve(&self.history, &self.members)
+    }
+
+    pub fn state(&self) -> FeedState {
+        let is_encrypted = (!self.sender.feeds.ports.is_empty()).then_some(!self.sender.is_clear);
+        FeedState { group: self.rejections.group.into(), role: Role::Publisher, is_encrypted }
     }
 
     /// Returns how many datagrams there were.

@@ -19,12 +19,13 @@ pub use local::LocalPublisher;
 use publishers::Publishers;
 use stream::Source;
 
-use super::Resources;
 use super::feeds::FeedReceiver;
 use super::liveness::TICK;
 use super::rejections::{Rejection, Rejections};
+use super::{FeedState, Resources};
 use crate::base::{MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
+use crate::link::group::Role;
 use crate::wire::group::{Header, Kind};
 
 /// The longest that a publisher's address goes uncalled while nothing is heard from there.
@@ -78,6 +79,13 @@ impl Subscription {
 
     pub fn is_abandoned(&self) -> bool {
         self.alive.strong_count() == 0
+    }
+
+    pub fn state(&mut self) -> FeedState {
+        let remotes = self.publishers.streams.iter_mut().filter_map(|it| it.source.remote());
+        let each =
+            remotes.filter_map(|it| it.is_encrypted.or(self.cx.wants_encryption.then_some(true)));
+        FeedState { group: self.cx.group.into(), role: Role::Subscriber, is_encrypted: each.min() }
     }
 
     /// Puts the next delivery into `to`.

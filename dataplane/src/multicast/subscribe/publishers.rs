@@ -387,9 +387,13 @@ fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool
     // What it sent just before it died may come in after its successor's welcome.
     stream.replaced_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
     if is_refused {
-        let why = "no longer has a key in common with this node, as one of the two has dropped it; \
-                   give this node one of its keys, or a credential made from one";
-        stream.fail(Cause::Refused, || why.into());
+        stream.fail(Cause::Refused, || {
+            format!(
+                "no longer has a key in common with this node, as one of the two has dropped it; \
+                 put one of its keys in {}, or a credential made from one",
+                cx.control.key_source()
+            )
+        });
     } else if stream.replaced_at.is_some() && (is_gone || is_quiet) {
         stream.fail(Cause::Restarted, || "has been started anew".into());
     } else if is_gone {

@@ -60,6 +60,8 @@ pub struct Remote {
     pub reception: Reception,
     pub heard_at: Nanos,
     pub trust: Trust,
+    /// Of the last data.
+    pub is_encrypted: Option<bool>,
     /// Until a beacon shows that the publisher is older than the subscriber.
     may_be_early: bool,
     timers: Timers,
@@ -89,6 +91,7 @@ impl Remote {
             reception: Reception::new(beacon, cx.feeds.ports.len()),
             heard_at: cx.liveness.now(),
             trust: Trust::new(key, cx),
+            is_encrypted: None,
             may_be_early: is_first_contact,
             timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
@@ -126,6 +129,7 @@ impl Remote {
             return Ok(());
         }
         let body = open(&Key(reception.beacon.key), datagram).ok_or(Rejection::Forged)?;
+        self.is_encrypted = Some(!header.is_clear());
         let position = header.position.get();
         let end = position + body.len() as u64;
         if end > reception.seen && self.trust.is_certified() && self.trust.has_sound_stream_key {

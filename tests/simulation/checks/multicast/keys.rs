@@ -409,9 +409,7 @@ fn datagrams_of_version_1_are_counted_and_named_once() {
         let path = Path { from: 1 - to, to, rail: 0 };
         (0..3).for_each(|_| arena.network.inject(arena.now, path, old.clone()));
         arena.run_for(MILLISECOND);
-        assert_eq!(
-            (arena.count(to, Counter::GroupMalformed), arena.notices(to, "version 1")),
-            (3, 1)
-        );
+        let both = "version 1 of the multicast protocol, and this end version 2";
+        assert_eq!((arena.count(to, Counter::GroupMalformed), arena.notices(to, both)), (3, 1));
     }
 }
