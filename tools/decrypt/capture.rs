@@ -1,15 +1,12 @@
 //! A capture file block by block, and where in each frame our bytes would be.
 
-use std::fs::File;
-use std::path::Path;
+use std::io::Read;
 
 use anyhow::{Result, anyhow, bail};
 use etherparse::{EtherType, LaxSlicedPacket, TransportSlice};
 use pcap_parser::traits::{PcapNGPacketBlock, PcapReaderIterator};
 use pcap_parser::{Block, Linktype, PcapBlockOwned, PcapError};
 
-/// Wireshark itself takes no frame of over 256 KiB.
-const LONGEST_BLOCK: usize = 4 << 20;
 const ROCE_PORT: u16 = 4791;
 
 pub struct Capture {
@@ -20,13 +17,10 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn open(path: &Path) -> Result<Self> {
-        let reader =
-            pcap_parser::create_reader(LONGEST_BLOCK, File::open(path)?).map_err(|_| {
-                anyhow!(
-                    "it is neither pcap nor pcapng; `editcap` converts other forms, and unpacks"
-                )
-            })?;
+    pub fn new(file: impl Read + Send + 'static, longest_block: usize) -> Result<Self> {
+        let reader = pcap_parser::create_reader(longest_block, file).map_err(|_| {
+            anyhow!("it is neither pcap nor pcapng; `editcap` converts other forms, and unpacks")
+        })?;
         Ok(Self { reader, links: Vec::new(), frames: 0 })
     }
 

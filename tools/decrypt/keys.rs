@@ -1,9 +1,7 @@
 //! The keys of a key log, and the datagrams that they open.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
-use std::path::Path;
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Context, Result};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -68,8 +66,8 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn read(&mut self, log: &Path) -> Result<()> {
-        let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(File::open(log)?);
+    pub fn read(&mut self, log: impl Read) -> Result<()> {
+        let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(log);
         for (line, number) in BufReader::new(text).split(b'\n').zip(1..) {
             let line = String::from_utf8_lossy(&line?).trim().to_ascii_uppercase();
             if !line.is_empty() && !line.starts_with('#') {

@@ -5,6 +5,8 @@
 
 mod capture;
 mod chain;
+#[cfg(test)]
+mod fuzz;
 mod keys;
 
 use std::fs::{File, OpenOptions};
@@ -19,6 +21,9 @@ use clap::Args;
 use keys::{Keys, Tally};
 
 use crate::exit::{bad_input, print, verdict};
+
+/// Wireshark itself takes no frame of over 256 KiB.
+const LONGEST_BLOCK: usize = 4 << 20;
 
 #[derive(Args)]
 pub struct Decrypt {
@@ -42,8 +47,13 @@ impl Decrypt {
             bad_input(error.context(format!("cannot read {}", path.display())))
         };
         let mut keys = Keys::default();
-        key_log.iter().try_for_each(|log| keys.read(log).map_err(|it| unreadable(log, it)))?;
-        let mut input = Capture::open(capture).map_err(|it| unreadable(capture, it))?;
+        let open = |path| File::open(path).map_err(anyhow::Error::from);
+        for log in key_log {
+            open(log).and_then(|file| keys.read(file)).map_err(|it| unreadable(log, it))?;
+        }
+        let mut input = open(capture)
+            .and_then(|file| Capture::new(file, LONGEST_BLOCK))
+            .map_err(|it| unreadable(capture, it))?;
         let mut output = BufWriter::new(self.create()?);
 
         let unwritable = || format!("cannot write {}", out.display());
