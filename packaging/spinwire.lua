@@ -290,15 +290,16 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "data", "" },
     { "repair", "" },
     { "beacon", [[age:8 timeout:8 floor:8 resume_position:8 resume_sequence:8 next:8 place:8x
-                  audience:4 history:1 flags:1x generation:4 key:16b]] },
+                  audience:4 history:1 flags:1x generation:4 key:16b volume:8 mtu:2]] },
     { "welcome", "" },
     { "report", [[subscriber:8x count:8 beacon_age:8 age:8 timeout:8 seen:8 taken_position:8
-                  taken_sequence:8 missed:8 room:4 mtu:2 flags:1x name_len:1]] },
+                  taken_sequence:8 missed:8 volume:8 window:4 mtu:2 probe:2 flags:1x name_len:1]] },
     { "certificate", "signature:64b signed_epoch:8x name:64b" },
     { "call", "" },
+    { "probe", "" },
 }, 1, {
     beacon = { flags = { "waits", "asks", "ended", "closed", skip = 1 } },
-    report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption" } },
+    report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption", "drained", "unreachable" } },
 })
 local CLEAR = 128
 local GROUP = layout("group.", "number:8 version:1 kind:1 epoch:6b position:8 salt:4x sealing_key:4x",
@@ -345,7 +346,7 @@ local function show_group_packet(tree, tvb, at, ending)
         local holes = rest + (body.name_len or 0)
         show_bytes(subscriber_name, tree, tvb, rest, math.min(holes, limit))
         show_each(HOLE, "Hole", tree, tvb, holes, limit)
-    elseif name ~= "call" then
+    elseif name ~= "call" and name ~= "probe" then
         show_bytes(payload, tree, tvb, rest, limit)
     end
     return summary, name == "repair"

@@ -7,7 +7,7 @@ use crate::support::command::{Running, numbered_lines, spinwire, start};
 
 const LOSS: &str = "numgen random mod 100 < 5 counter drop";
 
-fn run_on(host: &Host, words: &str) -> Running {
+pub fn run_on(host: &Host, words: &str) -> Running {
     let mut command = spinwire(&format!("{words} 239.1.2.3:7500 --peer-timeout 60s"));
     host.enter(|| start(command.env_remove("SPINWIRE_BIND").env_remove("SPINWIRE_MULTICAST_TTL")))
 }

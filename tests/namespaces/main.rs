@@ -17,6 +17,7 @@ mod captures;
 mod containers;
 mod encryption;
 mod feed;
+mod feed_paths;
 mod firewalls;
 mod host;
 mod loss;

@@ -60,12 +60,38 @@ pub struct Path {
     pub rail: usize,
 }
 
+/// A slow link to one host, with a queue that drops what does not fit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bottleneck {
+    pub megabits: u64,
+    pub queue: u64,
+    pub passed: u64,
+    pub dropped: u64,
+    pub free_at: Nanos,
+}
+
+impl Bottleneck {
+    /// When `len` bytes that come at `now` are through.
+    pub fn pass(&mut self, now: Nanos, len: usize) -> Option<Nanos> {
+        let time_for = |bytes: u64| 8000 * bytes / self.megabits;
+        let through = self.free_at.max(now) + time_for(len as u64);
+        if through > now + time_for(self.queue) {
+            self.dropped += 1;
+            return None;
+        }
+        (self.passed, self.free_at) = (self.passed + 1, through);
+        Some(through)
+    }
+}
+
 pub type Filter = Box<dyn FnMut(Path, &[u8]) -> bool>;
 
 pub struct Network {
     pub weather: Weather,
     /// Paths that carry nothing.
     pub cuts: Vec<Path>,
+    /// By the host that each leads to.
+    pub bottlenecks: HashMap<usize, Bottleneck>,
     /// Sees every datagram first, and says whether it passes.
     pub filter: Option<Filter>,
     pub nonces: Nonces,
@@ -86,6 +112,7 @@ impl Network {
         Self {
             weather,
             cuts: Vec::new(),
+            bottlenecks: HashMap::new(),
             filter: None,
             nonces: Nonces::default(),
             rng,
@@ -158,7 +185,9 @@ impl Network {
             return;
         }
         *free = now.max(*free) + duration;
-        let mut time = *free + weather.delay;
+        let narrow = self.bottlenecks.get_mut(&path.to);
+        let through = narrow.map_or(Some(*free), |it| it.pass(*free, datagram.len()));
+        let Some(mut time) = through.map(|time| time + weather.delay) else { return };
 
         if self.happens(weather.duplication) {
             let late = time + self.rng.u64(..=weather.lateness);

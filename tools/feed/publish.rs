@@ -34,6 +34,9 @@ pub struct Pub {
     /// A line may take a quarter of it [default: 8MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     history: Option<usize>,
+    /// The most bytes a second to send on the network, such as 2MiB [default: no cap]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_rate: Option<usize>,
     /// Use no multicast, but send a copy to each subscriber that connects here. Repeat it for more
     /// feeds
     #[arg(long, value_name = "ADDR", conflicts_with = "feed_b")]
@@ -76,6 +79,7 @@ impl Pub {
         let options = PublisherOptions::new(self.venue.group).policy(policy);
         let options = self.name.iter().fold(options, PublisherOptions::name);
         let options = self.history.into_iter().fold(options, PublisherOptions::history);
+        let options = self.max_rate.iter().fold(options, |it, &rate| it.max_rate(rate as u64));
         let options = self.venue.feed_b.into_iter().fold(options, PublisherOptions::feed_b);
         station.unicast.iter().copied().fold(options, PublisherOptions::listen)
     }

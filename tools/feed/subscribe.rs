@@ -174,7 +174,8 @@ impl Printer {
                 self.is_whole = false;
                 note(format_args!(
                     "error: gap: missed messages {} to {} of publisher {name}, which no longer \
-                     holds them; read faster, or give it a larger --history",
+                     holds them; they were lost on the way or taken too late, so give it a larger \
+                     --history or a --max-rate",
                     missed.start,
                     missed.end - 1
                 ));

@@ -282,8 +282,10 @@ typedef struct spinwire_publisher_options {
   // In place of multicast: a "host:port" for each feed, to which subscribers connect.
   const char *const *listen;
   size_t listen_count;
+  // Caps what it sends on the network. What is published faster waits in the history.
+  uint64_t max_bytes_per_s;
   // For later versions. It must be zero.
-  uint64_t reserved[4];
+  uint64_t reserved[3];
 } spinwire_publisher_options;
 
 // How a publisher stands.

@@ -34,8 +34,10 @@ pub struct spinwire_publisher_options {
     /// In place of multicast: a "host:port" for each feed, to which subscribers connect.
     pub listen: *const *const c_char,
     pub listen_count: usize,
+    /// Caps what it sends on the network. What is published faster waits in the history.
+    pub max_bytes_per_s: u64,
     /// For later versions. It must be zero.
-    pub reserved: [u64; 4],
+    pub reserved: [u64; 3],
 }
 
 /// How a publisher stands.
@@ -90,6 +92,9 @@ unsafe fn apply(
     }
     if given.history != 0 {
         options = options.history(given.history);
+    }
+    if given.max_bytes_per_s != 0 {
+        options = options.max_rate(given.max_bytes_per_s);
     }
     if given.repair_percent != 0 || given.repair_bytes_per_s != 0 {
         options = options.repair_limit(given.repair_percent, given.repair_bytes_per_s);

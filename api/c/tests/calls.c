@@ -257,7 +257,7 @@ static void multicast(void) {
     REFUSED(spinwire_open_publisher(near, "127.0.0.1:7500", NULL, &feed), SPINWIRE_INVALID, "not a group");
     REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.history = 5}, &feed), SPINWIRE_SETUP, "history");
     REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.repair_percent = 5}, &feed), SPINWIRE_SETUP, "repair");
-    REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.reserved[3] = 1}, &feed), SPINWIRE_INVALID, "options.reserved");
+    REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.reserved[2] = 1}, &feed), SPINWIRE_INVALID, "options.reserved");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.reserved[0] = 1}, &subscriber), SPINWIRE_INVALID, "options.reserved");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.feed_b = "b"}, &subscriber), SPINWIRE_INVALID, "not a group");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.connect_count = 1}, &subscriber), SPINWIRE_INVALID, "`connect`");

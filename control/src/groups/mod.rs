@@ -94,11 +94,11 @@ impl Opener<'_> {
             }
         }
         self.follow_keys(&registration, &options.feeds, Role::Publisher, &resources)?;
-        let PublisherOptions { policy, repair_percent, repair_rate, .. } = *options;
+        let PublisherOptions { policy, repair_percent, repair_rate, max_rate, .. } = *options;
         Ok(Publication::new(
             resources,
             history,
-            PublisherConfig { policy, repair_percent, repair_rate, listening },
+            PublisherConfig { policy, repair_percent, repair_rate, max_rate, listening },
         ))
     }
 

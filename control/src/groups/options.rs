@@ -93,6 +93,7 @@ pub struct PublisherOptions {
     pub(super) history: usize,
     pub(super) repair_percent: u8,
     pub(super) repair_rate: u64,
+    pub(super) max_rate: Option<u64>,
 }
 
 impl PublisherOptions {
@@ -105,6 +106,7 @@ impl PublisherOptions {
             history: 8 << 20,
             repair_percent: 25,
             repair_rate: 32 << 20,
+            max_rate: None,
         }
     }
 
@@ -131,6 +133,12 @@ impl PublisherOptions {
         Self { repair_percent: percent, repair_rate: bytes_per_second, ..self }
     }
 
+    /// Caps what it sends on the network, data and repairs together, on each feed and to each
+    /// subscriber. What is published faster waits in the history. By default there is no cap.
+    pub fn max_rate(self, bytes_per_second: u64) -> Self {
+        Self { max_rate: Some(bytes_per_second), ..self }
+    }
+
     /// Sends everything again on a second feed, to `group`, which may be the same. It takes the
     /// second rail if there is one.
     pub fn feed_b(mut self, group: Group) -> Self {
@@ -150,6 +158,7 @@ impl PublisherOptions {
         let is_sound = history.is_power_of_two() && HISTORY_SIZES.contains(&history);
         require(is_sound, "history", history, "a power of two from 64 KiB to 1 GiB")?;
         require(repair_rate > 0, "repair rate", repair_rate, "1 byte a second or more")?;
+        require(self.max_rate != Some(0), "max rate", 0, "1 byte a second or more")?;
         if let Some(name) = &self.name {
             let is_sound =
                 (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(char::is_control);

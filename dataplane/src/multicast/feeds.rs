@@ -8,7 +8,7 @@ use super::keys::SealingKey;
 use crate::base::{Counter, Counters, MAX_PACKET, PacketId, Pool};
 use crate::link::group::{Feed, Listener, Membership, Reach};
 use crate::link::{Destination, LinkKind, Receiver, Transmitter};
-use crate::wire::group::{HEADER, Header, seal};
+use crate::wire::group::{FAR, HEADER, Header, seal};
 use crate::wire::{Key, TAG};
 
 /// The least that a peer can make of our MTU.
@@ -44,7 +44,7 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, seed: &Key, counters: Counters) -> Ha
     let receiver = FeedReceiver { sources, buffer: vec![0; MAX_PACKET].into() };
     // Stream keys are derived from 1 on.
     let nonce = u128::from_le_bytes(seed.derive(0).0);
-    let (number, salt) = (nonce as u64, (nonce >> 64) as u32);
+    let (number, salt) = (nonce as u64 >> 1 | FAR, (nonce >> 64) as u32);
     (receiver, FeedSender { ports, pool, number, salt, link, is_socket, mtu, room, counters })
 }
 
@@ -92,7 +92,7 @@ pub struct FeedSender {
     // Declared before the pool, which they have registered, so that they are dropped first.
     pub ports: Vec<FeedPort>,
     pool: Pool,
-    /// The nonce of the last datagram, under whichever key.
+    /// The nonce of the last datagram that came without a number, under whichever key.
     number: u64,
     salt: u32,
     pub link: LinkKind,
@@ -151,9 +151,11 @@ impl FeedSender {
             self.reap();
             self.take_buffer()
         })?;
-        self.number = self.number.wrapping_add(1);
-        let (number, salt) = (self.number.into(), self.salt.into());
-        let header = Header { number, salt, key: key.id.into(), ..header };
+        let mut header = Header { salt: self.salt.into(), key: key.id.into(), ..header };
+        if header.number == 0 {
+            self.number += 1;
+            header.number = self.number.into();
+        }
         let bytes = self.pool.bytes_mut(packet);
         bytes[..HEADER].copy_from_slice(header.as_bytes());
         let mut len = HEADER;

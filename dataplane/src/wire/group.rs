@@ -41,6 +41,8 @@ impl Kind {
     pub const CERTIFICATE: u8 = 6;
     /// From a subscriber that connects by unicast: a [key list](key_list), then padding.
     pub const CALL: u8 = 7;
+    /// Zeros, which show how long a datagram can be and still arrive.
+    pub const PROBE: u8 = 8;
     /// A bit beside the kind: the body is authenticated, but not encrypted.
     pub const CLEAR: u8 = 1 << 7;
 }
@@ -48,7 +50,8 @@ impl Kind {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Header {
-    /// With the salt, the nonce. Each sender counts from a random one.
+    /// With the salt, the nonce. In data, and in repairs for the whole group, it is the publisher's
+    /// *volume*: the room that all of those so far take at a port. Any other is above [`FAR`].
     pub number: U64,
     pub version: u8,
     pub kind: u8,
@@ -229,6 +232,10 @@ pub struct Beacon {
     pub generation: U32,
     /// That key, or zeros in a beacon under a key that is no longer accepted.
     pub key: [u8; 16],
+    /// The number of its latest data or repair for the whole group.
+    pub volume: U64,
+    /// The length of its full datagrams.
+    pub mtu: U16,
 }
 
 impl Beacon {
@@ -250,6 +257,7 @@ impl Beacon {
         Self::ref_from_prefix(body).ok().filter(|(beacon, _)| {
             beacon.history_size().is_some()
                 && (1..FAR).contains(&beacon.age.get())
+                && beacon.volume.get() < FAR
                 && beacon.resume.get().is_some_and(|it| it.position >= beacon.floor.get())
         })
     }
@@ -321,9 +329,12 @@ pub struct Report {
     pub taken: WirePoint,
     /// Messages lost to gaps.
     pub missed: U64,
-    /// What its port can queue.
-    pub room: U32,
+    /// The highest volume that has arrived or been announced, and how much more may be on its way.
+    pub volume: U64,
+    pub window: U32,
     pub mtu: U16,
+    /// The longest probe that it wants, or zero.
+    pub probe: U16,
     pub flags: u8,
     pub name_len: u8,
 }
@@ -337,6 +348,10 @@ impl Report {
     pub const CHALLENGE: u8 = 1 << 3;
     /// It takes no data in the clear.
     pub const WANTS_ENCRYPTION: u8 = 1 << 4;
+    /// Since its last report something has come from the publisher, and its port has been empty.
+    pub const DRAINED: u8 = 1 << 5;
+    /// It hears beacons, but for a whole timeout neither the repairs nor the probes that it asked for.
+    pub const UNREACHABLE: u8 = 1 << 6;
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

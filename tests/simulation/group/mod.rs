@@ -58,6 +58,8 @@ pub struct Style {
     pub policy: Policy,
     pub repair_percent: u8,
     pub repair_rate: u64,
+    pub max_rate: Option<u64>,
+    pub link: LinkKind,
 }
 
 impl Default for Style {
@@ -74,6 +76,8 @@ impl Default for Style {
             policy: Policy::Wait,
             repair_percent: 25,
             repair_rate: 32 << 20,
+            max_rate: None,
+            link: LinkKind::Verbs,
         }
     }
 }
@@ -139,7 +143,7 @@ impl Arena {
         let (style, host) = (self.style, self.members.len());
         let address = Arc::new(AtomicU32::new(host as u32));
         let feed = |_| {
-            let (port, cable) = sim::port(LinkKind::Verbs, style.port_room);
+            let (port, cable) = sim::port(style.link, style.port_room);
             let calls = (is_publisher && style.is_unicast).then(Calls::default);
             let reach = match (&calls, is_publisher) {
                 (Some(calls), _) => Reach::Callers(Box::new(Callers(calls.clone()))),
@@ -194,10 +198,16 @@ impl Arena {
     }
 
     pub fn add_publisher(&mut self, name: &str) -> usize {
-        let Style { history, policy, repair_percent, repair_rate, .. } = self.style;
+        let Style { history, policy, repair_percent, repair_rate, max_rate, .. } = self.style;
         let (resources, (history, files)) =
             (self.resources(name, true), History::create(history, false).expect("a history"));
-        let config = PublisherConfig { policy, repair_percent, repair_rate, listening: Vec::new() };
+        let config = PublisherConfig {
+            policy,
+            repair_percent,
+            repair_rate,
+            max_rate,
+            listening: Vec::new(),
+        };
         self.cast(Part::Speaker(Box::new(Speaker {
             inbox: resources.inbox.clone(),
             publication: Publication::new(resources, history, config),

@@ -107,7 +107,7 @@ fn forge(mut datagram: Vec<u8>, script: &mut Script) -> Vec<u8> {
         datagram.iter_mut().skip(place).zip(later).for_each(|(to, from)| *to = from);
     }
     if how & 0x0e == 2 {
-        datagram[9] = script.byte() & (Kind::CLEAR | 7);
+        datagram[9] = script.byte() & (Kind::CLEAR | 15);
     }
     if how & 0x30 == 0x10 {
         datagram.resize(OVERHEAD + script.number() % 256, script.byte());

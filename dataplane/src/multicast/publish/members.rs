@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use zerocopy::FromZeros;
 
 use super::History;
-use crate::base::{Cause, Control, Failure, Nanos, Request, new_failure};
+use super::sender::Sender;
+use super::window::SendWindow;
+use crate::base::{Cause, Control, Failure, NEVER, Nanos, Request, new_failure};
 use crate::link::shm::{ControlBlock, Doorbell, SlotField};
 use crate::link::{Destination, LinkKind};
 use crate::multicast::RingStatus;
@@ -19,6 +21,10 @@ use crate::wire::group::{Admission, FAR, Header, Kind, Point, Report, name_from}
 pub const MOST_MEMBERS: usize = 1 << 14;
 const NO_KEY: &str = "is let go, as the key that let it in has been dropped; to let it back in, \
                       give it a key of this node's, or a credential made from one";
+const UNREACHABLE: &str = "is let go, as beacons reach it but no datagram of 256 bytes does; check \
+                           the MTU and the firewalls of the path to it";
+/// The heartbeats for which one that does not keep up can hold the others.
+const PATIENCE: Nanos = 2;
 
 /// How one subscriber stands, as far as its publisher has heard.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,7 +86,7 @@ pub struct RemoteSubscriber {
     /// It has all before this, and has seen or been told of all before the next.
     pub received: u64,
     seen: u64,
-    room: u32,
+    window: SendWindow,
     mtu: usize,
     pub knows_end: bool,
     /// On each feed, where there is no multicast.
@@ -158,9 +164,9 @@ pub struct Summary {
     pub taken: u64,
     timeout: Nanos,
     pub mtu: usize,
-    /// The least of each over those within the send window.
-    pub seen: u64,
-    pub room: u32,
+    /// The volume at which those that keep up want no more, and until when the first of them counts.
+    pub limit: u64,
+    pub holds_until: Nanos,
 }
 
 const NOBODY: Summary = Summary {
@@ -169,8 +175,8 @@ const NOBODY: Summary = Summary {
     taken: u64::MAX,
     timeout: u64::MAX,
     mtu: usize::MAX,
-    seen: u64::MAX,
-    room: u32::MAX,
+    limit: u64::MAX,
+    holds_until: NEVER,
 };
 
 pub struct Members {
@@ -243,14 +249,14 @@ impl Members {
             || member().and_then(Member::remote).is_some_and(|it| report.seen.get() > it.seen)
     }
 
-    /// Says whether the report is news from a member that stays. `sent` is how far the publisher has
-    /// sent, and `from` the feed and the address that a report by unicast came from.
+    /// Says whether the report is news from a member that stays. `from` is the feed and the address
+    /// that a report by unicast came from.
     pub fn on_report(
         &mut self,
         history: &History,
         (header, report): (&Header, &Report),
         from: Option<(usize, Destination)>,
-        sent: u64,
+        &Sender { sent, volume, now, .. }: &Sender,
         is_early: bool,
     ) -> bool {
         let Some(member) = self.all.get_mut(&report.subscriber.get()) else { return false };
@@ -282,11 +288,13 @@ impl Members {
             return false;
         } else if remote.mtu == 0 {
             // This is its first report in earnest, and nothing sent earlier waits at its port.
-            remote.seen = sent;
+            (remote.seen, remote.window) = (sent, SendWindow::starting_at(volume));
         }
         remote.received = header.position.get();
         remote.seen = remote.seen.max(report.seen.get().min(sent));
-        (remote.room, remote.mtu) = (report.room.get(), SMALLEST_MTU.max(report.mtu.into()));
+        remote.mtu = SMALLEST_MTU.max(report.mtu.into());
+        let patience = PATIENCE * heartbeat(self.liveness.timeout.min(report.timeout.get()));
+        remote.window.on_report(report, volume, now, patience);
         // One whose welcome is lost would never tell its program of the end.
         remote.knows_end = report.has(Report::KNOWS_END) && !is_joining;
         (member.timeout, member.heard_at) = (report.timeout.get(), self.liveness.now());
@@ -307,6 +315,9 @@ impl Members {
         if report.has(Report::LEAVING) {
             self.events.extend(member.check_overrun(head, false, missed));
             self.events.extend(member.leave(head, Cause::Closed, "has left"));
+            return false;
+        } else if report.has(Report::UNREACHABLE) {
+            self.events.extend(member.leave(head, Cause::Unreachable, UNREACHABLE));
             return false;
         }
         self.events.extend(member.join(head));
@@ -377,14 +388,8 @@ impl Members {
         });
     }
 
-    /// The highest position that some subscriber on the network has seen.
-    pub fn furthest(&self) -> u64 {
-        self.present().filter_map(|member| Some(member.remote()?.seen)).max().unwrap_or(0)
-    }
-
-    /// Those who have not seen up to `window_start` are left out of the send window.
-    pub fn sum_up(&mut self, window_start: u64) {
-        let mut all = NOBODY;
+    pub fn sum_up(&mut self, now: Nanos) {
+        let (mut all, mut furthest) = (NOBODY, 0);
         for member in self.present() {
             all.taken = all.taken.min(member.taken.position);
             all.timeout = all.timeout.min(member.timeout);
@@ -393,10 +398,15 @@ impl Members {
                 continue;
             };
             (all.remotes, all.mtu) = (all.remotes + 1, all.mtu.min(remote.mtu));
-            if remote.seen >= window_start {
-                (all.seen, all.room) = (all.seen.min(remote.seen), all.room.min(remote.room));
+            let window = &remote.window;
+            furthest = furthest.max(window.limit());
+            if now < window.counts_until {
+                (all.limit, all.holds_until) =
+                    (all.limit, all.holds_until).min((window.limit(), window.counts_until));
             }
         }
+        // If none keeps up, the foremost sets the pace.
+        all.limit = all.limit.min(furthest);
         self.summary = all;
     }
 

@@ -1,6 +1,7 @@
 //! One publisher: its history, and the policy by which it gives that up.
 
 mod beacons;
+mod bucket;
 mod history;
 mod keys;
 mod members;
@@ -50,7 +51,7 @@ const LAST_BEACONS: usize = 3;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
-    /// It waits for the slowest: publishing meets back-pressure.
+    /// It waits for the slowest, and slows to the slowest path: publishing meets back-pressure.
     #[default]
     Wait,
     /// It goes on, and that subscriber gets a gap.
@@ -62,6 +63,8 @@ pub struct PublisherConfig {
     /// Repairs take at most this share of the bytes of new data, and this rate besides.
     pub repair_percent: u8,
     pub repair_rate: u64,
+    /// The most bytes a second, of data and repairs together.
+    pub max_rate: Option<u64>,
     pub listening: Vec<SocketAddr>,
 }
 
@@ -286,7 +289,7 @@ impl Publication {
             }
         });
         if count > 0 {
-            sender.move_window(history, members);
+            members.sum_up(sender.now);
             sender.send_answers(&self.certificate, members);
         } else {
             reader.drained_at = sender.age();
@@ -314,7 +317,8 @@ impl Publication {
         self.members.liveness.advance(self.sender.now);
         self.history.control.beat(self.sender.now);
         self.members.review(&self.history, &*self.control);
-        self.sender.move_window(&self.history, &mut self.members);
+        self.sender.skip_unheard(&self.history, &self.members);
+        self.members.sum_up(self.sender.now);
     }
 
     /// Brings what is known of the subscribers on this host up to date.

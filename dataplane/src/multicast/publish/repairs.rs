@@ -7,14 +7,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::base::{MAX_PACKET, NEVER, Nanos};
+use super::bucket::TokenBucket;
+use crate::base::{NEVER, Nanos};
 
 /// Datagrams that wait or are remembered.
 const MOST: usize = 2048;
 /// The most bytes that the allowance saves up.
 const BURST: u64 = 64 << 10;
-/// The allowance counts billionths of a byte, which is what a nanosecond earns of a rate.
-const UNIT: u64 = 1_000_000_000;
 
 /// A moment in a publisher's life, in the terms that a subscriber can repeat.
 #[derive(Clone, Copy)]
@@ -36,22 +35,14 @@ pub struct Repairs {
     /// Those sent, oldest first, and then those that wait.
     all: VecDeque<Repair>,
     sent: usize,
-    allowance: u64,
-    earned_at: Nanos,
-    percent: u64,
-    bytes_per_second: u64,
+    allowance: TokenBucket,
+    percent: u8,
 }
 
 impl Repairs {
     pub fn new(percent: u8, bytes_per_second: u64, now: Nanos) -> Self {
-        Self {
-            all: VecDeque::with_capacity(MOST),
-            sent: 0,
-            allowance: BURST * UNIT,
-            earned_at: now,
-            percent: percent.into(),
-            bytes_per_second: bytes_per_second.max(1),
-        }
+        let allowance = TokenBucket::new(bytes_per_second, BURST, now);
+        Self { all: VecDeque::with_capacity(MOST), sent: 0, allowance, percent }
     }
 
     /// Queues those parts of `range`, in pieces of at most `piece` bytes, that no repair has answered
@@ -95,34 +86,18 @@ impl Repairs {
     /// New data of `bytes` has been sent.
     #[inline]
     pub fn earn(&mut self, bytes: usize) {
-        self.add(bytes as u64 * self.percent * (UNIT / 100));
+        self.allowance.add_share(bytes, self.percent);
     }
 
-    #[inline]
-    fn add(&mut self, amount: u64) {
-        self.allowance = self.allowance.saturating_add(amount).min(BURST * UNIT);
-    }
-
-    /// The next to send, if the allowance covers any datagram.
-    pub fn next(&mut self, now: Nanos) -> Option<Repair> {
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.earned_at, now));
-        self.add(elapsed.saturating_mul(self.bytes_per_second));
-        self.all.get(self.sent).filter(|_| self.shortfall() == 0).cloned()
+    /// The next to send, and when the allowance covers it.
+    pub fn next(&self) -> Option<(Repair, Nanos)> {
+        self.all.get(self.sent).map(|repair| (repair.clone(), self.allowance.ready_at()))
     }
 
     /// The one that [`Self::next`] gave is done, and has cost `bytes`.
-    pub fn pay(&mut self, bytes: usize, sent_at: Moment) {
-        self.allowance -= bytes as u64 * UNIT;
+    pub fn pay(&mut self, bytes: usize, sent_at: Moment, now: Nanos) {
+        self.allowance.take(bytes, now);
         self.all[self.sent].sent_at = sent_at;
         self.sent += 1;
-    }
-
-    fn shortfall(&self) -> u64 {
-        (MAX_PACKET as u64 * UNIT).saturating_sub(self.allowance)
-    }
-
-    pub fn deadline(&self) -> Nanos {
-        let wait = || self.shortfall().div_ceil(self.bytes_per_second);
-        if self.is_waiting() { self.earned_at + wait() } else { NEVER }
     }
 }

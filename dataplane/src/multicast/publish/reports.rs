@@ -81,9 +81,15 @@ impl ReportReader {
             };
             // The report may have waited ever since the feeds were last empty.
             let is_early = report.age.get() > self.drained_at;
-            if members.on_report(history, (&header, report), from, sender.sent, is_early) {
+            if report.has(Report::UNREACHABLE) {
+                answer(sender);
+            }
+            if members.on_report(history, (&header, report), from, sender, is_early) {
                 let holes = holes.iter().take(MOST_HOLES);
                 holes.for_each(|hole| sender.on_hole(history, members, hole, by));
+            }
+            if report.probe != 0 {
+                sender.send_probes(members, report.probe.into(), by.unicast);
             }
         }
         Ok(())

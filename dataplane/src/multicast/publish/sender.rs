@@ -5,19 +5,22 @@ use std::ops::Range;
 use zerocopy::IntoBytes;
 
 use super::beacons::BeaconTimer;
+use super::bucket::TokenBucket;
 use super::keys::{KeyEntry, Keys};
 use super::members::Members;
 use super::repairs::{Moment, Repairs};
-use super::window::SendWindow;
 use super::{History, Policy, PublisherConfig};
-use crate::base::{Counter, NEVER, Nanos};
+use crate::base::{Counter, MAX_PACKET, MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
 use crate::link::group::LONGEST_ADDRESS;
-use crate::multicast::feeds::{FeedSender, charge};
+use crate::multicast::feeds::{FeedSender, SMALLEST_MTU, charge};
 use crate::wire::group::{Admission, Beacon, Certificate, Header, Hole, Kind, OVERHEAD, Signature};
 
 /// Datagrams that one poll sends, of new data and again of repairs.
 const BURST: usize = 64;
+/// What the usual links and tunnels leave for a datagram, and the least time between two rounds of probes.
+const PROBES: [usize; 9] = [1472, 1452, 1402, 1372, 1332, 1232, 952, 548, SMALLEST_MTU];
+const PROBE_PAUSE: Nanos = 5 * MILLISECOND;
 
 pub struct Sender {
     pub feeds: FeedSender,
@@ -28,6 +31,8 @@ pub struct Sender {
     pub waits: bool,
     /// All before this position has been sent once.
     pub sent: u64,
+    /// The [number](Header::number) of the latest data or repair for the whole group.
+    pub volume: u64,
     pub now: Nanos,
     pub born_at: Nanos,
     pub traffic_at: Nanos,
@@ -36,7 +41,8 @@ pub struct Sender {
     pub is_blocked: bool,
     /// Whether data has been sent since the timer was last told.
     has_sent: bool,
-    window: SendWindow,
+    cap: Option<TokenBucket>,
+    probe_at: Nanos,
     repairs: Repairs,
     /// The last one.
     beacon: Beacon,
@@ -61,13 +67,17 @@ impl Sender {
             epoch,
             waits: config.policy == Policy::Wait,
             sent: 0,
+            volume: 0,
             now,
             born_at: now,
             traffic_at: now,
             timer: BeaconTimer::default(),
             is_blocked: false,
             has_sent: false,
-            window: SendWindow::new(),
+            // A burst covers a timer that is 2 ms late.
+            cap: (config.max_rate)
+                .map(|rate| TokenBucket::new(rate, (rate / 500).max(2 * MAX_PACKET as u64), now)),
+            probe_at: now,
             repairs: Repairs::new(config.repair_percent, config.repair_rate, now),
             beacon,
             address: Vec::with_capacity(LONGEST_ADDRESS),
@@ -83,8 +93,11 @@ impl Sender {
         (self.feeds.mtu.min(members.summary.mtu) - OVERHEAD) as u64
     }
 
-    fn can_send(&self, history: &History, members: &Members) -> bool {
-        self.sent < history.ring.tail() && self.window.has_room(members.summary.room)
+    /// When the windows and the cap let the next data or repair go.
+    #[inline]
+    fn ready_at(&self, members: &Members) -> Nanos {
+        let is_open = self.volume < members.summary.limit || !self.waits;
+        if is_open { self.cap.as_ref().map_or(0, TokenBucket::ready_at) } else { NEVER }
     }
 
     /// Nothing is sent while nobody on the network listens.
@@ -92,17 +105,6 @@ impl Sender {
         if !members.has_remotes() {
             self.sent = history.ring.tail();
         }
-    }
-
-    /// Sums up the members anew, and moves the window as far as they allow.
-    pub fn move_window(&mut self, history: &History, members: &mut Members) {
-        self.skip_unheard(history, members);
-        let furthest = members.furthest();
-        if !self.window.has_room(members.summary.room) {
-            self.window.release(furthest, self.now.saturating_sub(members.heartbeat()));
-        }
-        members.sum_up(self.window.start.min(furthest));
-        self.window.release(members.summary.seen, NEVER);
     }
 
     /// Does a bounded amount of work and returns how much.
@@ -125,11 +127,11 @@ impl Sender {
     }
 
     pub fn deadline(&self, history: &History, members: &Members) -> Nanos {
-        self.timer.deadline(members.heartbeat()).min(match members.has_remotes() {
-            true if self.can_send(history, members) => self.now,
-            true => self.repairs.deadline(),
-            false => NEVER,
-        })
+        let beacon = self.timer.deadline(members.heartbeat());
+        let data = (self.sent < history.ring.tail()).then(|| self.ready_at(members));
+        let repair = self.repairs.next().map(|(_, at)| at.max(self.ready_at(members)));
+        let send = data.into_iter().chain(repair).min().filter(|_| members.has_remotes());
+        send.map_or(beacon, |at| at.min(members.summary.holds_until).min(beacon))
     }
 
     /// Sends at most `most` datagrams of new data, and returns how many.
@@ -141,18 +143,19 @@ impl Sender {
         is_corked: bool,
         most: usize,
     ) -> usize {
-        // One that never waits may have overwritten what its links had no room for.
-        self.sent = self.sent.max(history.floor().position);
+        // One that never waits may have overwritten what it could not send. Subscribers then resume here.
+        if self.sent < history.floor().position {
+            self.sent = history.resume().position;
+            self.send_beacon(history, members, 0);
+        }
         let (payload, mut count) = (self.payload(members), 0);
         while count < most
-            && self.can_send(history, members)
+            && self.sent < history.ring.tail()
+            && self.now >= self.ready_at(members)
             && let end = history.ring.tail().min(self.sent + payload)
             && (!is_corked || end - self.sent == payload)
             && let Some(len) = self.send_range(history, members, Kind::DATA, self.sent..end, None)
         {
-            if self.waits {
-                self.window.push(end, charge(self.feeds.is_socket, len), self.now);
-            }
             self.repairs.earn(len);
             (self.sent, count) = (end, count + 1);
         }
@@ -174,7 +177,8 @@ impl Sender {
         let was_merged = !is_gone && self.repairs.request(range, by.unicast, by.asked_at, piece);
         self.feeds.counters.add(Counter::GroupRequestsMerged, was_merged.into());
         // The beacon tells of the floor, or lets the next request show that a repair was lost.
-        if is_gone || was_merged && !self.repairs.is_waiting() {
+        let is_on_its_way = by.asked_at.age < self.beacon.age.get();
+        if is_gone || was_merged && !is_on_its_way && !self.repairs.is_waiting() {
             self.timer.soon(self.now);
         }
     }
@@ -182,8 +186,8 @@ impl Sender {
     fn send_repairs(&mut self, history: &History, members: &Members) -> usize {
         let mut count = 0;
         while count < BURST
-            && self.repairs.is_waiting()
-            && let Some(repair) = self.repairs.next(self.now)
+            && let Some((repair, covered_at)) = self.repairs.next()
+            && self.now >= covered_at.max(self.ready_at(members))
         {
             let mut len = 0;
             if repair.range.start >= history.floor().position {
@@ -193,12 +197,13 @@ impl Sender {
                 self.feeds.counters.add(Counter::GroupBytesResent, sent as u64);
                 len = sent;
             }
-            self.repairs.pay(len, Moment { position: self.sent, age: self.beacon.age.get() });
+            let sent_at = Moment { position: self.sent, age: self.beacon.age.get() };
+            self.repairs.pay(len, sent_at, self.now);
             count += 1;
         }
         if count > 0 {
             self.feeds.flush();
-            self.traffic_at = self.now;
+            self.has_sent = true;
         }
         count
     }
@@ -215,8 +220,33 @@ impl Sender {
     ) -> Option<usize> {
         let bytes = history.ring.read(range.start, (range.end - range.start) as usize);
         let kind = kind | if self.is_clear { Kind::CLEAR } else { 0 };
-        let header = Header::new(kind, self.epoch, range.start);
-        self.feeds.send(&self.keys.stream, header, &[bytes], |feed| members.addresses(feed, to))
+        let mut header = Header::new(kind, self.epoch, range.start);
+        if to.is_none() {
+            let charge = charge(self.feeds.is_socket, OVERHEAD + bytes.len());
+            header.number = (self.volume + u64::from(charge)).into();
+        }
+        let to = |feed| members.addresses(feed, to);
+        let len = self.feeds.send(&self.keys.stream, header, &[bytes], to)?;
+        self.volume = self.volume.max(header.number.get());
+        self.cap.iter_mut().for_each(|cap| cap.take(len, self.now));
+        Some(len)
+    }
+
+    /// Sends a datagram of each usual length up to `longest`, the shortest last. The longest goes twice,
+    /// so that one chance loss is not taken for a limit.
+    #[cold]
+    pub fn send_probes(&mut self, members: &Members, longest: usize, to: Option<u64>) {
+        if self.now < self.probe_at {
+            return;
+        }
+        self.probe_at = self.now + PROBE_PAUSE;
+        let (header, longest) =
+            (Header::new(Kind::PROBE, self.epoch, 0), longest.clamp(SMALLEST_MTU, self.feeds.mtu));
+        for len in [longest; 2].into_iter().chain(PROBES.into_iter().filter(|&it| it < longest)) {
+            let zeros = &[0; MAX_PACKET][OVERHEAD..len];
+            self.feeds.send(&self.keys.stream, header, &[zeros], |it| members.addresses(it, to));
+            self.feeds.flush();
+        }
     }
 
     /// Sends the welcomes and certificates that are owed. Answers of one kind and key share a datagram,
@@ -245,11 +275,12 @@ impl Sender {
 
     pub fn send_beacon(&mut self, history: &History, members: &Members, mut flags: u8) {
         self.skip_unheard(history, members);
-        let is_behind = self.sent < history.ring.tail();
+        let is_behind = self.sent < history.ring.tail() || self.repairs.is_waiting();
         if std::mem::take(&mut self.is_blocked) || is_behind || history.has_ended() {
             flags |= Beacon::ASKS;
         }
         self.beacon.audience = (members.summary.remotes as u32).into();
+        self.beacon.mtu = ((self.payload(members) as usize + OVERHEAD) as u16).into();
         self.update_beacon(history, flags);
         self.keys.forget_dropped(self.now);
         let header = Header::new(Kind::BEACON, self.epoch, self.sent);
@@ -293,6 +324,7 @@ impl Sender {
             floor: floor.position.into(),
             resume: resume.into(),
             next: history.next.into(),
+            volume: self.volume.into(),
             flags: flags
                 | if self.waits { Beacon::WAITS } else { 0 }
                 | if history.has_ended() { Beacon::ENDED } else { 0 },

@@ -1,47 +1,40 @@
-//! Flow control: a publisher that waits sends no more than its subscribers' ports can queue.
+//! How far a publisher that waits may send, as one subscriber on the network sees it.
 //!
-//! A subscriber that stalls must not stall the rest. So a datagram that one subscriber has read waits
-//! only so long for the others. Those that are left behind fetch what they lose by repair, and count
-//! again once they have read up to the window.
-
-use std::collections::VecDeque;
+//! The subscriber's window covers both its port and its path. One that stalls must not stall the rest,
+//! so it counts only while it keeps up. Meanwhile it fetches what it loses by repair.
 
 use crate::base::Nanos;
+use crate::wire::group::Report;
 
-const MOST_IN_FLIGHT: usize = 4096;
-
-struct InFlight {
-    end: u64,
-    charge: u32,
-    sent_at: Nanos,
-}
-
+#[derive(Default)]
 pub struct SendWindow {
-    /// A subscriber that has not read up to this position is left behind.
-    pub start: u64,
-    datagrams: VecDeque<InFlight>,
-    charged: u32,
+    /// The volume that it has seen, and how much more may be on its way.
+    seen: u64,
+    size: u64,
+    /// It counts until then, and for longer once it has seen the volume `mark`.
+    pub counts_until: Nanos,
+    mark: u64,
 }
 
 impl SendWindow {
-    pub fn new() -> Self {
-        Self { start: 0, datagrams: VecDeque::with_capacity(MOST_IN_FLIGHT), charged: 0 }
+    /// Nothing of the `volume` so far waits at its port.
+    pub fn starting_at(volume: u64) -> Self {
+        Self { seen: volume, ..Self::default() }
     }
 
-    pub fn has_room(&self, room: u32) -> bool {
-        self.charged < room.max(1) && self.datagrams.len() < MOST_IN_FLIGHT
+    pub fn limit(&self) -> u64 {
+        self.seen + self.size.max(1)
     }
 
-    pub fn push(&mut self, end: u64, charge: u32, sent_at: Nanos) {
-        self.datagrams.push_back(InFlight { end, charge, sent_at });
-        self.charged += charge;
-    }
-
-    /// Frees the datagrams up to position `seen` that were sent by the time `sent_by`.
-    pub fn release(&mut self, seen: u64, sent_by: Nanos) {
-        let is_done = |it: &mut InFlight| it.end <= seen && it.sent_at <= sent_by;
-        while let Some(datagram) = self.datagrams.pop_front_if(is_done) {
-            (self.start, self.charged) = (datagram.end, self.charged - datagram.charge);
+    /// `volume` is the publisher's.
+    pub fn on_report(&mut self, report: &Report, volume: u64, now: Nanos, patience: Nanos) {
+        self.seen = self.seen.max(report.volume.get().min(volume));
+        self.size = report.window.get().into();
+        // One that empties its port is behind only because its path is slow, or long.
+        let keeps_up = report.has(Report::DRAINED)
+            || if now < self.counts_until { self.seen >= self.mark } else { self.limit() > volume };
+        if keeps_up {
+            (self.counts_until, self.mark) = (now + patience, volume);
         }
     }
 }

@@ -8,11 +8,11 @@ use zerocopy::FromZeros;
 use super::Prepared;
 use crate::base::{Clock, Nanos, Request};
 use crate::link::shm::Mailbox;
-use crate::multicast::feeds::{FeedReceiver, FeedSender, split};
+use crate::multicast::feeds::{FeedReceiver, FeedSender, charge, split};
 use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::Liveness;
 use crate::multicast::{GroupControl, GroupKey, GroupKeys, Resources};
-use crate::wire::group::{CALL_LEN, Header, Kind, OVERHEAD, Report, write_key_list};
+use crate::wire::group::{Beacon, CALL_LEN, Header, Kind, OVERHEAD, Report, write_key_list};
 
 pub struct Context {
     pub feeds: FeedSender,
@@ -31,8 +31,9 @@ pub struct Context {
     pub liveness: Liveness,
     pub now: Nanos,
     pub born_at: Nanos,
-    /// Of the last report.
+    /// Of the last report, and of the last before the ports were found empty.
     pub count: u64,
+    pub drained_after: u64,
     /// The publishers that share the ports' queues.
     pub remotes: u32,
     pub rng: fastrand::Rng,
@@ -71,6 +72,7 @@ impl Context {
             now,
             born_at: now,
             count: 0,
+            drained_after: 0,
             remotes: 0,
             rng: fastrand::Rng::with_seed(id),
         };
@@ -101,8 +103,13 @@ impl Context {
     }
 
     /// Each publisher's share of what the ports can queue.
-    pub fn room(&self) -> u32 {
-        self.feeds.room / self.remotes.max(1)
+    pub fn room(&self) -> u64 {
+        (self.feeds.room / self.remotes.max(1)).into()
+    }
+
+    /// What a full datagram of the publisher of `beacon` takes of that.
+    pub fn unit(&self, beacon: &Beacon) -> u64 {
+        charge(self.feeds.is_socket, self.feeds.mtu.min(beacon.mtu.into())).into()
     }
 
     /// The fields that are the same for every publisher.
@@ -112,8 +119,6 @@ impl Context {
             subscriber: self.id.into(),
             count: self.count.into(),
             timeout: self.liveness.timeout.into(),
-            room: self.room().into(),
-            mtu: (self.feeds.mtu as u16).into(),
             name_len: self.name.len() as u8,
             ..Report::new_zeroed()
         }

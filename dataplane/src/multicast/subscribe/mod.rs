@@ -1,9 +1,11 @@
 //! One subscriber: its place in the poll loop, and what it makes of the datagrams of its group.
 
 mod buffer;
+mod congestion;
 mod context;
 mod delivery;
 mod local;
+mod path_mtu;
 mod publishers;
 mod reception;
 mod remote;
@@ -117,6 +119,9 @@ impl Subscription {
             if count > 0 || self.hot_until == NEVER {
                 self.hot_until = self.cx.now + if count > 0 { TICK } else { 0 };
             }
+            if count == 0 {
+                self.cx.drained_after = self.cx.count;
+            }
             work += count;
         }
         work + self.publishers.advance_joins(&mut self.cx)
@@ -132,7 +137,7 @@ impl Subscription {
                 let header = *parts?.0;
                 let stream = publishers.streams.iter_mut().find(|it| it.epoch == header.epoch());
                 match (header.kind(), stream.map(|stream| (stream.source.remote(), stream.at))) {
-                    (Kind::DATA | Kind::REPAIR, Some((Some(remote), at))) => {
+                    (Kind::DATA | Kind::REPAIR | Kind::PROBE, Some((Some(remote), at))) => {
                         remote.on_data(cx, feed, &header, datagram, at.position)?;
                         self.traffic_at = cx.now;
                         Ok(())
@@ -140,7 +145,7 @@ impl Subscription {
                     // We read its ring, the welcome is another's, or it has yet to admit us.
                     (_, Some((None, _)))
                     | (Kind::WELCOME, Some(_))
-                    | (Kind::DATA | Kind::REPAIR, None) => Ok(()),
+                    | (Kind::DATA | Kind::REPAIR | Kind::PROBE, None) => Ok(()),
                     (Kind::BEACON, _) => publishers.on_beacon(cx, feed, &header, datagram),
                     (Kind::WELCOME, None) => publishers.on_welcome(cx, feed, &header, datagram),
                     (Kind::CERTIFICATE, _) => match publishers.remote(header.epoch()) {

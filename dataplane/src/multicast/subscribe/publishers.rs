@@ -209,7 +209,7 @@ impl Publishers {
         {
             let name = name.clone();
             remote.reception.see(feed, header.position.get(), cx.now);
-            remote.reception.jump(start);
+            remote.reception.start_at(start);
             remote.report_soon(cx);
             self.admit(cx, index, name, start, admission.flags);
         }
@@ -400,6 +400,14 @@ fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool
         stream.fail(Cause::Dead, || "is dead: it has gone without ending".into());
     } else if cx.liveness.has_lapsed(heard_at) {
         stream.fail(Cause::Dead, || cx.liveness.verdict());
+    } else if stream
+        .source
+        .remote()
+        .is_some_and(|it| it.reception.path.is_unreachable(&cx.liveness))
+    {
+        let why = "is out of reach: its beacons arrive, but no datagram of 256 bytes that is asked \
+                   for; check the MTU and the firewalls of the path, in both directions";
+        stream.fail(Cause::Unreachable, || why.into());
     } else {
         stream.revive();
     }

@@ -19,7 +19,7 @@ use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::heartbeat;
 use crate::multicast::rejections::Rejection;
 use crate::wire::Key;
-use crate::wire::group::{Beacon, Header, Hole, Kind, OVERHEAD, Point, Report, open};
+use crate::wire::group::{Beacon, FAR, Header, Hole, Kind, OVERHEAD, Point, Report, open};
 
 /// Up to this many subscribers answer at once. Each further one spreads the answers by this much.
 const FEW: u64 = 8;
@@ -33,6 +33,8 @@ const PROGRESS: Nanos = 10 * MILLISECOND;
 const MOST_HOLES: usize = 32;
 /// The most that one report asks for. The next waits for it, which paces a long repair.
 const MOST_ASKED: u64 = 128 << 10;
+/// The same without multicast, where lost repairs do not show in the volume.
+const MOST_ASKED_ALONE: u64 = 32 << 10;
 /// Nothing answers a leaving report, so it is repeated blindly.
 const LEAVING_REPORTS: usize = 3;
 /// What a report's age allows for its own trip.
@@ -65,12 +67,15 @@ pub struct Remote {
     /// Until a beacon shows that the publisher is older than the subscriber.
     may_be_early: bool,
     timers: Timers,
-    /// What the last report said, and the room that has been read free since.
+    /// The position taken and the volume in the last report, and its count.
     told: (u64, u64),
-    freed: u32,
+    count: u64,
+    /// Whether something has come since.
+    is_reached: bool,
     /// The first message that the program has yet to acknowledge, if it acknowledges any.
     unacknowledged: Option<u64>,
-    /// Where the last request ended, and whether it left holes out.
+    /// The bytes of the last request while they are awaited, where it ended, and whether it left holes out.
+    asked: u64,
     asked_until: u64,
     is_partial: bool,
 }
@@ -88,15 +93,17 @@ impl Remote {
         let join_from = cx.now + if is_near { RING_FIRST } else { 0 };
         Self {
             epoch,
-            reception: Reception::new(beacon, cx.feeds.ports.len()),
+            reception: Reception::new(beacon, cx),
             heard_at: cx.liveness.now(),
             trust: Trust::new(key, cx),
             is_encrypted: None,
             may_be_early: is_first_contact,
             timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
-            freed: 0,
             unacknowledged: None,
+            count: 0,
+            is_reached: false,
+            asked: 0,
             asked_until: 0,
             is_partial: false,
         }
@@ -129,6 +136,11 @@ impl Remote {
             return Ok(());
         }
         let body = open(&Key(reception.beacon.key), datagram).ok_or(Rejection::Forged)?;
+        (reception.path.longest, self.is_reached) = (reception.path.longest.max(len), true);
+        if header.kind() == Kind::PROBE {
+            self.on_probe(cx, len);
+            return Ok(());
+        }
         self.is_encrypted = Some(!header.is_clear());
         let position = header.position.get();
         let end = position + body.len() as u64;
@@ -136,7 +148,9 @@ impl Remote {
             self.heard_at = cx.liveness.now();
         }
         reception.see(feed, end, cx.now);
-        self.freed = self.freed.saturating_add(charge(cx.feeds.is_socket, len));
+        if header.number < FAR {
+            reception.count(cx, feed, header.number.get(), charge(cx.feeds.is_socket, len).into());
+        }
         let is_new = reception.buffer.as_mut().is_some_and(|it| it.store(position, body, taken));
         // Requests are answered, so there is no cause to make them less often.
         if is_new && header.kind() == Kind::REPAIR {
@@ -145,6 +159,19 @@ impl Remote {
         let counter = if is_new { Counter::GroupPacketsReceived } else { Counter::GroupUnneeded };
         cx.feeds.counters.bump(counter);
         Ok(())
+    }
+
+    #[cold]
+    fn on_probe(&mut self, cx: &Context, len: usize) {
+        let Reception { path, beacon, .. } = &mut self.reception;
+        if path.on_probe(len, beacon.mtu.into(), cx.liveness.now()) {
+            (self.timers.ask_at, self.timers.retry) = (cx.now, FIRST_RETRY);
+            cx.notice(format_args!(
+                "datagrams of {} bytes do not arrive, as from a hop with a smaller MTU, so their \
+                 publisher is asked for {} at most; set mtu to that to spare the delay",
+                beacon.mtu, path.mtu
+            ));
+        }
     }
 
     /// Opens an answer to a report, unless it is under the key of other subscribers.
@@ -216,6 +243,7 @@ impl Remote {
             return;
         }
         self.trust.has_sound_stream_key |= is_newer;
+        self.is_reached |= is_newer;
         if is_newer && self.trust.is_certified() {
             self.heard_at = cx.liveness.now();
         }
@@ -225,6 +253,14 @@ impl Remote {
         // The time at which the poll began may be from before the beacon was sent.
         self.may_be_early &= cx.clock.now() + 1 >= cx.born_at + beacon.age.get();
         self.reception.see(feed, header.position.get(), cx.now);
+        if is_newer {
+            let (reception, full) = (&mut self.reception, beacon.mtu.into());
+            let is_lost = self.count != 0 && beacon.volume > reception.volume;
+            let is_missing = is_lost || self.timers.ask_at != NEVER;
+            reception.path.on_beacon(reception.received(), is_missing, full, cx.liveness.now());
+            reception.window.unit = cx.unit(beacon);
+        }
+        self.reception.count(cx, feed, beacon.volume.get(), 0);
         if beacon.has(Beacon::ASKS) {
             self.report_soon(cx);
         }
@@ -286,7 +322,7 @@ impl Remote {
         if self.trust.is_refused {
             return self.leave_refused(cx, at, missed);
         }
-        if self.told != (at.position, self.reception.seen) {
+        if self.told != (at.position, self.reception.volume) {
             self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
         }
         self.review_holes(cx, at);
@@ -309,10 +345,18 @@ impl Remote {
         }
     }
 
+    /// How much may be on its way: what both the path and the ports take.
+    fn window(&self, cx: &Context) -> u64 {
+        // Repairs for us alone are not in the volume. A byte takes the room of two.
+        let repairs = if cx.feeds.is_addressed() { 2 * self.asked } else { 0 };
+        self.reception.window.size.min(cx.room()).saturating_sub(repairs)
+    }
+
     fn progress_delay(&self, cx: &Context, at: Point) -> Nanos {
         let size = self.reception.buffer.as_ref().map_or(0, |buffer| buffer.size());
+        let freed = self.reception.volume - self.told.1;
         match self.reception.beacon.has(Beacon::WAITS) {
-            true if self.freed >= cx.room() / 3 || at.position - self.told.0 >= size / 4 => 0,
+            true if freed >= self.window(cx) / 3 || at.position - self.told.0 >= size / 4 => 0,
             true => PROGRESS_AWAITED + 8 * self.spread(),
             false => PROGRESS + 8 * self.spread(),
         }
@@ -335,7 +379,7 @@ impl Remote {
     fn review_holes(&mut self, cx: &mut Context, at: Point) {
         let range = self.askable(at, cx.now);
         let (Some(buffer), false) = (&self.reception.buffer, range.is_empty()) else {
-            (self.timers.ask_at, self.timers.is_armed) = (NEVER, false);
+            (self.timers.ask_at, self.timers.is_armed, self.asked) = (NEVER, false, 0);
             self.timers.retry = FIRST_RETRY;
             return;
         };
@@ -351,15 +395,17 @@ impl Remote {
     fn report(&mut self, cx: &mut Context, at: Point, missed: u64) {
         let (mut holes, mut count) = ([Hole::new_zeroed(); MOST_HOLES], 0);
         if cx.now >= self.timers.ask_at {
-            let room = cx.feeds.mtu - OVERHEAD - size_of::<Report>() - cx.name.len();
+            let room = self.reception.path.mtu - OVERHEAD - size_of::<Report>() - cx.name.len();
             count = self.list_holes(&mut holes[..MOST_HOLES.min(room / size_of::<Hole>())], cx, at);
             self.timers.ask_at = cx.now + self.next_retry(cx);
             cx.feeds.counters.bump(Counter::GroupRequests);
         }
+        self.reception.window.validate(self.reception.volume, cx.now);
         self.send(cx, 0, at, missed, &holes[..count]);
         let heartbeat = self.heartbeat(cx);
         self.timers.report_at = cx.now + cx.rng.u64(heartbeat / 2..=heartbeat);
-        (self.told, self.freed) = ((at.position, self.reception.seen), 0);
+        (self.told, self.count) = ((at.position, self.reception.volume), cx.count);
+        self.is_reached = false;
     }
 
     /// Returns how many it has put into `holes`.
@@ -367,7 +413,12 @@ impl Remote {
         let range = self.askable(at, cx.now);
         let Some(buffer) = &self.reception.buffer else { return 0 };
         // The answer must fit the port's queue, whatever the size of the datagrams.
-        let (mut budget, mut count) = (MOST_ASKED.min(u64::from(cx.room()) / 16).max(256), 0);
+        let most = match cx.feeds.is_addressed() && self.reception.beacon.has(Beacon::WAITS) {
+            true => MOST_ASKED_ALONE.min(self.reception.window.size / 4),
+            false => MOST_ASKED,
+        };
+        let most = most.min(cx.room() / 16).max(256);
+        let (mut budget, mut count) = (most, 0);
         for (hole, place) in buffer.holes(range.clone()).zip(holes) {
             let len = budget.min(hole.end - hole.start);
             let offset = (hole.start - range.start) as u32;
@@ -377,6 +428,7 @@ impl Remote {
                 break;
             }
         }
+        self.asked = most - budget;
         self.is_partial = buffer.holes(self.asked_until..range.end).next().is_some();
         self.timers.is_armed = false;
         count
@@ -387,23 +439,29 @@ impl Remote {
     }
 
     fn send(&self, cx: &mut Context, flags: u8, taken: Point, missed: u64, holes: &[Hole]) {
-        let Reception { beacon, buffer, feeds, seen } = &self.reception;
+        let Reception { beacon, feeds, seen, volume, path, .. } = &self.reception;
         let age = if self.may_be_early { cx.now - cx.born_at + LONGEST_TRIP } else { 0 };
         let taken = Point { sequence: self.unacknowledged.unwrap_or(taken.sequence), ..taken };
+        let is_drained = self.is_reached && cx.drained_after >= self.count;
         let report = Report {
             beacon_age: beacon.age,
             age: age.into(),
             seen: (*seen).into(),
             taken: taken.into(),
             missed: missed.into(),
+            volume: (*volume).into(),
+            window: (self.window(cx) as u32).into(),
+            mtu: (path.mtu as u16).into(),
+            probe: (path.wanted(cx.liveness.now()) as u16).into(),
             flags: flags
+                | if is_drained { Report::DRAINED } else { 0 }
+                | if path.is_unreachable(&cx.liveness) { Report::UNREACHABLE } else { 0 }
                 | if beacon.has(Beacon::ENDED) { Report::KNOWS_END } else { 0 }
                 | if self.trust.is_certified() { 0 } else { Report::CHALLENGE }
                 | if cx.wants_encryption { Report::WANTS_ENCRYPTION } else { 0 },
             ..cx.next_report()
         };
-        let received = buffer.as_ref().map_or(0, |buffer| buffer.received());
-        let header = Header::new(Kind::REPORT, self.epoch, received);
+        let header = Header::new(Kind::REPORT, self.epoch, self.reception.received());
         let body = [report.as_bytes(), cx.name.as_bytes(), holes.as_bytes()];
         let heard = (0..feeds.len()).filter(|&feed| feeds[feed].is_heard());
         cx.feeds.send_on(heard, &self.trust.key, header, &body, |feed| &feeds[feed].destination);

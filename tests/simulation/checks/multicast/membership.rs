@@ -231,7 +231,9 @@ fn a_neighbour_that_sleeps_is_rung_for_once() {
 
 #[test]
 fn one_whose_queue_takes_longer_than_the_timeout_to_read_is_not_taken_for_dead() {
-    let mut arena = audience(Style { port_room: 2048, history: 1 << 20, ..Style::default() }, 1);
+    // One that waits would not let the queue grow so long.
+    let style = Style { policy: Policy::NeverWait, ..Style::default() };
+    let mut arena = audience(Style { port_room: 2048, history: 1 << 20, ..style }, 1);
     arena.publish(0, 2000, 200);
     while arena.account(1, 0).next <= 2000 {
         arena.members[1].stopped_until = arena.now + 20 * MILLISECOND;

@@ -1,8 +1,10 @@
 //! Publishers and subscribers. Host 0 is the first publisher.
 
+mod congestion;
 mod hostile;
 mod keys;
 mod membership;
+mod path_mtu;
 mod repair;
 mod seeds;
 mod stalls;

@@ -54,7 +54,8 @@ fn four_who_each_lose_2_percent_cost_under_one_and_a_half_bytes_a_byte() {
             [Counter::GroupBytesSent, Counter::GroupPacketsResent].map(|it| arena.count(0, it));
         let ratio = sent as f64 / (2000.0 * 200.0);
         println!("{spacing} ns apart: {ratio:.3} bytes a byte, {resent} repairs");
-        assert!(ratio < 1.5 && resent > 100, "{ratio} with {resent} repairs");
+        // Messages that wait for the window share datagrams.
+        assert!(ratio < 1.5 && resent > 50, "{ratio} with {resent} repairs");
     }
 }
 
