@@ -17,7 +17,7 @@ use crate::ports::{Context, Ports, Rdma, interfaces, udp};
 use crate::protocol::message::VERSIONS;
 use crate::protocol::{Directory, Engine, Profile};
 use crate::record::Recorder;
-use crate::settings::{Values, format_size};
+use crate::settings::{Origin, Values, format_size};
 use crate::text::printable;
 use crate::thread::{
     ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost, WorkerShared,
@@ -26,7 +26,7 @@ use crate::{Address, Error, Inventory, Opener, Settings};
 
 /// A node runs until its last clone, [`WorkerLink`](crate::WorkerLink) and [`CoreClaim`] are dropped. That last drop
 /// waits until every peer has heard its goodbye: for a third of a second at most, or ten seconds
-/// while socket buffers are full. So does `exit`, for the connections that have been closed.
+/// while socket buffers are full. So does `exit`.
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 
@@ -132,6 +132,10 @@ impl Node {
             versions: VERSIONS,
             peer_timeout: values.peer_timeout.as_nanos() as Nanos,
             fail_on_timeout: values.fail_on_timeout,
+            is_timeout_chosen: settings.entries().any(|it| {
+                matches!(it.name, "peer_timeout" | "fail_on_timeout")
+                    && it.origin != Origin::Default
+            }),
         };
         let (inbox, counters) = (Arc::new(Inbox::new()?), Counters::default());
         let clock = Clock::monotonic();

@@ -65,6 +65,12 @@ impl WorkerLink {
         let _ = self.node.inbox().run(move |thread| thread.set_rescue(id, Some(rescue)));
     }
 
+    /// From now on a peer on this host is waited for as long as it lives, whatever its timeout.
+    pub fn announce_leaving(&self) {
+        let id = self.id;
+        let _ = self.node.inbox().run(move |thread| thread.engine.set_leaving(id));
+    }
+
     /// The handle for the worker at `address`. Nothing is sent.
     pub fn peer(&self, address: &Address) -> Result<Peer, Error> {
         let mut directory = self.directory()?;

@@ -85,9 +85,23 @@ fn a_fork_that_outlives_its_parent_does_not_hide_the_parents_death() {
             fork(|| drop(stage.line.hear()));
             die();
         });
-        let mut talker = Talker::start(&settings.peer_timeout(TIMEOUT));
+        // Then only its closed sockets can show it.
+        let mut talker = Talker::start(&settings.peer_timeout(TIMEOUT).fail_on_timeout(false));
         let peer = parent.line.meet(&mut talker);
         assert_eq!(talker.down(peer).cause(), Cause::Dead);
         parent.line.say("leave");
+    });
+}
+
+#[test]
+fn the_exit_of_a_fork_closes_nothing_of_its_parents() {
+    on_each_link(|settings| {
+        alone(&settings, |stage| {
+            let [mut near, mut far] = [(); 2].map(|()| Talker::start(&stage.settings));
+            let peers = near.converse(&mut far, 10);
+            // SAFETY: it takes no pointers.
+            assert_eq!(status_of(fork(|| unsafe { libc::exit(0) })), 0);
+            assert_eq!(near.converse(&mut far, 50), peers);
+        });
     });
 }

@@ -1,4 +1,5 @@
 //! A sender that ends before its receiver has asked for anything loses nothing.
+#![allow(unsafe_code)]
 
 use std::time::Duration;
 
@@ -33,7 +34,8 @@ fn sender(stage: Stage) {
             drop(talker);
         }
     }
-    std::process::exit(0);
+    // SAFETY: it takes no pointers. Unlike `exit`, it delivers nothing.
+    unsafe { libc::_exit(0) }
 }
 
 fn receive(receiver: &mut Talker, count: usize) {

@@ -13,6 +13,7 @@ mod churn;
 mod closing;
 mod cores;
 mod damaged_packets;
+mod exits;
 mod floods;
 mod forbidden_copy;
 mod forks;
@@ -28,6 +29,7 @@ mod rotation;
 mod scale;
 mod seccomp;
 mod stopped_mid_copy;
+mod stopped_receivers;
 mod stuck_peers;
 mod wall_clock;
 

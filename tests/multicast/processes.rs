@@ -229,3 +229,25 @@ fn a_publisher_that_computes_admits_repairs_and_lives_and_then_its_death_and_res
         assert_eq!(hearer.told, [JOINED, Told::Failed(Cause::Dead), restarted, Told::Ended]);
     });
 }
+
+#[test]
+fn a_publisher_that_exits_has_ended_unless_its_status_is_a_failure() {
+    on_each_way(|venue| {
+        for (status, end) in [(0, Told::Ended), (1, Told::Failed(Cause::Dead))] {
+            let mut hearer = Hearer::new(worker(venue.settings()), venue.subscribing());
+            let child = spawn(venue, venue.settings(), |stage| {
+                let venue = Venue::from_bytes(&stage.line.hear());
+                let mut near = worker(stage.settings);
+                let publisher = near.publisher(venue.publishing()).unwrap();
+                near.wait_for_subscribers(publisher, 1, PATIENCE).unwrap();
+                let status = stage.line.hear()[0];
+                publish_all(&mut near, publisher, 100);
+                std::process::exit(status.into());
+            });
+            hearer.until(|hearer| hearer.next > 0);
+            child.line.say([status]);
+            hearer.until(|hearer| hearer.told.last() == Some(&end));
+            assert!(status != 0 || hearer.next == 101 && hearer.told.len() == 2);
+        }
+    });
+}

@@ -43,6 +43,10 @@ impl Talker {
         Self { worker, node, sent: HashMap::new(), received: HashMap::new(), events: Vec::new() }
     }
 
+    pub fn finish(self) -> Result<(), spinwire::Error> {
+        self.worker.finish()
+    }
+
     pub fn sent(&self, peer: Peer) -> usize {
         self.sent.get(&peer).copied().unwrap_or(0)
     }

@@ -866,6 +866,11 @@ enum spinwire_status spinwire_worker_new(const struct spinwire_node *node,
 // to the worker is used afterwards.
 void spinwire_worker_free(struct spinwire_worker *worker);
 
+// As spinwire_worker_free, and says whether all was delivered. SPINWIRE_FAILED tells of the first loss
+// of which the program has not collected the event: a peer or a subscriber failed or left, and may lack
+// messages. Unless the status is SPINWIRE_INVALID, the worker is freed.
+enum spinwire_status spinwire_worker_finish(struct spinwire_worker *worker);
+
 // Does a bounded amount of work, handlers included, and never blocks. Returns how much, or a
 // negative status.
 int spinwire_poll(struct spinwire_worker *worker);

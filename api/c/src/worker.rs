@@ -110,6 +110,15 @@ pub unsafe extern "C" fn spinwire_worker_free(worker: *mut spinwire_worker) {
     }
 }
 
+/// As spinwire_worker_free, and says whether all was delivered. SPINWIRE_FAILED tells of the first loss
+/// of which the program has not collected the event: a peer or a subscriber failed or left, and may lack
+/// messages. Unless the status is SPINWIRE_INVALID, the worker is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_worker_finish(worker: *mut spinwire_worker) -> spinwire_status {
+    // SAFETY: passed on from the caller.
+    guarded(|| Ok(unsafe { spinwire_worker::give_away(worker, Ok) }?.finish()?))
+}
+
 /// Does a bounded amount of work, handlers included, and never blocks. Returns how much, or a
 /// negative status.
 #[unsafe(no_mangle)]

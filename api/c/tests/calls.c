@@ -263,6 +263,7 @@ static void multicast(void) {
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.connect_count = 1}, &subscriber), SPINWIRE_INVALID, "`connect`");
 
     OK(spinwire_subscribe(far, group, NULL, &subscriber));
+    OK(spinwire_acknowledge(far, subscriber));
     REFUSED(spinwire_wait_delivery(far, subscriber, 0, &delivery), SPINWIRE_TIMED_OUT, "publisher");
     OK(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.name = "prices", .history = 1 << 16}, &feed));
     OK(spinwire_wait_for_subscribers(near, feed, 1, PATIENCE));
@@ -283,6 +284,8 @@ static void multicast(void) {
     EXPECT(delivery.epoch == info.epoch && delivery.sequence == 1 && delivery.len == 4 && !memcmp(delivery.data, "99.5", 4));
     EXPECT(((const char *)next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).data)[8999] == 'x');
     EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).len == 0);
+    REFUSED(spinwire_flush_publisher(near, feed, 50000000), SPINWIRE_TIMED_OUT, "3 messages");
+    OK(spinwire_acknowledge(far, subscriber));
     OK(spinwire_close_publisher(near, feed, PATIENCE));
     EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_ENDED).epoch == info.epoch);
     REFUSED(spinwire_publish(near, feed, "", 0, NULL), SPINWIRE_FAILED, "closed");
@@ -377,8 +380,9 @@ static void a_deadlock_is_told_and_its_messages_are_left_untaken(void) {
     while (taken < down.untaken) poll_both();
     for (int i = 0; i < 100; i++) poll_both();
     EXPECT(taken == down.untaken);
-    spinwire_worker_free(near);
-    spinwire_worker_free(far);
+    OK(spinwire_worker_finish(near));
+    OK(spinwire_worker_finish(far));
+    REFUSED(spinwire_worker_finish(NULL), SPINWIRE_INVALID, "worker");
 }
 
 static const char LENT[100000] = "lent";

@@ -77,6 +77,8 @@ pub struct Connection {
     /// Where else its control socket is said to be.
     pub endpoints: Vec<SocketAddr>,
     pub timeout: Nanos,
+    /// Whether that is the user's choice.
+    pub is_timeout_chosen: bool,
     pub watch: Watch,
     pub timer: Nanos,
 }

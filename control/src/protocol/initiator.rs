@@ -128,6 +128,7 @@ impl<H: Host> Engine<H> {
             heard_on: None,
             endpoints: Vec::new(),
             timeout: self.profile.peer_timeout,
+            is_timeout_chosen: self.profile.is_timeout_chosen,
             watch: Watch::Nobody,
             timer: NEVER,
         }
@@ -157,14 +158,21 @@ impl<H: Host> Engine<H> {
             }
         }
         self.shortest_timeout.note(now, connection.timeout);
+        // A caller that waits gets its answer in time, and a peer that answers is not stopped.
+        let is_for_messages = connection.watch == Watch::Nobody
+            && (attempt.answered || attempt.awaits_worker.is_none());
+        let is_fatal = match is_for_messages {
+            true => self.timeout(&connection).is_fatal,
+            false => self.profile.fail_on_timeout,
+        };
         let deadline = match attempt.stage {
             Stage::Waiting => NEVER,
-            _ if attempt.is_overdue => NEVER,
+            _ if attempt.is_overdue && !is_fatal => NEVER,
             _ => attempt.started + connection.timeout,
         };
         if now >= deadline {
             let text = self.silence(&connection, &attempt);
-            if self.profile.fail_on_timeout {
+            if is_fatal {
                 return self.give_up(connection, &attempt, Cause::Dead, &text);
             }
             self.host.notice(format!("still waiting for a peer that {text}"));

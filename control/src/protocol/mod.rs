@@ -56,11 +56,15 @@ pub struct Profile {
     pub peer_timeout: Nanos,
     /// If not, the timeout only paces heartbeats, and a connection ends on evidence alone.
     pub fail_on_timeout: bool,
+    /// Whether the user has set either of those two.
+    pub is_timeout_chosen: bool,
 }
 
 struct Worker {
     directory: Arc<Mutex<Directory>>,
     attention: Attention,
+    /// Whether it only delivers what it has accepted, and then goes.
+    is_leaving: bool,
 }
 
 pub struct Engine<H> {
@@ -150,7 +154,10 @@ impl<H: Host> Engine<H> {
     }
 
     pub fn attach(&mut self, worker: WorkerId, directory: Arc<Mutex<Directory>>) {
-        self.workers.insert(worker, Worker { directory, attention: Attention::default() });
+        self.workers.insert(
+            worker,
+            Worker { directory, attention: Attention::default(), is_leaving: false },
+        );
     }
 
     pub fn accept_on(&mut self, worker: WorkerId) {
@@ -160,6 +167,12 @@ impl<H: Host> Engine<H> {
     pub fn set_attention(&mut self, worker: WorkerId, attention: Attention) {
         if let Some(worker) = self.workers.get_mut(&worker) {
             worker.attention = attention;
+        }
+    }
+
+    pub fn set_leaving(&mut self, worker: WorkerId) {
+        if let Some(worker) = self.workers.get_mut(&worker) {
+            worker.is_leaving = true;
         }
     }
 

@@ -105,8 +105,12 @@ impl Session {
 }
 
 impl<H: Host> Engine<H> {
+    /// A peer whose Unix socket is there is known to live, so its silence is a stop.
     pub(super) fn timeout(&self, connection: &Connection) -> Timeout {
-        Timeout { span: connection.timeout, is_fatal: self.profile.fail_on_timeout }
+        let is_patient =
+            !connection.is_timeout_chosen || self.workers[&connection.worker].is_leaving;
+        let is_spared = is_patient && connection.heard_on.is_some_and(Path::is_local);
+        Timeout { span: connection.timeout, is_fatal: self.profile.fail_on_timeout && !is_spared }
     }
 
     pub(super) fn terms(
@@ -235,7 +239,7 @@ impl<H: Host> Engine<H> {
     /// Makes contact now, and watches the connection under `timeout`.
     pub fn set_timeout(&mut self, worker: WorkerId, peer: Peer, timeout: Nanos) {
         self.adjust(worker, peer, |connection| {
-            connection.timeout = timeout;
+            (connection.timeout, connection.is_timeout_chosen) = (timeout, true);
             connection.watch = connection.watch.max(Watch::ThisEnd);
         });
     }

@@ -107,7 +107,8 @@ settings! {
     /// Whether each small message is sent on two rails, so that a loss on one costs no time. It
     /// governs what this end sends.
     mirror: bool [bool => same] = Limits::default().mirror, Flag;
-    /// How long a peer may be silent before it is dead, and how long connecting keeps trying.
+    /// How long a peer may be silent before it is dead, and how long connecting keeps trying. Unless
+    /// this is set, a peer on shared memory is waited for as long as its process lives.
     peer_timeout: Duration [Duration => same] = Duration::from_secs(10), PEER_TIMEOUT;
     /// Whether a connection ends when `peer_timeout` runs out. If not, a silent peer is waited for
     /// until it is known to be gone. Groups always time out.

@@ -4,6 +4,7 @@ mod affinity;
 mod blocking;
 mod devices;
 mod exit;
+mod fork;
 mod gaps;
 mod host;
 mod inbox;

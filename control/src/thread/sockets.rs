@@ -15,6 +15,7 @@ use rustix::net::{
 };
 use socket2::SockRef;
 
+use super::fork::ClosedOnFork;
 use super::sys;
 use crate::address::NodeId;
 use crate::protocol::{Delivery, Enclosure, File, Path};
@@ -26,6 +27,7 @@ const RECEIVE_BUFFER: usize = 4 << 20;
 const TRIES: usize = 3;
 
 pub struct Sockets {
+    _closed_on_fork: ClosedOnFork,
     /// One, or two for a node that is bound to the address of one of its rails.
     pub udp: Vec<UdpSocket>,
     pub local: Option<LocalSocket>,
@@ -49,7 +51,9 @@ impl Sockets {
                 options.set_tclass_v6(traffic_class.into())?;
             }
         }
-        let sockets = Self { udp, local, last_arrival: None };
+        let named = udp.iter().map(AsFd::as_fd).chain(local.as_ref().map(AsFd::as_fd));
+        let sockets =
+            Self { _closed_on_fork: ClosedOnFork::new(named), udp, local, last_arrival: None };
         if hears_icmp {
             sockets.hear_icmp()?;
         }

@@ -1,16 +1,37 @@
-//! The two calls that no safe wrapper covers.
+//! What no safe wrapper covers.
 #![allow(unsafe_code)]
 
+use std::ffi::{c_int, c_void};
 use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use crate::protocol::Enclosure;
 
-/// The C library runs `hook` at `exit`, or when this library is unloaded.
-pub fn at_exit(hook: extern "C" fn()) {
-    // SAFETY: it takes a plain function, and fails only for lack of memory.
-    unsafe { libc::atexit(hook) };
+/// It runs at `exit`, or when this library is unloaded. Unlike an `atexit` handler it comes after all
+/// of the program's own handlers and destructors, which may still use their workers.
+#[used]
+// SAFETY: the section lists functions of this type. The lowest number runs last.
+#[unsafe(link_section = ".fini_array.00100")]
+static EXIT_HOOK: extern "C" fn() = super::exit::at_exit;
+
+/// Has the hook run, and before it `note_status`.
+pub fn hook_exit(note_status: extern "C" fn(*mut c_void, c_int)) {
+    // A linker takes from a static library only what is referred to.
+    std::hint::black_box(&raw const EXIT_HOOK);
+    unsafe extern "C" {
+        static __dso_handle: u8;
+        fn __cxa_atexit(
+            handler: extern "C" fn(*mut c_void, c_int),
+            argument: *mut c_void,
+            library: *const u8,
+        ) -> c_int;
+    }
+    // Only glibc passes the status. Its `on_exit` would be left dangling by `dlclose`.
+    if cfg!(target_env = "gnu") {
+        // SAFETY: it takes a plain function, and fails only for lack of memory.
+        unsafe { __cxa_atexit(note_status, std::ptr::null_mut(), &raw const __dso_handle) };
+    }
 }
 
 /// Receives a datagram with its descriptors and its sender's process.

@@ -13,6 +13,7 @@ mod pool;
 mod prefetch;
 mod region;
 mod request;
+mod stack;
 mod table;
 mod vitals;
 
@@ -32,5 +33,6 @@ pub use prefetch::{Cursor, prefetch_to_write};
 pub(crate) use prefetch::{code_address, prefetch};
 pub use region::{MemoryError, MemoryOptions, Region, SharedRegion};
 pub use request::{Control, Request};
+pub(crate) use stack::{Frame, find_frame, store_stack_pointer};
 pub use table::grow_sparingly;
 pub use vitals::{Blockage, Vitals};

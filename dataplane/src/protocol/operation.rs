@@ -216,6 +216,11 @@ impl Operations {
         self.find(operation).is_some_and(|entry| matches!(entry.state, State::Posted))
     }
 
+    /// The receives that wait for a match.
+    pub fn posted(&self) -> impl Iterator<Item = Operation> {
+        self.entries.iter().filter(|it| matches!(it.state, State::Posted)).map(|it| it.operation)
+    }
+
     /// A receive that waits for a match, and whose word is `wanted`.
     pub fn find_posted(&self, mut wanted: impl FnMut(u64) -> bool) -> Option<Operation> {
         let mut posted = self.entries.iter().filter(|it| matches!(it.state, State::Posted));

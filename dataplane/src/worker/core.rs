@@ -2,7 +2,7 @@
 
 use super::peers::{InactivePeer, Peers};
 use super::session::{Progress, Session};
-use super::{Sender, lifecycle};
+use super::{Sender, datagrams, lifecycle};
 use crate::base::{Cause, Counter, Failure, Peer, Request, new_failure};
 use crate::conduit::Io;
 use crate::link::LinkKind;
@@ -52,6 +52,8 @@ pub struct Core {
     pub(super) refusal: Refusal,
     /// A peer whose session is known to be named, or nobody.
     pub(super) last_named: Peer,
+    /// Whether the program may be writing a message that is already queued.
+    pub(super) is_filling: bool,
 }
 
 impl Core {
@@ -65,12 +67,23 @@ impl Core {
             ending: Vec::new(),
             refusal: Refusal::default(),
             last_named: Peer::NOBODY,
+            is_filling: false,
         }
     }
 
     #[inline(always)]
     pub fn sender(&mut self) -> Sender<'_> {
         Sender::new(self, false)
+    }
+
+    /// Ends a batch, and sends what it has left in packets that are not full.
+    #[inline]
+    pub(super) fn uncork(&mut self) {
+        self.cx.io.network.corked = false;
+        datagrams::service_urgent(self);
+        if self.groups.is_used() {
+            self.groups.uncork();
+        }
     }
 
     /// The peer's session, for which the handshake is started if there is none yet.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::gate::{Owner, gate};
 use super::rescue::{OwnerActivity, Rescuer};
-use super::{Core, Parts, Rescue, Sender, datagrams, lifecycle, upkeep};
+use super::{Core, Parts, Rescue, Sender, lifecycle, upkeep};
 use crate::base::{Counters, Failure, MemoryError, Peer, prefetch};
 use crate::link::shm::Doorbell;
 use crate::memory::Buffer;
@@ -109,14 +109,7 @@ impl Driver {
     /// One turn of going away in good order: it drops what arrives, and delivers what was accepted.
     /// Returns the work done, or nothing once no peer or subscriber needs the worker.
     pub fn wind_up(&mut self) -> Option<usize> {
-        self.engine.run(|engine| {
-            lifecycle::wind_up(&mut engine.core);
-            engine.readers.review_all();
-            let work = engine.finish_endings();
-            let is_over =
-                engine.core.change_groups().wind_up() && engine.core.peers.awake().is_empty();
-            (!is_over).then(|| work + engine.poll(|_, message| message.put_back()))
-        })?
+        self.engine.run(|engine| engine.wind_up(true))?
     }
 
     #[inline(always)]
@@ -171,11 +164,7 @@ impl Driver {
         self.core(|core| {
             core.cx.io.network.corked = true;
             let result = work(&mut core.sender());
-            core.cx.io.network.corked = false;
-            datagrams::service_urgent(core);
-            if core.groups.is_used() {
-                core.groups.uncork();
-            }
+            core.uncork();
             result
         })
     }

@@ -207,6 +207,15 @@ impl Engine {
         }
     }
 
+    /// See [`Driver::wind_up`](super::Driver::wind_up). Unless `is_orderly`, each connection ends as aborted.
+    pub fn wind_up(&mut self, is_orderly: bool) -> Option<usize> {
+        lifecycle::wind_up(&mut self.core, is_orderly);
+        self.readers.review_all();
+        let work = self.finish_endings();
+        let is_over = self.core.change_groups().wind_up() && self.core.peers.awake().is_empty();
+        (!is_over).then(|| work + self.poll(|_, message| message.put_back()))
+    }
+
     /// Lets go of the peers that have ended and have nothing left to deliver.
     pub fn finish_endings(&mut self) -> usize {
         if self.core.ending.is_empty() {

@@ -1,32 +1,43 @@
 //! A lock whose owner pays two plain stores and a load, and whose rare visitor pays for both.
 //!
-//! The owner sets `BUSY` and then reads `OPEN`. The visitor clears `OPEN`, makes every running
-//! thread of the process pass a memory barrier, and goes in only if `BUSY` is clear. So at least
+//! The owner sets `busy` and then reads `open`. The visitor clears `open`, makes every running
+//! thread of the process pass a memory barrier, and goes in only if `busy` is clear. So at least
 //! one of them sees the other. The gate then stays shut, and the owner's next entry takes a mutex.
 //!
-//! A fork wipes the words, so that in the child the gate is shut for good.
+//! A fork wipes the words, so that in the child the gate is shut for good. So it is once the
+//! process's exit has seized it.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::base::{MemoryError, SharedRegion};
+use crate::base::{Frame, MemoryError, SharedRegion, find_frame, store_stack_pointer};
 
-type Words = [AtomicU32; 3];
-const BUSY: usize = 0;
-const OPEN: usize = 1;
-/// Zero in a forked child.
-const LIFE: usize = 2;
+#[repr(C)]
+struct Words {
+    /// The owner's stack pointer while it is inside, and otherwise zero.
+    busy: AtomicU64,
+    open: AtomicU32,
+    /// Zero in a forked child.
+    life: AtomicU32,
+}
 
 const ALIVE: u32 = 1;
 const POISONED: u32 = 2;
 const TAKEN: u32 = 3;
+const SEIZED: u32 = 4;
+
+/// How long an owner is held once the exit is through with its value. It then gets errors, in case
+/// some later destructor waits for its thread.
+const HELD_AFTER_SEIZURE: Duration = Duration::from_secs(1);
 
 struct Shared<T> {
     page: SharedRegion,
@@ -34,7 +45,7 @@ struct Shared<T> {
     visit: Mutex<()>,
     /// Without it the gate never opens, and the owner takes the mutex every time.
     has_barrier: bool,
-    /// Gone once `LIFE` says that it is taken.
+    /// Gone once `life` says that it is taken.
     value: UnsafeCell<ManuallyDrop<T>>,
 }
 
@@ -47,8 +58,15 @@ impl<T> Shared<T> {
         unsafe { &*self.page.as_ptr().cast() }
     }
 
-    fn word(&self, which: usize) -> &AtomicU32 {
-        &self.words()[which]
+    /// For a holder of the mutex. Says whether the owner is sure to see it at its next entry.
+    fn shut(&self) -> bool {
+        let open = &self.words().open;
+        let has_failed =
+            open.swap(0, SeqCst) != 0 && membarrier(MembarrierCommand::PrivateExpedited).is_err();
+        if has_failed {
+            open.store(1, Relaxed);
+        }
+        !has_failed
     }
 }
 
@@ -58,8 +76,8 @@ struct PoisonGuard<'a>(&'a Words);
 impl Drop for PoisonGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0[LIFE].store(POISONED, Relaxed);
-        self.0[OPEN].store(0, Relaxed);
+        self.0.life.store(POISONED, Relaxed);
+        self.0.open.store(0, Relaxed);
     }
 }
 
@@ -82,7 +100,7 @@ pub fn gate<T>(value: T) -> Result<(Owner<T>, Visitor<T>), MemoryError> {
         has_barrier: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
         value: UnsafeCell::new(ManuallyDrop::new(value)),
     });
-    shared.word(LIFE).store(ALIVE, Relaxed);
+    shared.words().life.store(ALIVE, Relaxed);
     // Straight from the cell, so that no reference made later invalidates it.
     let value = shared.value.get().cast();
     let words = &raw const *shared.words();
@@ -95,28 +113,38 @@ impl<T> Owner<T> {
     pub fn enter(&mut self) -> Option<Inside<'_, T>> {
         // SAFETY: the page lives as long as `shared`.
         let words = unsafe { &*self.words };
-        words[BUSY].store(1, Relaxed);
+        store_stack_pointer(&words.busy);
         compiler_fence(SeqCst);
-        if words[OPEN].load(Acquire) == 0 && !self.reopen() {
+        if words.open.load(Acquire) == 0 && !self.reopen() {
             return None;
         }
-        // SAFETY: `BUSY` keeps visitors out, and none is inside: the gate was open, or we have
+        // SAFETY: `busy` keeps visitors out, and none is inside: the gate was open, or we have
         // had the mutex since.
         Some(Inside { words, value: unsafe { &mut *self.value } })
     }
 
-    /// Waits for a visitor to leave. `BUSY` stays set, so no other comes in.
+    /// Waits for a visitor to leave. `busy` stays set, so no other comes in.
     #[cold]
     fn reopen(&self) -> bool {
         let shared = &**self.shared;
-        if shared.word(LIFE).load(Relaxed) != ALIVE {
-            return false;
+        let Words { busy, open, life } = shared.words();
+        if life.load(Relaxed) == ALIVE {
+            let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
+            // The visitor may have panicked.
+            if life.load(Relaxed) == ALIVE {
+                open.store(shared.has_barrier.into(), Relaxed);
+                return true;
+            }
         }
-        let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
-        // The visitor may have panicked.
-        let is_alive = shared.word(LIFE).load(Relaxed) == ALIVE;
-        shared.word(OPEN).store((is_alive && shared.has_barrier).into(), Relaxed);
-        is_alive
+        // An error would have the thread complain, or exit a second time.
+        if life.load(Relaxed) == SEIZED {
+            busy.store(0, Release);
+            while life.load(Relaxed) == SEIZED {
+                std::thread::sleep(HELD_AFTER_SEIZURE);
+            }
+            std::thread::sleep(HELD_AFTER_SEIZURE);
+        }
+        false
     }
 
     /// Runs `work` inside. If it panics, what it left half done is never used again.
@@ -129,21 +157,24 @@ impl<T> Owner<T> {
         Some(result)
     }
 
-    /// Takes the value out for good, except in a forked child.
+    /// Takes the value out for good, except in a forked child or after a seizure.
     pub fn take(&mut self) -> Option<T> {
         let shared = &**self.shared;
-        if matches!(shared.word(LIFE).load(Relaxed), 0 | TAKEN) {
+        if self.is_forked() {
             return None;
         }
         let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
-        shared.word(LIFE).store(TAKEN, Relaxed);
-        shared.word(OPEN).store(0, Relaxed);
+        if matches!(shared.words().life.load(Relaxed), TAKEN | SEIZED) {
+            return None;
+        }
+        shared.words().life.store(TAKEN, Relaxed);
+        shared.words().open.store(0, Relaxed);
         // SAFETY: we hold the mutex and are not inside, and nobody enters or takes from now on.
         Some(unsafe { self.value.read() })
     }
 
     pub fn is_forked(&self) -> bool {
-        self.shared.word(LIFE).load(Relaxed) == 0
+        self.shared.words().life.load(Relaxed) == 0
     }
 }
 
@@ -182,7 +213,7 @@ impl<T> DerefMut for Inside<'_, T> {
 impl<T> Drop for Inside<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.words[BUSY].store(0, Release);
+        self.words.busy.store(0, Release);
     }
 }
 
@@ -191,18 +222,12 @@ impl<T> Visitor<T> {
     pub fn visit<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         let shared = &*self.0;
         // Looked at first as well, to spare a busy owner the barrier.
-        let is_busy = || shared.word(BUSY).load(Acquire) != 0;
+        let is_busy = || shared.words().busy.load(Acquire) != 0;
         if is_busy() {
             return None;
         }
         let _visit = shared.visit.lock().unwrap_or_else(PoisonError::into_inner);
-        if shared.word(OPEN).swap(0, SeqCst) != 0
-            && membarrier(MembarrierCommand::PrivateExpedited).is_err()
-        {
-            shared.word(OPEN).store(1, Relaxed);
-            return None;
-        }
-        if is_busy() || shared.word(LIFE).load(Relaxed) != ALIVE {
+        if !shared.shut() || is_busy() || shared.words().life.load(Relaxed) != ALIVE {
             return None;
         }
         let guard = PoisonGuard(shared.words());
@@ -214,6 +239,45 @@ impl<T> Visitor<T> {
 
     /// Whether the owner waits to come in.
     pub fn is_wanted(&self) -> bool {
-        self.0.word(BUSY).load(Relaxed) != 0
+        self.0.words().busy.load(Relaxed) != 0
+    }
+
+    /// Shuts the owner out for good, for the process's exit.
+    pub fn seize(&self) -> Option<Seizure<T>> {
+        let _visit = self.0.visit.lock().unwrap_or_else(PoisonError::into_inner);
+        let life = &self.0.words().life;
+        (life.load(Relaxed) == ALIVE && self.0.shut()).then(|| {
+            life.store(SEIZED, Relaxed);
+            Seizure { shared: self.0.clone(), has_taken: false }
+        })
+    }
+}
+
+/// An owner that comes back is held until this is dropped.
+pub struct Seizure<T> {
+    shared: Arc<Shared<T>>,
+    has_taken: bool,
+}
+
+impl<T> Seizure<T> {
+    /// Takes the value once the owner is outside, or has called `exit` from inside. There is none
+    /// if a panic or a signal has left it half changed. Only the exiting thread may call this.
+    pub fn take(&mut self) -> Poll<Option<T>> {
+        let Words { busy, life, .. } = self.shared.words();
+        let frame = Some(busy.load(Acquire)).filter(|&it| it != 0).map(find_frame);
+        if self.has_taken || life.load(Relaxed) != SEIZED || frame == Some(Frame::Interrupted) {
+            return Poll::Ready(None);
+        } else if frame == Some(Frame::Elsewhere) {
+            return Poll::Pending;
+        }
+        self.has_taken = true;
+        // SAFETY: nobody enters or takes any more. The owner is outside, or waits for `exit` to return.
+        Poll::Ready(Some(unsafe { self.shared.value.get().cast::<T>().read() }))
+    }
+}
+
+impl<T> Drop for Seizure<T> {
+    fn drop(&mut self) {
+        self.shared.words().life.store(TAKEN, Relaxed);
     }
 }

@@ -108,3 +108,14 @@ fn is_intel() -> bool {
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
+
+/// Lets other threads run, whatever the policy, for a caller that has waited on them for so long.
+pub fn give_way(waited: Duration) {
+    if waited < Duration::from_millis(2) {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(
+            (waited / 100).clamp(Duration::from_micros(50), Duration::from_millis(1)),
+        );
+    }
+}

@@ -21,6 +21,8 @@ const STUCK_FOR: Nanos = 1000 * MILLISECOND;
 const KEPT: usize = 64;
 const ONE_RAIL: &str =
     "mirror is set, but a peer is reached by one rail only; give both ends two devices";
+const GAVE_UP: &str = "aborted the connection, or declared this end dead after its peer timeout, and \
+                       has since gone";
 
 /// Whether the peer waits for a conduit: it has not ended, and has none.
 fn is_connecting(core: &mut Core, peer: Peer) -> bool {
@@ -155,11 +157,14 @@ pub fn end(
         for _ in 0..if discards { 0 } else { 4 } {
             let _ = session.read_side_ring(tagged, cx);
         }
-        // A process that exits at once may be found gone before its goodbye is read.
+        // A process may be found gone though its goodbye is unread, or found no room.
         if failure.cause() == Cause::Dead
-            && session.endpoint.conduit.rings().is_some_and(|it| it.is_finished())
+            && let Some(rings) = session.endpoint.conduit.rings().filter(|it| it.is_closed())
         {
-            failure = new_failure(Cause::Closed, format!("{peer} closed the connection"));
+            failure = match rings.is_finished() {
+                true => new_failure(Cause::Closed, format!("{peer} closed the connection")),
+                false => new_failure(Cause::Dropped, format!("{peer} {GAVE_UP}")),
+            };
         }
         // Before any buffer is given back, so that a peer which is reading one can tell.
         session.endpoint.close(failure.cause() == Cause::Closed, cx);
@@ -242,16 +247,51 @@ pub fn dropped(cause: Cause) -> Failure {
 }
 
 /// For a worker that is going away: closes each connection that can do without it, and asks the other
-/// peers to take what they have not.
-pub fn wind_up(core: &mut Core) {
+/// peers to take what they have not. Only one that ends in some other way gives a `Down`.
+pub fn wind_up(core: &mut Core, is_orderly: bool) {
     let failure = dropped(Cause::Closed);
     for peer in core.peers.awake().to_vec() {
         let session = core.peers.session(peer).expect("it is awake");
-        if session.ending.is_some() || session.is_settled() {
+        if session.ending.is_some() {
             end(core, peer, failure.clone(), None, true);
+        } else if session.is_settled() {
+            close_settled(core, peer, is_orderly);
         } else if !session.inbox.is_discarding {
             session.stop_receiving(&failure, true, &mut core.tagged, &mut core.cx);
             session.endpoint.signal(&mut core.cx.io, |signals| signals.drain = Drain::Leaving);
+        }
+    }
+}
+
+fn close_settled(core: &mut Core, peer: Peer, is_orderly: bool) {
+    let Session { endpoint, sends, .. } = core.peers.session(peer).expect("it is awake");
+    let has_left = endpoint.conduit.peer_signals().drain == Drain::Leaving
+        || endpoint.conduit.rings().is_some_and(|it| it.is_closed());
+    let is_whole = is_orderly && sends.most_handled.is_none();
+    let trouble =
+        if has_left { Some(endpoint.left()) } else { (!is_whole).then(|| dropped(Cause::Aborted)) };
+    let is_quiet = trouble.is_none();
+    end(core, peer, trouble.unwrap_or_else(|| dropped(Cause::Closed)), None, true);
+    if let Some(ending) = core.peers.session(peer).and_then(|it| it.ending.as_mut()) {
+        ending.is_announced = is_quiet;
+    }
+}
+
+/// For the process's exit, by which the program's stack and much of its heap have gone: nothing that
+/// it has lent is touched again. A connection that needs such memory will end as aborted.
+pub fn end_loans(core: &mut Core) {
+    for receive in Vec::from_iter(core.cx.operations.posted()) {
+        core.cancel(receive);
+    }
+    let failure = dropped(Cause::Aborted);
+    for peer in core.peers.awake().to_vec() {
+        let session = core.peers.session(peer).expect("it is awake");
+        match session.endpoint.conduit {
+            _ if !session.sends.has_loans() => {}
+            // Its small messages may still need repair.
+            Conduit::Datagram(..) => session.sends.fail(peer, &failure, &mut core.cx),
+            // On this host, only that keeps the peer from reading the memory itself.
+            _ => end(core, peer, failure.clone(), None, true),
         }
     }
 }

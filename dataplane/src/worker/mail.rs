@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Surveys;
+use super::{Departure, Surveys};
 use crate::base::{Clock, Control, Counters, Failure, Limits, Nanos, Peer, Pool, Vitals};
 use crate::conduit::datagram::NetworkRoute;
 use crate::link::Port;
@@ -56,6 +56,11 @@ pub trait Rescue: Send {
 
     /// Polls the worker, but runs none of its handlers.
     fn rescue(&mut self) -> Rescued;
+
+    /// Takes the worker from its owner for good, as the process exits with a status of success or not.
+    fn seize(&mut self, _has_failed: bool) -> Option<Departure> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

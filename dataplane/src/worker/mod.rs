@@ -2,6 +2,7 @@
 
 mod core;
 mod datagrams;
+mod departure;
 mod dispatch;
 mod driver;
 mod engine;
@@ -25,8 +26,9 @@ mod upkeep;
 pub use self::core::{Core, PeerStatus};
 pub use crate::base::{Blockage, Control, Limits, Request, Vitals};
 pub use crate::conduit::datagram::{NetworkRoute, Protection, RailRoute};
+pub use departure::Departure;
 pub use driver::{BoxedHandler, Driver};
-pub use idle::{IdlePolicy, Idler};
+pub use idle::{IdlePolicy, Idler, give_way};
 pub use mail::{Command, Mailbox, Parts, Rescue, Rescued, Route};
 pub use sender::{Sender, publisher_closed};
 pub use session::Progress;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::dispatch::Handler;
 use super::engine::Engine;
 use super::gate::Visitor;
-use super::{Core, Rescue, Rescued};
+use super::{Core, Departure, Rescue, Rescued};
 use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
 use crate::link::shm::Doorbell;
 
@@ -65,6 +65,10 @@ impl Rescue for Rescuer {
         let rescued =
             catch_unwind(visit).inspect_err(|_| activity.has_panicked.store(true, Relaxed));
         rescued.ok().flatten().unwrap_or(Rescued::Occupied)
+    }
+
+    fn seize(&mut self, has_failed: bool) -> Option<Departure> {
+        self.engine.seize().map(|seizure| Departure::new(seizure, has_failed))
     }
 }
 

@@ -59,7 +59,12 @@ impl<'a> Sender<'a> {
         let mut fill = |room: &mut [u8]| fill.take().into_iter().for_each(|fill| fill(room));
         match try_send(self.core, peer, (Kind::ACTIVE, channel.into()), (0, len), &mut fill) {
             Some(number) => Ok(number),
-            None => apart(send_active(self.core, peer, (channel, self.is_reply), len, fill)),
+            None => {
+                self.core.is_filling = true;
+                let sent = apart(send_active(self.core, peer, (channel, self.is_reply), len, fill));
+                self.core.is_filling = false;
+                sent
+            }
         }
     }
 

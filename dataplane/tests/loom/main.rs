@@ -35,6 +35,6 @@ mod models;
 mod stand_ins;
 
 use control_block::ControlBlock;
-use real::{boxed, hint, marker, mem, ops, ptr, slice, time};
+use real::{boxed, hint, marker, mem, ops, ptr, slice, task, time};
 use real_rustix::param;
 use stand_ins::{base, cell, os, sync, thread, wire};

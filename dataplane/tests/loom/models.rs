@@ -114,6 +114,25 @@ fn the_owner_and_a_rescuer_are_never_inside_together() {
 }
 
 #[test]
+fn an_exit_takes_the_value_only_from_an_owner_that_is_outside_and_stays_so() {
+    explore(3, || {
+        let (mut owner, visitor) = gate(Arc::new(UnsafeCell::new(()))).expect("a gate");
+        let touch = |inside: &mut Arc<UnsafeCell<()>>| inside.with_mut(|_| ());
+        owner.run(touch).expect("the owner always gets in");
+        let exit = thread::spawn(move || {
+            let mut seizure = visitor.seize()?;
+            let real::task::Poll::Ready(Some(mut value)) = seizure.take() else { return None };
+            touch(&mut value);
+            Some(value)
+        });
+        owner.run(touch);
+        owner.run(touch);
+        let kept = owner.take();
+        assert!(exit.join().expect("the exit").is_none() || kept.is_none());
+    });
+}
+
+#[test]
 fn two_writers_reuse_a_slot_only_after_the_reader_and_lose_no_item() {
     explore(2, || {
         let _region = SharedRegion::zeroed();

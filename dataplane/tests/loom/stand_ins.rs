@@ -78,6 +78,20 @@ pub mod base {
 
     type Sizes = real::ops::RangeInclusive<usize>;
 
+    #[derive(PartialEq)]
+    pub enum Frame {
+        Interrupted,
+        Elsewhere,
+    }
+
+    pub fn find_frame(_: u64) -> Frame {
+        Frame::Elsewhere
+    }
+
+    pub fn store_stack_pointer(word: &AtomicU64) {
+        word.store(1, super::sync::atomic::Ordering::Relaxed);
+    }
+
     pub struct Limits;
 
     impl Limits {
@@ -326,6 +340,10 @@ pub mod thread {
             let (lock, queue) = &memory().futex;
             lock.lock().map(|_guard| queue.notify_one()).is_ok()
         }
+    }
+
+    pub fn sleep(_: real::time::Duration) {
+        loom::thread::yield_now();
     }
 
     pub fn membarrier(_: MembarrierCommand) -> Result<(), ()> {

@@ -53,6 +53,7 @@ impl Rank {
             versions: VERSIONS,
             peer_timeout: PEER_TIMEOUT,
             fail_on_timeout: true,
+            is_timeout_chosen: true,
         };
         let wiring = Wiring { mailbox: host.mailbox.clone(), sent: Vec::new(), jobs: Vec::new() };
         let control_counters = Counters::default();

@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 
 use spinwire_control::WorkerLink;
 use spinwire_control::settings::Values;
+use spinwire_dataplane::base::new_failure;
 use spinwire_dataplane::link::shm::Doorbell;
-use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler};
+use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler, give_way};
 
 use crate::cores::Placement;
 use crate::topology::Topology;
 use crate::{
-    Address, Completion, Counters, Error, Event, Idle, Message, RingReader, RingWriter, SendError,
-    Sender, SetupError,
+    Address, Cause, Completion, Counters, Error, Event, Failure, Idle, Message, RingReader,
+    RingWriter, SendError, Sender, SetupError,
 };
 
 /// Polls between two looks at the clock in a blocking call.
@@ -30,7 +31,8 @@ const POLLS_PER_LOOK: u32 = 64;
 /// Dropping a worker delivers all that it has accepted, and closes every connection. Peers take the
 /// bytes whether or not their programs have asked for them, so that is normally prompt; one that has
 /// no room is waited for as long as it lives. [`abort`](Self::abort) gives up on a peer, and a panic on
-/// all. Use [`close`](Self::close) to learn whether the messages were handled.
+/// all. [`finish`](Self::finish) also says whether that went well. The process's exit does the same
+/// for a worker that is never dropped.
 pub struct Worker {
     // Dropped before the link, which passes on its last words.
     driver: Driver,
@@ -156,6 +158,27 @@ impl Worker {
         Counters::sum(self.driver.counters().iter().chain([self.link.node().counters()]))
     }
 
+    /// As dropping the worker, and says whether all that it accepted was delivered.
+    ///
+    /// The error is the first loss of which the program has not collected the event: a peer or a
+    /// subscriber failed or left, and may lack messages. Peers that were aborted do not count.
+    pub fn finish(mut self) -> Result<(), Error> {
+        self.wind_up();
+        let loss = |core: &mut Core| std::iter::from_fn(|| core.next_event()).find_map(loss_in);
+        self.driver.core(loss).ok_or(SendError::Unusable)?.map_or(Ok(()), |loss| Err(loss.into()))
+    }
+
+    fn wind_up(&mut self) {
+        self.link.announce_leaving();
+        let mut idle_since = Instant::now();
+        while let Some(work) = self.driver.wind_up() {
+            match work {
+                0 => give_way(idle_since.elapsed()),
+                _ => idle_since = Instant::now(),
+            }
+        }
+    }
+
     /// Polls until `check`, which waits on another process, gives something.
     pub(crate) fn wait_until<T>(
         &mut self,
@@ -222,26 +245,23 @@ impl Worker {
     }
 }
 
-fn give_way(waited: Duration) {
-    if waited < Duration::from_millis(2) {
-        std::thread::yield_now();
-    } else {
-        std::thread::sleep(
-            (waited / 100).clamp(Duration::from_micros(50), Duration::from_millis(1)),
-        );
-    }
+fn loss_in(event: Event) -> Option<Failure> {
+    let (first, last, failure) = match event {
+        Event::Down { failure, handled, sent, .. } => (handled + 1, sent, failure),
+        Event::Unsubscribed { subscriber, failure, .. } if failure.cause() != Cause::Closed => {
+            (subscriber.next, subscriber.next + subscriber.lag - 1, failure)
+        }
+        _ => return None,
+    };
+    let text = || format!("messages {first} to {last} may be lost: {failure}");
+    (first <= last && failure.cause() != Cause::Aborted)
+        .then(|| new_failure(failure.cause(), text()))
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let mut idle_since = Instant::now();
-        while !std::thread::panicking()
-            && let Some(work) = self.driver.wind_up()
-        {
-            match work {
-                0 => give_way(idle_since.elapsed()),
-                _ => idle_since = Instant::now(),
-            }
+        if !std::thread::panicking() {
+            self.wind_up();
         }
         if self.driver.is_forked() {
             // The table of cores may be locked by a thread that is not in this process.

@@ -185,6 +185,7 @@ impl Simulation {
             versions: VERSIONS,
             peer_timeout: self.timeout,
             fail_on_timeout: true,
+            is_timeout_chosen: true,
         };
         let seed = self.random.u128(..).to_le_bytes();
         let mut engine = Engine::new(profile, Recorder::default(), Counters::default(), &seed);

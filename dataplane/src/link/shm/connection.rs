@@ -109,6 +109,11 @@ impl Connection {
         fence(Release);
     }
 
+    /// Whether the peer has said that it ended.
+    pub fn is_closed(&self) -> bool {
+        self.main.signals() & CLOSED != 0
+    }
+
     /// Whether the peer has said that it ended in good order.
     pub fn is_finished(&self) -> bool {
         self.main.signals() & FINISHED != 0

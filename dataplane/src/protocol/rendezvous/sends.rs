@@ -68,6 +68,11 @@ impl RendezvousSends {
         self.tagged_copies > 0 || self.active.iter().any(|&(_, is_copy)| is_copy)
     }
 
+    /// Whether the bytes of some message are in memory that the program has lent.
+    pub fn has_loans(&self) -> bool {
+        self.waiting.iter().any(|send| send.buffer.is_lent())
+    }
+
     /// The first tagged message of which only we have the bytes, in a copy.
     pub fn first_tagged_copy(&self) -> Option<u64> {
         let is_one =

@@ -1,0 +1,53 @@
+//! Closing the control sockets in a forked child. Peers take a socket that is there for proof that
+//! its node lives, and a child that kept one would have them wait for a parent that is gone.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use crate::sync::lock;
+
+static DESCRIPTORS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Vec<RawFd>>>> =
+        const { RefCell::new(None) };
+}
+
+/// Drop it before the sockets. They must belong to the control thread, which no child has.
+pub struct ClosedOnFork(Vec<RawFd>);
+
+impl ClosedOnFork {
+    pub fn new<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Self {
+        static HOOKS: Once = Once::new();
+        HOOKS.call_once(|| {
+            // SAFETY: it takes plain functions, and fails only for lack of memory.
+            unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(close)) };
+        });
+        let descriptors = Vec::from_iter(sockets.map(|socket| socket.as_raw_fd()));
+        lock(&DESCRIPTORS).extend(&descriptors);
+        Self(descriptors)
+    }
+}
+
+impl Drop for ClosedOnFork {
+    fn drop(&mut self) {
+        lock(&DESCRIPTORS).retain(|descriptor| !self.0.contains(descriptor));
+    }
+}
+
+extern "C" fn hold() {
+    let _ = HELD_OVER_FORK.try_with(|held| held.replace(Some(lock(&DESCRIPTORS))));
+}
+
+extern "C" fn release() {
+    let _ = HELD_OVER_FORK.try_with(RefCell::take);
+}
+
+extern "C" fn close() {
+    if let Ok(Some(mut descriptors)) = HELD_OVER_FORK.try_with(RefCell::take) {
+        // SAFETY: their owner is a thread that this process does not have.
+        descriptors.drain(..).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+    }
+}
