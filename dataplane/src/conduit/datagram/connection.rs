@@ -296,7 +296,7 @@ impl Connection {
                 && number == named
                 && !packet.has(Flags::RESCUED)
             {
-                rail.round_trip.sample(io.now.saturating_sub(at));
+                rail.round_trip.sample(at, io.now);
             }
             let was_probed = rail.unanswered != 0;
             rail.largest_acked = largest_acked;
@@ -428,7 +428,7 @@ impl Connection {
             true => Inquiry::Idle,
             false => Inquiry::None,
         };
-        let lapse = self.outbound.flight.review_credit(io.now);
+        let lapse = self.outbound.flight.review_credit(&self.path, io.now);
         let (mut deadline, used_at) =
             (lapse.min(self.inbound.review_grant(&mut self.path, io)), self.used_at());
         for index in 0..self.path.rails.len() {

@@ -3,15 +3,13 @@
 //! Senders that converge on a receiver fill the queue in front of it, and only the receiver sees
 //! them all. So it keeps one congestion window for them together, and shares that evenly too.
 
-use super::congestion::Window;
+use super::congestion::{Regime, Window};
 use crate::base::{MILLISECOND, Nanos};
 use crate::wire::MAIN_WINDOW;
 
 /// Packets that any peer may have in flight without a grant. This much is overcommitted.
 pub const ALLOWANCE: u32 = 8;
 pub const MAX_CREDIT: u32 = MAIN_WINDOW as u32;
-/// A sender gives up a grant that it has not used for this long; the receiver waits twice as long.
-pub const LAPSE: Nanos = 20 * MILLISECOND;
 /// Packets after which an acknowledgement is sent at the latest, whatever the credit.
 const ACK_EVERY: u32 = 64;
 /// What each arrival can add to a grant. The first to ask must not get all, as more may follow.
@@ -19,6 +17,11 @@ const GROWTH: u32 = 4;
 /// The window that several senders start with between them, and the least that loss leaves them.
 const FIRST_WINDOW: u32 = 128;
 const LEAST_WINDOW: u32 = 32;
+
+/// A sender gives up a grant that it has not used for this long; the receiver waits twice as long.
+pub fn lapse(round_trip: Nanos) -> Nanos {
+    20 * MILLISECOND + 2 * round_trip
+}
 
 pub struct CreditPool {
     capacity: u32,
@@ -116,7 +119,7 @@ impl CreditPool {
             if self.window.packets() < self.granted() {
                 // The more senders, the less loss is put down to noise.
                 let crowd = senders.min(64);
-                self.window.on_arrived(packets, 64 + crowd * (3 + crowd / 32));
+                self.window.on_arrived(packets, 64 + crowd * (3 + crowd / 32), || Regime::Near);
             }
             let total = self.window.packets() + self.remainder;
             self.remainder = total % senders;

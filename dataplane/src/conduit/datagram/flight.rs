@@ -1,6 +1,6 @@
 //! A connection's packets that are not yet acknowledged: freeing them, and finding those that are lost.
 
-use super::credit::{ALLOWANCE, LAPSE, MAX_CREDIT};
+use super::credit::{ALLOWANCE, MAX_CREDIT};
 use super::path::Path;
 use super::resend::{ResendRing, Slot, State};
 use crate::base::{NEVER, Nanos};
@@ -9,8 +9,6 @@ use crate::wire::{Flags, Form, Packet, PacketNumber, Sequence};
 
 pub const MAIN: usize = 0;
 pub const SIDE: usize = 1;
-/// One chunk, and the place that is kept for a small message.
-const LEAST_WINDOW: u32 = 2;
 /// One in so many of the packets that messages acknowledge gives a sample of the round trip.
 const SAMPLE_EVERY: u32 = 8;
 
@@ -90,11 +88,13 @@ impl Flight {
 
     /// Gives up credit that has not been used. Returns when to look again.
     #[inline]
-    pub fn review_credit(&mut self, now: Nanos) -> Nanos {
+    pub fn review_credit(&mut self, path: &Path, now: Nanos) -> Nanos {
         if self.credit == ALLOWANCE || self.lanes[MAIN].len() + self.lanes[SIDE].len() != 0 {
             return NEVER;
-        } else if now < self.waiting_since + LAPSE {
-            return self.waiting_since + LAPSE;
+        }
+        let lapse = self.waiting_since + path.credit_lapse();
+        if now < lapse {
+            return lapse;
         }
         (self.credit, self.send_limit) = (ALLOWANCE, 0);
         NEVER
@@ -182,10 +182,8 @@ impl Flight {
                 let is_overtaken = slot.number.is_before(largest_acked);
                 let due = slot.sent_at + rail.round_trip.loss_delay();
                 if is_overtaken && io.now >= due {
-                    (slot.state, rail.took_loss) = (State::Lost, true);
-                    (rail.in_flight, self.lost) = (rail.in_flight - 1, self.lost + 1);
-                    rail.round_trip.saw_loss();
-                    rail.window.on_lost(LEAST_WINDOW, self.credit.max(ALLOWANCE) + 1);
+                    (slot.state, self.lost) = (State::Lost, self.lost + 1);
+                    rail.on_lost(self.credit.max(ALLOWANCE) + 1, slot.sent_at, io.now);
                     continue;
                 } else if is_overtaken {
                     rail.loss_deadline = rail.loss_deadline.min(due);
@@ -266,7 +264,7 @@ fn retire(
         (rail.in_flight, rail.arrived) = (rail.in_flight - 1, rail.arrived.wrapping_add(1));
         if is_sample(slot) {
             std::hint::cold_path();
-            rail.round_trip.sample(io.now.saturating_sub(slot.sent_at));
+            rail.round_trip.sample(slot.sent_at, io.now);
         }
     } else {
         std::hint::cold_path();

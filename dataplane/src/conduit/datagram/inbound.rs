@@ -2,7 +2,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::credit::{Grant, LAPSE};
+use super::credit::Grant;
 use super::path::Path;
 use super::reorder::{Arrivals, Held, ReorderBuffer};
 use super::round_trip::ACK_DELAY;
@@ -183,12 +183,16 @@ impl Inbound {
     /// Takes back a grant that the sender has given up. Returns when to look again.
     #[inline]
     pub fn review_grant(&mut self, path: &mut Path, io: &mut Io) -> Nanos {
-        let lapse = self.last_data_at + 2 * LAPSE;
-        if self.grant.is_claimed() && lapse <= io.now {
-            io.network.credit.release(&mut self.grant);
-            path.header.credit = (self.grant.credit as u16).into();
+        if !self.grant.is_claimed() {
+            return NEVER;
         }
-        if self.grant.is_claimed() { lapse } else { NEVER }
+        let lapse = self.last_data_at + 2 * path.credit_lapse();
+        if lapse > io.now {
+            return lapse;
+        }
+        io.network.credit.release(&mut self.grant);
+        path.header.credit = (self.grant.credit as u16).into();
+        NEVER
     }
 
     /// Queues an [`Ack`]. Without a buffer it is as good as lost, which the protocol survives.

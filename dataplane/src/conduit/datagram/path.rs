@@ -3,7 +3,7 @@
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::RailChange;
-use super::credit::ALLOWANCE;
+use super::credit::{self, ALLOWANCE};
 use super::keys::{Keys, Unopened};
 use super::rail::{Rail, Rails};
 use crate::base::{Counter, Flow, Flows, NEVER, Nanos, PacketId, Peer};
@@ -248,6 +248,10 @@ impl Path {
             io.network.urgent.push(self.peer);
             io.wake_at = 0;
         }
+    }
+
+    pub fn credit_lapse(&self) -> Nanos {
+        credit::lapse(self.rails[self.best].round_trip.usual())
     }
 
     pub fn any_rail_works(&self) -> bool {

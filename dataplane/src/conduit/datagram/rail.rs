@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 
 use super::RailRoute;
 use super::congestion::Window;
+use super::credit::ALLOWANCE;
 use super::round_trip::RoundTrip;
 use crate::base::{MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
@@ -18,6 +19,8 @@ pub const PROBES_TO_FAIL: u8 = 2;
 pub const SLOWEST_PROBE: Nanos = 250 * MILLISECOND;
 /// A rail that loses fewer than one packet in so many keeps its window open.
 const ACKS_PER_LOSS: u32 = 64;
+/// One chunk, and the place that is kept for a small message.
+const LEAST_WINDOW: u32 = 2;
 /// How often each of several rails is checked, on a connection that is in use.
 const CHECK_EVERY: Nanos = 100 * MILLISECOND;
 /// A rail is down once it has ignored this many probes while the peer was heard, over this long.
@@ -109,8 +112,21 @@ impl Rail {
 
     pub fn grow_window(&mut self) {
         if self.arrived != 0 {
-            self.window.on_arrived(std::mem::take(&mut self.arrived), ACKS_PER_LOSS);
+            let regime = || self.round_trip.regime();
+            self.window.on_arrived(std::mem::take(&mut self.arrived), ACKS_PER_LOSS, regime);
         }
+    }
+
+    /// A packet that was sent at `sent_at` is lost. The peer's credit allows `usable` in flight.
+    pub fn on_lost(&mut self, usable: u32, sent_at: Nanos, now: Nanos) {
+        if self.round_trip.is_queueing() {
+            let usable = usable.min(2 * self.in_flight.max(ALLOWANCE));
+            self.window.on_overflow((LEAST_WINDOW, usable), sent_at, now);
+        } else {
+            self.window.on_lost(LEAST_WINDOW, usable);
+        }
+        (self.in_flight, self.took_loss) = (self.in_flight - 1, true);
+        self.round_trip.saw_loss();
     }
 
     pub fn ack_due(&self) -> Nanos {

@@ -1,10 +1,14 @@
 //! A rail's round-trip time, and the timers that follow from it.
 
+use super::congestion::Regime;
 use crate::base::{MICROSECOND, Nanos};
 
 /// The longest that a receiver waits for data to put an acknowledgement on.
 pub const ACK_DELAY: Nanos = 10 * MICROSECOND;
 const UNTIL_MEASURED: Nanos = 200 * MICROSECOND;
+/// A delay this far over the least is a queue, and a path with this little delay is within one site.
+const QUEUE: Nanos = 200 * MICROSECOND;
+const NEAR: Nanos = 1000 * MICROSECOND;
 
 #[derive(Default)]
 pub struct RoundTrip {
@@ -12,20 +16,30 @@ pub struct RoundTrip {
     deviation: Nanos,
     /// How long past its time an overtaken packet is still expected.
     reordering: Nanos,
+    /// The shortest sample of all, of the last round trip and of this one. Zero is none.
+    least: [Nanos; 3],
+    trip_began: Nanos,
 }
 
 impl RoundTrip {
     /// As after one sample.
     pub fn once(sample: Nanos) -> Self {
-        Self { smoothed: sample.max(1), deviation: sample / 2, reordering: 0 }
+        Self { smoothed: sample.max(1), deviation: sample / 2, ..Self::default() }
     }
 
     #[inline(never)]
-    pub fn sample(&mut self, sample: Nanos) {
+    pub fn sample(&mut self, sent_at: Nanos, now: Nanos) {
+        let sample = now.saturating_sub(sent_at).max(1);
+        if sent_at >= self.trip_began {
+            (self.trip_began, self.least[1], self.least[2]) = (now, self.least[2], 0);
+        }
+        for least in &mut self.least {
+            *least = if *least == 0 { sample } else { sample.min(*least) };
+        }
         // An end that was off its core for a moment must not slow the next hundred repairs.
         let sample = sample.min(4 * self.smoothed() + ACK_DELAY);
         if self.smoothed == 0 {
-            (self.smoothed, self.deviation) = (sample.max(1), sample / 2);
+            (self.smoothed, self.deviation) = (sample, sample / 2);
             return;
         }
         self.deviation = (3 * self.deviation + sample.abs_diff(self.smoothed)) / 4;
@@ -35,6 +49,28 @@ impl RoundTrip {
     #[inline]
     pub fn smoothed(&self) -> Nanos {
         if self.smoothed == 0 { UNTIL_MEASURED } else { self.smoothed }
+    }
+
+    /// Whether packets have met a queue, be it only that of their own burst.
+    pub fn is_queueing(&self) -> bool {
+        self.shows_queue(self.smoothed)
+    }
+
+    fn shows_queue(&self, round_trip: Nanos) -> bool {
+        round_trip > self.least[0] + QUEUE.max(self.least[0] / 32)
+    }
+
+    pub fn regime(&self) -> Regime {
+        match self.least {
+            [_, last, _] if self.shows_queue(last) => Regime::Queueing,
+            [..NEAR, ..] => Regime::Near,
+            _ => Regime::Far,
+        }
+    }
+
+    /// The usual round trip, also while too few samples have come for the smoothed one to reach it.
+    pub fn usual(&self) -> Nanos {
+        self.smoothed.max(self.least[0])
     }
 
     /// How long an acknowledgement may take before it is overdue.
