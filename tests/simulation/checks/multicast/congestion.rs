@@ -1,13 +1,12 @@
 //! Feeds through slow links.
 
-use std::collections::VecDeque;
-
 use fastrand::Rng;
 use spinwire_dataplane::base::{Counter, MICROSECOND, MILLISECOND, Nanos};
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::multicast::{Policy, Start};
 
 use super::{JOINED, all_get, audience, lose};
+use crate::checks::reno::Reno;
 use crate::group::{Arena, Style, Told};
 use crate::network::Bottleneck;
 
@@ -88,35 +87,19 @@ fn one_that_fetches_the_history_floods_neither_its_own_path_nor_that_of_another(
 
 #[test]
 fn a_feed_takes_about_as_much_of_a_link_as_reno() {
-    const STEP: Nanos = 100 * MICROSECOND;
+    const STEP: Nanos = Reno::STEP;
     let mut shares = Vec::new();
     for (queue, delay) in [(64 << 10, STEP), (16 << 10, STEP), (64 << 10, 5 * MILLISECOND)] {
         let mut arena = audience(roomy(), 1);
         arena.network.weather.delay = delay;
         narrow(&mut arena, 1, 20, queue);
         arena.publish(0, 4000, LEN);
-        // When each of the flow's packets is acknowledged or known lost, and which.
-        let (mut flight, mut window, mut recovering, mut bytes) = (VecDeque::new(), 10.0, 0, 0);
-        let mut rng = Rng::with_seed(1);
+        let mut reno = Reno::new(delay);
         for _ in 0..50_000 {
-            let (now, link) = (arena.now, arena.network.bottlenecks.get_mut(&1).unwrap());
-            while let Some((_, has_passed)) = flight.pop_front_if(|(at, _)| *at <= now) {
-                recovering -= usize::from(recovering > 0);
-                if has_passed {
-                    (window, bytes) = (window + 1.0 / window, bytes + 1448);
-                } else if recovering == 0 {
-                    (window, recovering) = (f64::max(window / 2.0, 2.0), flight.len() + 1);
-                }
-            }
-            if flight.len() < window as usize {
-                let has_passed = link.pass(now, 1472).is_some();
-                // On time to the microsecond, one of the two would always meet the full queue.
-                let late = rng.u64(..2 * MILLISECOND);
-                flight.push_back((link.free_at + 2 * delay + late, has_passed));
-            }
+            reno.turn(arena.now, arena.network.bottlenecks.get_mut(&1).unwrap());
             arena.run_for(STEP);
         }
-        let share = (arena.account(1, 0).messages * LEN as u64) as f64 / f64::from(bytes);
+        let share = (arena.account(1, 0).messages * LEN as u64) as f64 / f64::from(reno.bytes);
         println!("queue {queue}, {delay} ns: {share:.2} times Reno's share");
         shares.push(share);
     }
