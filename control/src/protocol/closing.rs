@@ -68,7 +68,7 @@ impl<H: Host> Engine<H> {
     ) {
         let Connection { worker, peer, .. } = *connection;
         let failure = {
-            let mut directory = self.directory(worker);
+            let mut directory = self.workers.directory(worker);
             directory.end(peer);
             new_failure(cause, format!("{} {text}", directory.describe(peer)))
         };
@@ -89,11 +89,11 @@ impl<H: Host> Engine<H> {
 
     /// The worker has forgotten `peer`.
     pub fn release(&mut self, worker: WorkerId, peer: Peer, cause: Cause, handled: u64) {
-        if !self.workers.contains_key(&worker) {
+        if !self.workers.has(worker) {
             return;
         }
         self.reactivate(worker, peer);
-        self.directory(worker).release(peer);
+        self.workers.directory(worker).release(peer);
         if let Some((connection, state)) = self.connections.take_peer(worker, peer) {
             self.leave(connection, state, Goodbye { reason: cause.into(), handled: Some(handled) });
         }
@@ -117,8 +117,7 @@ impl<H: Host> Engine<H> {
                 None => {}
             }
         }
-        self.workers.remove(&worker);
-        self.highest_closed = self.highest_closed.max(Some(worker));
+        self.workers.remove(worker);
     }
 
     fn leave(&mut self, connection: Connection, state: State, mut goodbye: Goodbye) {
@@ -202,7 +201,7 @@ impl<H: Host> Engine<H> {
             CloseReason::KeyDropped => {
                 let text = format!(
                     "no longer accepts the key from {}; get the new key, and connect again",
-                    self.key_source()
+                    self.keys.source()
                 );
                 (Cause::Refused, text)
             }

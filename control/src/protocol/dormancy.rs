@@ -11,7 +11,6 @@ use super::session::{Session, label};
 use super::{Engine, Host, Path};
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::Secret;
-use crate::sync::lock;
 
 /// A connection by address, over IP, that nobody watches.
 pub struct Dormant {
@@ -108,7 +107,7 @@ impl<H: Host> Engine<H> {
             return self.connections.keep(connection, State::Session(session));
         };
         self.dormant_pings = self.dormant_pings.max(session.health.sequence());
-        self.directory(connection.worker).store(connection.peer, dormant);
+        self.workers.directory(connection.worker).store(connection.peer, dormant);
         self.connections.shrink();
     }
 
@@ -120,27 +119,25 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn reactivate_by_key(&mut self, key: Key) {
-        let mut workers = self.workers.iter();
         if self.connections.get(key).is_none()
-            && let Some((worker, peer)) =
-                workers.find_map(|(&id, it)| Some((id, lock(&it.directory).dormant_by_key(key)?)))
+            && let Some((worker, peer)) = self.workers.find_dormant(key)
         {
             self.reactivate(worker, peer);
         }
     }
 
     pub(super) fn reactivate_by_identity(&mut self, worker: WorkerId, remote: Identity) {
-        let peer = self.workers.get(&worker).and_then(|it| lock(&it.directory).find(remote));
+        let peer = self.workers.directory_if_open(worker).and_then(|it| it.find(remote));
         peer.into_iter().for_each(|peer| self.reactivate(worker, peer));
     }
 
     pub(super) fn reactivate_all(&mut self, worker: WorkerId) {
-        let peers = self.workers.get(&worker).map(|it| lock(&it.directory).dormant_peers());
+        let peers = self.workers.directory_if_open(worker).map(|it| it.dormant_peers());
         peers.into_iter().flatten().for_each(|peer| self.reactivate(worker, peer));
     }
 
     fn unpack(&mut self, worker: WorkerId, peer: Peer) -> Option<(Connection, State)> {
-        let dormant = lock(&self.workers.get(&worker)?.directory).take_dormant(peer)?;
+        let dormant = self.workers.directory_if_open(worker)?.take_dormant(peer)?;
         let theirs = dormant.secret.map(|secret| Secret::new(&secret));
         let credentials = Credentials {
             key: dormant.key(),

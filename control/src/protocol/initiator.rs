@@ -6,6 +6,7 @@ use spinwire_dataplane::base::{Cause, MILLISECOND, NEVER, Nanos, Peer};
 
 use super::connection::{Connection, Credentials, Key, State, Watch};
 use super::exchange::Exchange;
+use super::failures::{self, Heard, OTHER_HOST, OTHER_NAMESPACE, why_not};
 use super::message::{
     Body, Challenge, CloseReason, Cookie, Decline, DeclineCode, Endpoint, Header, Hello,
     LONGEST_REASON, LinkCode, Proposal, Refusal, Welcome, version_mismatch,
@@ -14,8 +15,6 @@ use super::session::{Session, port_closed};
 use super::{Delivery, Enclosure, Engine, Host, Job, Medium, Path, Prepared, Task};
 use crate::address::{Identity, NodeId, WorkerId};
 use crate::key::{MOST_KEYS, Secret};
-use crate::settings::format_nanos;
-use crate::text::list;
 use crate::text::printable;
 
 const LONGEST_BACKOFF: Nanos = 200 * MILLISECOND;
@@ -52,6 +51,18 @@ pub struct Attempt {
     refusals: usize,
 }
 
+impl Attempt {
+    fn heard(&self) -> Heard<'_> {
+        match (&self.stage, &self.awaits_worker) {
+            (Stage::Preparing(..), _) => Heard::WhilePreparing,
+            _ if self.answered => Heard::AtFirst,
+            (_, Some(reason)) => Heard::NoWorkerYet(reason),
+            _ if self.strangers.is_empty() => Heard::Nothing,
+            _ => Heard::Strangers,
+        }
+    }
+}
+
 #[derive(Default)]
 enum Stage {
     /// Until an earlier connection with the same worker has been closed.
@@ -65,10 +76,10 @@ enum Stage {
 impl<H: Host> Engine<H> {
     /// Makes contact with a peer that is known by its address, unless that has been done.
     pub fn contact(&mut self, worker: WorkerId, peer: Peer) {
-        if !self.workers.contains_key(&worker) {
+        if !self.workers.has(worker) {
             return;
         }
-        let Some(address) = self.directory(worker).engage(peer) else { return };
+        let Some(address) = self.workers.directory(worker).engage(peer) else { return };
         self.time.step();
         let remote = address.identity();
         let credentials = self.new_credentials(remote.node, None, Secret::new(&address.secret()));
@@ -95,7 +106,7 @@ impl<H: Host> Engine<H> {
         endpoints: Vec<SocketAddr>,
         (name, key): (&str, Secret),
     ) {
-        if !self.workers.contains_key(&worker) || !self.directory(worker).is_live(peer) {
+        if !self.workers.has(worker) || !self.workers.directory(worker).is_live(peer) {
             return;
         }
         let credentials = self.new_credentials(NodeId::ANY, Some(name), key);
@@ -171,7 +182,12 @@ impl<H: Host> Engine<H> {
             _ => attempt.started + connection.timeout,
         };
         if now >= deadline {
-            let text = self.silence(&connection, &attempt);
+            let text = failures::silence(
+                &connection,
+                self.profile.locator,
+                attempt.heard(),
+                attempt.send_error,
+            );
             if is_fatal {
                 return self.give_up(connection, &attempt, Cause::Dead, &text);
             }
@@ -187,7 +203,8 @@ impl<H: Host> Engine<H> {
             Stage::Greeting => {
                 if connection.credentials.by_key && !attempt.answered {
                     // The listener may not have the first key yet.
-                    let mut secrets = self.secrets_of(&connection.credentials).into_iter().cycle();
+                    let mut secrets =
+                        self.keys.secrets_of(&connection.credentials).into_iter().cycle();
                     let secret = &mut connection.credentials.secret;
                     *secret = secrets.nth(attempt.refusals).unwrap_or_else(|| secret.clone());
                 }
@@ -231,18 +248,11 @@ impl<H: Host> Engine<H> {
 
     fn not_found_here(&mut self, mut connection: Connection, mut attempt: Box<Attempt>) {
         if !matches!(attempt.stage, Stage::Greeting) {
-            return self.end(
-                &connection,
-                Cause::Dead,
-                "ended while connecting; start it again",
-                None,
-            );
+            return self.end(&connection, Cause::Dead, failures::ENDED, None);
         }
         let offers = self.host.offers(connection.worker, Path::Local(connection.credentials.node));
         if offers.endpoints.iter().all(|offer| offer.link == LinkCode::SHM) {
-            let text = "cannot be reached by shm: it has ended, or is on another host or in \
-                        another network namespace; set link to auto to use the network";
-            return self.end(&connection, self.cause_of_absence(), text, None);
+            return self.end(&connection, self.cause_of_absence(), failures::NOT_ON_SHM, None);
         }
         (connection.heard_on, attempt.not_local) = (None, true);
         self.advance_attempt(connection, attempt);
@@ -305,17 +315,7 @@ impl<H: Host> Engine<H> {
         let Some(link) =
             links.find(|&it| has(&ours, it) && has(&theirs, it) && is_fresh(&attempt, it))
         else {
-            let text = format!(
-                "has no usable link in common with this end: it offers {}, and this end {}{}; \
-                 change the link or device setting at one end",
-                link_names(&theirs),
-                link_names(&ours),
-                attempt
-                    .spent
-                    .iter()
-                    .map(|spent| format!("; {}", why_not(spent)))
-                    .collect::<String>(),
-            );
+            let text = failures::no_common_link(&theirs, &ours, &attempt.spent);
             return self.give_up(connection, &attempt, Cause::Refused, &text);
         };
         let addresses = theirs.into_iter().filter(|it| it.link == link).map(|it| it.address);
@@ -407,7 +407,7 @@ impl<H: Host> Engine<H> {
         let agreement = match wanted.map(|mut it| it.finish(&welcome.terms.exchange)).transpose() {
             Ok(agreement) => agreement,
             Err(reason) => {
-                let text = format!("answered, but {reason}; check that both ends have one release");
+                let text = failures::bad_exchange(&reason);
                 return self.give_up(connection, &attempt, Cause::Refused, &text);
             }
         };
@@ -465,33 +465,25 @@ impl<H: Host> Engine<H> {
             attempt.strangers.push(path);
         }
         let only_strangers = connection.paths(true).all(|it| attempt.strangers.contains(&it));
+        // A challenge has proof, and a refusal has none.
+        if attempt.answered && self.profile.fail_on_timeout
+            || refusal == Refusal::NoConnection
+            || refusal == Refusal::WrongNode && !only_strangers
+        {
+            return self.connections.keep(connection, State::Attempt(attempt));
+        } else if attempt.refusals + 1 < REFUSALS_TO_BELIEVE {
+            attempt.refusals += 1;
+            return self.advance_attempt(connection, attempt);
+        }
         let (cause, text) = match refusal {
-            // A challenge has proof, and a refusal has none.
-            _ if attempt.answered && self.profile.fail_on_timeout
-                || refusal == Refusal::NoConnection
-                || refusal == Refusal::WrongNode && !only_strangers =>
-            {
-                return self.connections.keep(connection, State::Attempt(attempt));
+            Refusal::WrongNode | Refusal::NoConnection => {
+                (Cause::Restarted, failures::replaced(path))
             }
-            _ if attempt.refusals + 1 < REFUSALS_TO_BELIEVE => {
-                attempt.refusals += 1;
-                return self.advance_attempt(connection, attempt);
-            }
-            Refusal::WrongNode | Refusal::NoConnection => (
-                Cause::Restarted,
-                format!("has gone: another process answers at {path}; get its new address"),
-            ),
             Refusal::Version => (Cause::Refused, version_mismatch(header, &self.profile.versions)),
-            Refusal::NotListening => (Cause::Refused, NOT_LISTENING.into()),
-            Refusal::Key if !connection.credentials.name.is_empty() => (
-                Cause::Refused,
-                format!("refused this end's key, from {}; {WRONG_CREDENTIAL}", self.key_source()),
-            ),
-            Refusal::Key if connection.credentials.by_key => (
-                Cause::Refused,
-                format!("refused this end's key, from {}; {WRONG_KEY}", self.key_source()),
-            ),
-            Refusal::Key => (Cause::Refused, WRONG_SECRET.into()),
+            Refusal::NotListening => (Cause::Refused, failures::NOT_LISTENING.into()),
+            Refusal::Key => {
+                (Cause::Refused, failures::wrong_key(&connection.credentials, self.keys.source()))
+            }
         };
         self.end(&connection, cause, &text, None);
     }
@@ -528,55 +520,9 @@ impl<H: Host> Engine<H> {
             self.await_release(connection, CloseReason::Dead);
         }
     }
-
-    fn silence(&self, connection: &Connection, attempt: &Attempt) -> String {
-        let timeout = format_nanos(connection.timeout);
-        let (there, here) = (list(connection.paths(true)), list(self.profile.locator.endpoints()));
-        if matches!(attempt.stage, Stage::Preparing(..)) {
-            return format!(
-                "answered, but its link took over {timeout} to resolve; raise peer_timeout"
-            );
-        }
-        if let Some(reason) = attempt.awaits_worker.as_ref().filter(|_| !attempt.answered) {
-            return format!("did not connect within {timeout}: {reason}");
-        }
-        let heard = if attempt.answered {
-            "it answered at first, so both directions worked, and then fell silent"
-        } else if attempt.strangers.is_empty() {
-            "nothing was heard back"
-        } else {
-            "only another process was heard back"
-        };
-        let error = attempt.send_error.map(|error| format!(" (sending gave: {error})"));
-        format!(
-            "did not connect within {timeout}: this end, at {here}, called {there}{}, and {heard}; \
-             check that it runs, and that UDP passes both ways between those addresses",
-            error.unwrap_or_default(),
-        )
-    }
 }
-
-const OTHER_HOST: &str = "the peer is on another host";
-const OTHER_NAMESPACE: &str = "the peer is on this host, but in another network namespace";
-const NOT_LISTENING: &str =
-    "does not listen for connections by host and port; start it listening, or use its address";
-const WRONG_KEY: &str = "give both ends the same SPINWIRE_KEY, or copy the key file";
-const WRONG_CREDENTIAL: &str =
-    "make the credential again from the listener's key, with `spinwire key dial`";
-const WRONG_SECRET: &str =
-    "refused the secret key in its address; pass the address's 64 bytes on unchanged";
 
 /// The address of an shm offer, which is the same throughout one host.
 fn shm_offer(offers: &[Endpoint]) -> Option<&[u8]> {
     offers.iter().find(|offer| offer.link == LinkCode::SHM).map(|offer| &offer.address[..])
-}
-
-fn link_names(offers: &[Endpoint]) -> String {
-    let offered = LinkCode::ALL.iter().filter(|(link, _)| offers.iter().any(|it| it.link == *link));
-    let names = offered.map(|(_, kind)| kind.to_string()).collect::<Vec<_>>();
-    if names.is_empty() { "none".into() } else { names.join(" and ") }
-}
-
-fn why_not((link, reason): &(LinkCode, String)) -> String {
-    format!("{link} cannot be used: {reason}")
 }

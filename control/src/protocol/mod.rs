@@ -9,21 +9,23 @@ mod cookies;
 mod directory;
 mod dormancy;
 mod exchange;
+mod failures;
 mod health;
 mod host;
 mod initiator;
+mod keys;
 pub mod message;
 mod responder;
-mod rotation;
 mod session;
 #[cfg(test)]
 mod simulation;
 mod timing;
+mod workers;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 pub use closing::LONGEST_GOODBYE;
 use closing::Tombstones;
@@ -34,14 +36,15 @@ pub use directory::Directory;
 pub use health::Attention;
 use health::Sign;
 pub use host::{Delivery, Enclosure, File, Host, Job, Medium, Offers, Path, Prepared, Task};
-use message::{Body, Header, Refusal, Sealed};
+use keys::Keys;
+use message::{Body, CloseReason, Header, Refusal, Sealed};
 use responder::PendingProposal;
-use spinwire_dataplane::base::{Counter, Counters, NEVER, Nanos};
+use spinwire_dataplane::base::{Cause, Counter, Counters, NEVER, Nanos};
 use timing::{Random, RunningTime, ShortestTimeout};
+use workers::Workers;
 
 use crate::address::{Locator, NodeId, WorkerId};
 use crate::key::{KeyLog, Keyring, Secret};
-use crate::sync::lock;
 
 /// Who a node is, and what it accepts.
 pub struct Profile {
@@ -60,28 +63,16 @@ pub struct Profile {
     pub is_timeout_chosen: bool,
 }
 
-struct Worker {
-    directory: Arc<Mutex<Directory>>,
-    attention: Attention,
-    /// Whether it only delivers what it has accepted, and then goes.
-    is_leaving: bool,
-}
-
 pub struct Engine<H> {
     pub host: H,
     profile: Profile,
-    /// None until they are needed.
-    keys: Option<Keyring>,
+    keys: Keys,
     counters: Counters,
     time: RunningTime,
     shortest_timeout: ShortestTimeout,
     random: Random,
     cookies: Cookies,
-    workers: BTreeMap<WorkerId, Worker>,
-    /// Workers are numbered as they are made, so one that is missing above this is yet to come.
-    highest_closed: Option<WorkerId>,
-    /// The worker that contact by key reaches, if not the first.
-    acceptor: Option<WorkerId>,
+    workers: Workers,
     connections: Connections,
     /// Proposals whose links are being prepared.
     pending_proposals: HashMap<Key, PendingProposal>,
@@ -108,15 +99,13 @@ impl<H: Host> Engine<H> {
         Self {
             host,
             profile,
-            keys: None,
+            keys: Keys::default(),
             counters,
             time: RunningTime::new(),
             shortest_timeout: ShortestTimeout::new(),
             cookies: Cookies::new(Secret::new(&random.bytes::<32>())),
             random,
-            workers: BTreeMap::new(),
-            highest_closed: None,
-            acceptor: None,
+            workers: Workers::default(),
             connections: Connections::default(),
             pending_proposals: HashMap::new(),
             tombstones: Tombstones::default(),
@@ -154,26 +143,51 @@ impl<H: Host> Engine<H> {
     }
 
     pub fn attach(&mut self, worker: WorkerId, directory: Arc<Mutex<Directory>>) {
-        self.workers.insert(
-            worker,
-            Worker { directory, attention: Attention::default(), is_leaving: false },
-        );
+        self.workers.add(worker, directory);
     }
 
     pub fn accept_on(&mut self, worker: WorkerId) {
-        self.acceptor = Some(worker);
+        self.workers.accept_on(worker);
     }
 
     pub fn set_attention(&mut self, worker: WorkerId, attention: Attention) {
-        if let Some(worker) = self.workers.get_mut(&worker) {
-            worker.attention = attention;
+        self.workers.set_attention(worker, attention);
+    }
+
+    /// Takes up the node's keys, and ends the connections that have none left. Returns whether they have
+    /// changed.
+    pub fn set_keys(&mut self, ring: Keyring) -> bool {
+        if !self.keys.replace(ring) {
+            return false;
         }
+        // Their initiators repeat them.
+        self.pending_proposals.retain(|_, pending| !pending.credentials.by_key);
+        for key in self.connections.made_by_key() {
+            let Some((mut connection, mut state)) = self.connections.take(key) else { continue };
+            let credentials = &mut connection.credentials;
+            let has_key = match &mut state {
+                State::Session(session) => {
+                    connection.timer = self.time.now();
+                    session.key_proofs.as_mut().is_none_or(|it| it.renew(&self.keys, credentials))
+                }
+                State::Attempt(attempt) if attempt.answered => {
+                    self.keys.secrets_of(credentials).contains(&credentials.secret)
+                }
+                State::Attempt(_) | State::Closing(_) => true,
+            };
+            if has_key {
+                self.connections.keep(connection, state);
+            } else {
+                let text = failures::no_key_left(self.keys.source());
+                self.end(&connection, Cause::Refused, &text, None);
+                self.await_release(connection, CloseReason::KeyDropped);
+            }
+        }
+        true
     }
 
     pub fn set_leaving(&mut self, worker: WorkerId) {
-        if let Some(worker) = self.workers.get_mut(&worker) {
-            worker.is_leaving = true;
-        }
+        self.workers.set_leaving(worker);
     }
 
     /// Runs the timers that are due.
@@ -228,11 +242,7 @@ impl<H: Host> Engine<H> {
     /// The body of a message and its secret, if it proves to be from the other end.
     fn open(&self, sealed: &Sealed<'_>, credentials: &Credentials) -> Option<(Body, Secret)> {
         let from_peer = [sealed.header.sender, NodeId::ANY].contains(&credentials.node);
-        // The two ends do not move to another key at the same moment.
-        let others = std::iter::once_with(|| self.secrets_of(credentials));
-        let others = others.take(credentials.by_key.into()).flatten();
-        let mut secrets = std::iter::once(credentials.secret.clone()).chain(others);
-        let opened = secrets.find_map(|secret| Some((sealed.open(&secret)?, secret)));
+        let opened = self.keys.open(sealed, credentials);
         let Some((body, secret)) = opened.filter(|_| from_peer || sealed.is_reset()) else {
             self.counters.bump(Counter::ControlUnproven);
             return None;
@@ -377,10 +387,5 @@ impl<H: Host> Engine<H> {
             }
         }
         worst
-    }
-
-    /// Every connection but a closing one has its worker.
-    fn directory(&self, worker: WorkerId) -> MutexGuard<'_, Directory> {
-        lock(&self.workers[&worker].directory)
     }
 }

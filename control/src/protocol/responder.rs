@@ -60,9 +60,8 @@ impl<H: Host> Engine<H> {
             // A fresh cookie could let this connection's proposal in again after it has ended.
             Some(Body::Hello(_)) if is_known => {}
             Some(Body::Hello(_)) if credentials.by_key => {
-                let chosen = self.acceptor.filter(|worker| self.workers.contains_key(worker));
                 // With no worker yet, the caller keeps trying.
-                if let Some(worker) = chosen.or(self.workers.keys().next().copied()) {
+                if let Some(worker) = self.workers.acceptor() {
                     self.challenge(&credentials, arrival, worker);
                 }
             }
@@ -102,7 +101,7 @@ impl<H: Host> Engine<H> {
         let (key, by_key, name) =
             (Key::of(header), header.by_key, sealed.name().ok_or(Refusal::Key)?);
         let secrets = match by_key {
-            true if key.initiator || self.profile.listens => self.secrets(key.initiator, name),
+            true if key.initiator || self.profile.listens => self.keys.secrets(key.initiator, name),
             true => return Err(Refusal::NotListening),
             // An address proves no name.
             false => name.is_empty().then(|| self.profile.secret.clone()).into_iter().collect(),
@@ -116,10 +115,10 @@ impl<H: Host> Engine<H> {
     }
 
     fn challenge(&mut self, credentials: &Credentials, arrival: Arrival, worker: WorkerId) {
-        if !self.workers.contains_key(&worker) {
-            let (code, reason) = match self.highest_closed >= Some(worker) {
-                true => (DeclineCode::NoWorker, WORKER_CLOSED),
-                false => (DeclineCode::NoWorkerYet, NO_WORKER_YET),
+        if !self.workers.has(worker) {
+            let (code, reason) = match self.workers.is_yet_to_come(worker) {
+                true => (DeclineCode::NoWorkerYet, NO_WORKER_YET),
+                false => (DeclineCode::NoWorker, WORKER_CLOSED),
             };
             return self.decline(credentials, arrival, code, reason);
         }
@@ -170,7 +169,7 @@ impl<H: Host> Engine<H> {
     fn is_admissible(&mut self, pending: &PendingProposal) -> bool {
         let PendingProposal { credentials, arrival, proposal } = pending;
         let worker = proposal.to_worker;
-        if !self.workers.contains_key(&worker)
+        if !self.workers.has(worker)
             || !self.cookies.is_valid(
                 self.now(),
                 &proposal.cookie,
@@ -230,7 +229,7 @@ impl<H: Host> Engine<H> {
                 (own, state @ State::Attempt(_)) => attempts.push((own, state)),
             }
         }
-        let peer = self.directory(worker).admit(identity, "");
+        let peer = self.workers.directory(worker).admit(identity, "");
         let Some(peer) = peer else {
             attempts.into_iter().for_each(|(own, state)| self.connections.keep(own, state));
             return None;

@@ -7,13 +7,13 @@ use spinwire_dataplane::base::{Cause, Counter, Nanos, Peer};
 use spinwire_dataplane::link::shm::{Attachment, Doorbell, Side};
 use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Protection, Route, Vitals};
 
-use super::connection::{Connection, State, Watch};
+use super::connection::{Connection, Credentials, State, Watch};
 use super::exchange::Agreement;
 use super::health::{Action, Diagnosis, Finding, Health, Sign, Timeout};
+use super::keys::{KeyProofs, Keys};
 use super::message::{
     Body, CloseReason, ConnectionId, FEATURES, Heartbeat, LONGEST_MESSAGE, Terms, Welcome,
 };
-use super::rotation::KeyProofs;
 use super::{Arrival, Delivery, Engine, Host, Medium, Path, Prepared};
 use crate::address::WorkerId;
 use crate::limits::LONGEST_NAME;
@@ -99,6 +99,10 @@ impl Session {
         (self.is_dormant, self.vitals, self.link) = (false, vitals, link);
     }
 
+    fn hear_proofs(&mut self, beat: &Heartbeat, keys: &Keys, credentials: &mut Credentials) {
+        self.key_proofs.iter_mut().for_each(|it| it.hear(&beat.key_proofs, keys, credentials));
+    }
+
     pub fn welcome(&self) -> Option<Welcome> {
         self.welcome.as_deref().cloned()
     }
@@ -108,7 +112,7 @@ impl<H: Host> Engine<H> {
     /// A peer whose Unix socket is there is known to live, so its silence is a stop.
     pub(super) fn timeout(&self, connection: &Connection) -> Timeout {
         let is_patient =
-            !connection.is_timeout_chosen || self.workers[&connection.worker].is_leaving;
+            !connection.is_timeout_chosen || self.workers.is_leaving(connection.worker);
         let is_spared = is_patient && connection.heard_on.is_some_and(Path::is_local);
         Timeout { span: connection.timeout, is_fatal: self.profile.fail_on_timeout && !is_spared }
     }
@@ -148,7 +152,7 @@ impl<H: Host> Engine<H> {
         ours: &Terms,
         theirs: &Terms,
     ) {
-        let (credentials, log) = (&connection.credentials, &self.profile.key_log);
+        let (credentials, log) = (&mut connection.credentials, &self.profile.key_log);
         let protection = match agreement.filter(|_| ours.encryption || theirs.encryption) {
             Some(Agreement { key, .. }) => {
                 [ours, theirs].iter().for_each(|it| log.add("DATA", it.connection_id.0, || key));
@@ -158,9 +162,8 @@ impl<H: Host> Engine<H> {
             None => Protection::None,
         };
         if credentials.by_key {
-            let proofs = session.key_proofs.insert(Box::default());
-            proofs.binding = agreement.map(|it| it.binding).unwrap_or_default();
-            self.prove_keys(&connection, &mut session);
+            let binding = agreement.map(|it| it.binding).unwrap_or_default();
+            session.key_proofs = Some(KeyProofs::new(binding, &self.keys, credentials));
         }
         if !credentials.key.initiator && !credentials.name.is_empty() {
             session.name = printable(&credentials.name, LONGEST_NAME).into();
@@ -184,7 +187,7 @@ impl<H: Host> Engine<H> {
         connection.endpoints = theirs.locator.endpoints().collect();
         let label = label(&session.name, connection.remote_worker, connection.heard_on);
         session.vitals.set_watched(connection.watch != Watch::Nobody);
-        self.directory(connection.worker).relabel(connection.peer, &label);
+        self.workers.directory(connection.worker).relabel(connection.peer, &label);
         self.post_connected(&connection, route, session.vitals.clone());
         self.shortest_timeout.note(self.now(), connection.timeout);
         connection.timer = session.health.next_look(self.timeout(&connection), &Action::Rest);
@@ -286,7 +289,7 @@ impl<H: Host> Engine<H> {
         let unconfirmed = session.welcome.is_some() && session.vitals.heard() == 0;
         let watched = connection.watch != Watch::Nobody || unconfirmed;
         session.vitals.set_watched(connection.watch != Watch::Nobody);
-        let own = self.workers[&connection.worker].attention;
+        let own = self.workers.attention(connection.worker);
         let action = session.health.look(now, timeout, watched, &session.vitals, own);
         session.is_gone = match action {
             Action::Rest => {
@@ -338,7 +341,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn heartbeat(&self, connection: &Connection, session: &Session, sequence: u64) -> Heartbeat {
-        let attention = self.workers[&connection.worker].attention;
+        let attention = self.workers.attention(connection.worker);
         Heartbeat {
             sequence,
             timeout: connection.timeout,
@@ -363,7 +366,7 @@ impl<H: Host> Engine<H> {
             connection.heard_on = Some(arrival.path);
             self.host.follow_moves(connection.worker, &ping.moved);
             self.shortest_timeout.note(self.now(), ping.timeout);
-            self.hear_proofs(&mut connection, &mut session, &ping.key_proofs);
+            session.hear_proofs(ping, &self.keys, &mut connection.credentials);
             if ping.watch {
                 connection.watch = connection.watch.max(Watch::ThisEnd);
             }
@@ -386,7 +389,7 @@ impl<H: Host> Engine<H> {
         if session.health.expects(pong) {
             connection.heard_on = Some(path);
             self.host.follow_moves(worker, &pong.moved);
-            self.hear_proofs(&mut connection, &mut session, &pong.key_proofs);
+            session.hear_proofs(pong, &self.keys, &mut connection.credentials);
             let timeout = self.timeout(&connection);
             match session.health.hear_pong(self.now(), timeout, pong, &session.vitals) {
                 None => {}
