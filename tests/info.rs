@@ -64,3 +64,13 @@ fn each_socket_says_whether_it_is_encrypted() {
     }
     assert!(run(&mut spinwire("info")).text().contains("; encrypted; buffers"));
 }
+
+#[test]
+fn running_out_of_descriptors_is_not_blamed_on_memory() {
+    let under = |limit| {
+        let script = format!(r#"ulimit -n {limit} && exec "$0" info"#);
+        run(support::command::program("sh").args(["-c", &script, env!("CARGO_BIN_EXE_spinwire")]))
+    };
+    let errors: String = (8..24).map(|limit| under(limit).errors).collect();
+    assert!(errors.contains("`ulimit -n`") && !errors.contains("memory limit"), "{errors}");
+}

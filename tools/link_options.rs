@@ -1,15 +1,19 @@
 //! The flags of every command that sends.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
 use spinwire::{Idle, Origin, Settings, SetupError};
-use spinwire_control::settings::credit_to_flag;
+use spinwire_control::settings::{Values, credit_to_flag};
 
-use crate::exit::bad_input;
+use crate::exit::{bad_input, note};
+
+const LOOK_UP_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 #[command(next_help_heading = "Link")]
@@ -37,20 +41,32 @@ impl LinkOptions {
         load_settings(self.config.as_deref(), &flags)
     }
 
-    /// As [`Self::settings`], with no socket open to other hosts if `peer` is on loopback.
-    pub fn settings_towards(&self, peer: SocketAddr) -> Result<Settings> {
+    /// As [`Self::settings`], with no socket open to other hosts if `peers` are on one loopback.
+    pub fn settings_towards(&self, peers: &[SocketAddr]) -> Result<Settings> {
         let settings = self.settings()?;
-        if !peer.ip().is_loopback()
-            || !is_default(&settings, "bind")
-            || !is_default(&settings, "device")
-        {
-            return Ok(settings);
-        }
-        Ok(if peer.is_ipv4() {
-            settings.bind(Ipv4Addr::LOCALHOST)
-        } else {
-            settings.bind(Ipv6Addr::LOCALHOST)
+        let are_all =
+            |is_ipv4| peers.iter().all(|it| it.ip().is_loopback() && it.is_ipv4() == is_ipv4);
+        Ok(match is_default(&settings, "bind") && is_default(&settings, "device") {
+            true if are_all(true) => settings.bind(Ipv4Addr::LOCALHOST),
+            true if are_all(false) => settings.bind(Ipv6Addr::LOCALHOST),
+            _ => settings,
         })
+    }
+
+    /// Every address of the listener at a `host:port`. A name has the peer timeout in which to appear.
+    pub fn find(&self, address: &str) -> Result<Vec<SocketAddr>> {
+        let (start, timeout) = (Instant::now(), Values::of(&self.settings()?).peer_timeout);
+        let is_typo = |error: &io::Error| error.kind() == io::ErrorKind::InvalidInput;
+        loop {
+            match resolve(address) {
+                Err(error)
+                    if !error.downcast_ref().is_some_and(is_typo) && start.elapsed() < timeout =>
+                {
+                    std::thread::sleep(LOOK_UP_EVERY.min(timeout / 4));
+                }
+                found => return found.map_err(bad_input),
+            }
+        }
     }
 }
 
@@ -97,14 +113,31 @@ pub fn frugal(settings: Settings) -> Settings {
 }
 
 /// Every address of a `host:port`; at least one.
-pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     let resolved =
         address.trim().to_socket_addrs().map(Vec::from_iter).map_err(anyhow::Error::from);
     let resolved =
         resolved.and_then(|all| Some(all).filter(|all| !all.is_empty()).context("no such host"));
-    resolved
-        .with_context(|| format!("{address:?} is not a host:port that can be found"))
-        .map_err(bad_input)
+    resolved.with_context(|| format!("{address:?} is not a host:port that can be found"))
+}
+
+/// Where to listen for a `host:port`: at an IPv4 address if it has one, as a subscriber would choose.
+pub fn listening_address(address: &str) -> Result<SocketAddr> {
+    let chosen = preferred(&resolve(address).map_err(bad_input)?);
+    let is_plain = address.trim().parse::<SocketAddr>().is_ok() || address.contains("localhost");
+    if chosen.ip().is_loopback() && !is_plain {
+        note(format_args!(
+            "warning: {address:?} is the loopback address {} on this host, so no other host can \
+             connect; listen on 0.0.0.0:{}, or on the address that others dial",
+            chosen.ip(),
+            chosen.port()
+        ));
+    }
+    Ok(chosen)
+}
+
+pub fn preferred(all: &[SocketAddr]) -> SocketAddr {
+    all.iter().copied().find(SocketAddr::is_ipv4).unwrap_or(all[0])
 }
 
 /// Marks the errors of a node that come from what the user typed.

@@ -1,7 +1,7 @@
 //! One process's presence: its control thread, and the workers that attach to it.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -23,6 +23,9 @@ use crate::thread::{
     ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost, WorkerShared,
 };
 use crate::{Address, Error, Inventory, Opener, Settings};
+
+/// What Debian and Ubuntu resolve a host's own name to.
+const OWN_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
 /// A node runs until its last clone, [`WorkerLink`](crate::WorkerLink) and [`CoreClaim`] are dropped. That last drop
 /// waits until every peer has heard its goodbye: for a third of a second at most, or ten seconds
@@ -79,6 +82,12 @@ impl Node {
         let keys = Arc::new(settings.key_store(notices.clone()));
         if listen.is_some() {
             keys.load()?.shared_key("listen")?;
+        }
+        if listen_ip == Some(OWN_NAME.into()) {
+            notices.add(format!(
+                "no other host can connect to {OWN_NAME}, the loopback address that /etc/hosts gives \
+                 this host's name; listen on 0.0.0.0, or on the address that others dial"
+            ));
         }
         let key_log = KeyLog::open(values.key_log.as_deref(), &notices)?;
         let socket = match (listen.filter(|address| address.port() != 0), &values.port_range) {

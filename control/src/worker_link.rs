@@ -123,6 +123,12 @@ impl WorkerLink {
         }
     }
 
+    /// Adds what a later look-up of its name has given to a call that is yet to be answered.
+    pub fn dial_also(&self, peer: Peer, endpoints: &[SocketAddr]) {
+        let (id, endpoints) = (self.id, endpoints.iter().copied().map(canonical).collect());
+        let _ = self.node.inbox().run(move |thread| thread.engine.dial_also(id, peer, endpoints));
+    }
+
     /// Has the address of a connection that ends go on giving its handle, until [`Self::forget_ended`].
     pub fn remember_ended(&self) {
         let _ = self.directory().map(|mut directory| directory.remember_ended());

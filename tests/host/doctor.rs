@@ -179,3 +179,14 @@ fn it_says_what_a_trusted_roce_fabric_would_gain_in_the_clear_and_warns_of_a_key
     tree.put(&format!("{PORT}/link_layer"), "InfiniBand");
     tree.doctor("").says("encryption", "ok", &["except for unicast within an InfiniBand subnet"]);
 }
+
+#[test]
+fn a_strict_reverse_path_filter_is_a_fault_only_beside_a_second_interface() {
+    let tree = Tree::recorded("virtual-machine");
+    tree.set("/proc/sys/net/ipv4/conf/all/rp_filter = 1");
+    tree.doctor("").says("rp_filter", "ok", &["no second interface"]);
+    tree.set("/sys/class/net/ens2/device/vendor = 0x15b3");
+    tree.doctor("").says("rp_filter", "warn", &["sysctl -w net/ipv4/conf/ens2/rp_filter=2"]);
+    tree.set("/proc/sys/net/ipv4/conf/ens2/rp_filter = 2");
+    tree.doctor("--device ens2").says("rp_filter", "ok", &["not strict on ens2"]);
+}

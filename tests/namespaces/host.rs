@@ -9,7 +9,7 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use spinwire::Settings;
 
 use crate::process::KEY;
-use crate::support::with;
+use crate::support::{until, with};
 use crate::talker::Talker;
 
 /// The ports of a node that is started with [`Host::start`], and of its one worker.
@@ -53,6 +53,11 @@ impl Host {
                 if address.contains(':') { "nodad" } else { "" },
             ));
         }
+    }
+
+    /// The kernel may take a second to see that a new cable is up.
+    pub fn await_carriers(&self) {
+        until(|| self.run("ip -brief link show type veth").lines().all(|it| it.contains(" UP ")));
     }
 
     /// Sockets and threads that `work` makes stay on this host.

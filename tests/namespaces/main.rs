@@ -13,6 +13,7 @@ mod talker;
 #[path = "../support/tshark.rs"]
 mod tshark;
 
+mod addresses;
 mod captures;
 mod containers;
 mod encryption;

@@ -86,6 +86,11 @@ pub const CHECKS: &[Check] = &[
     ),
     check("rdma_gids", network::gids, "RoCE reaches other subnets only from a routable v2 address"),
     check("mtu", network::mtu, "smaller packets mean more work for each byte of a large message"),
+    check(
+        "rp_filter",
+        network::rp_filter,
+        "a strict filter drops what arrives on another interface than the answer would leave by",
+    ),
     check("encryption", encryption::cost, "it takes time for each byte, and rules out RDMA READ"),
     check("key_log", encryption::key_log, "whoever reads it can decrypt and forge the traffic"),
     check("start_up", start_up, "every program starts a node and a worker, as this check does"),

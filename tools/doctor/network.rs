@@ -181,6 +181,24 @@ pub fn mtu(Patient { host, settings, .. }: &Patient) -> Finding {
         .unwrap_or(Finding::ok("no network device is in use"))
 }
 
+pub fn rp_filter(Patient { host, settings, .. }: &Patient) -> Finding {
+    const STRICT: u8 = 1;
+    let mode = |name: &str| host.value::<u8>(&format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"));
+    let used = host.interfaces(Values::of(settings));
+    if used.len().max(host.interfaces(&Values::default()).len()) < 2 {
+        return Finding::ok("there is no second interface");
+    }
+    let judge = |name: &String| match mode(name).max(mode("all")) {
+        None => Finding::unknown(format!("the filter of {name}"), "see `sysctl -ar rp_filter`"),
+        Some(STRICT) => Finding::warn(
+            format!("{name} drops feeds and rails from hosts that it has not the best route to"),
+            format!("as root: `sysctl -w {}=2`", word(&format!("net/ipv4/conf/{name}/rp_filter"))),
+        ),
+        Some(_) => Finding::ok(format!("it is not strict on {name}")),
+    };
+    Finding::of_all(used.iter().map(judge)).unwrap_or(Finding::ok("no network device is in use"))
+}
+
 pub fn subnet_administrator(Patient { host, settings, .. }: &Patient) -> Finding {
     let ports = host.active_rdma_ports(Values::of(settings));
     let findings = ports.iter().filter(|port| port.is_infiniband).map(|port| {

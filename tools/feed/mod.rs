@@ -18,7 +18,7 @@ pub use publish::Pub;
 pub use subscribe::Sub;
 
 use crate::exit::note;
-use crate::link_options::{LinkOptions, frugal, resolve};
+use crate::link_options::{LinkOptions, frugal};
 
 /// How long the other end is awaited before the user is told what to check.
 const HINT_AFTER: Duration = Duration::from_secs(2);
@@ -43,25 +43,28 @@ struct Station {
     peer_timeout: Duration,
     /// To listen on or connect to, in place of multicast.
     unicast: Vec<SocketAddr>,
+    /// Ends the hint for an end that waits in vain.
+    whereabouts: String,
 }
 
 impl Venue {
-    fn start(&self, unicast: &[String]) -> Result<Station> {
-        // Both ends must make the same of a name such as localhost.
-        let choose = |address: &String| {
-            let all = resolve(address)?;
-            Ok(all.iter().copied().find(SocketAddr::is_ipv4).unwrap_or(all[0]))
-        };
-        let unicast = unicast.iter().map(choose).collect::<Result<Vec<_>>>()?;
+    fn start(&self, unicast: Vec<SocketAddr>) -> Result<Station> {
         let settings = frugal(match unicast[..] {
-            [only] => self.link.settings_towards(only)?,
+            [_] => self.link.settings_towards(&unicast)?,
             _ => self.link.settings()?,
         });
         let peer_timeout = Values::of(&settings).peer_timeout;
+        let interfaces = match unicast[..] {
+            [] => spinwire_control::multicast_interfaces(&settings, self.group),
+            _ => None,
+        };
+        let whereabouts = interfaces.map_or(String::new(), |it| {
+            format!("; IP multicast goes by {it}, and --device chooses another interface")
+        });
         let node = Node::start(settings)?;
         let worker = node.worker()?;
         let notices = Notices { node, shown: 0, due: Instant::now() };
-        Ok(Station { worker, notices, peer_timeout, unicast })
+        Ok(Station { worker, notices, peer_timeout, unicast, whereabouts })
     }
 }
 

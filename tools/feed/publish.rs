@@ -13,7 +13,7 @@ use super::lines::Lines;
 use super::{GLANCE, HINT_AFTER, Station, Venue, interrupt};
 use crate::exit::{bad_input, note};
 use crate::input::Input;
-use crate::link_options::blame;
+use crate::link_options::{blame, listening_address};
 
 const CHUNKS: usize = 4;
 const CHUNK_BYTES: usize = 64 << 10;
@@ -51,7 +51,9 @@ impl Pub {
     }
 
     fn publish(&self) -> Result<()> {
-        let mut station = self.venue.start(&self.listen)?;
+        let mut station = self
+            .venue
+            .start(self.listen.iter().map(|it| listening_address(it)).collect::<Result<_>>()?)?;
         let publisher = station.worker.publisher(self.options(&station))?;
         let listening = station.worker.publisher_info(publisher)?.listening;
         for (bound, _) in listening.iter().zip(&station.unicast).filter(|(_, it)| it.port() == 0) {
@@ -103,13 +105,13 @@ struct Broadcast {
 impl Broadcast {
     /// Waits until `wanted` subscribers are there at once.
     fn gather(&mut self, wanted: usize) -> Result<()> {
-        let Station { worker, notices, .. } = &mut self.station;
+        let Station { worker, notices, whereabouts, .. } = &mut self.station;
         let (mut present, mut hint_at) = (Vec::new(), Some(Instant::now() + HINT_AFTER));
         while present.len() < wanted {
             if hint_at.take_if(|due| Instant::now() >= *due).is_some() {
                 note(format_args!(
                     "waiting for subscribers, with {} of {wanted} there; they need the same group, \
-                     key and link",
+                     key and link{whereabouts}",
                     present.len()
                 ));
             }

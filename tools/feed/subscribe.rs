@@ -17,7 +17,7 @@ use spinwire::{Delivery, Start, Subscriber, SubscriberOptions};
 use super::{HINT_AFTER, Station, Venue, interrupt};
 use crate::blocking::Blocking;
 use crate::exit::{note, verdict};
-use crate::link_options::blame;
+use crate::link_options::{blame, preferred};
 
 const OUTPUT_BYTES: usize = 64 << 10;
 const DELIVERIES_IN_A_TURN: usize = 1024;
@@ -56,7 +56,8 @@ impl Sub {
     /// Says whether nothing was missed.
     fn subscribe(&self) -> Result<bool> {
         let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let mut station = self.venue.start(&self.connect)?;
+        let found = self.connect.iter().map(|it| Ok(preferred(&self.venue.link.find(it)?)));
+        let mut station = self.venue.start(found.collect::<Result<_>>()?)?;
         let options = SubscriberOptions::new(self.venue.group).start(self.from);
         let options = self.venue.feed_b.into_iter().fold(options, SubscriberOptions::feed_b);
         let options = station.unicast.iter().copied().fold(options, SubscriberOptions::connect);
@@ -100,7 +101,8 @@ impl Sub {
                 self.connect.join(" or ")
             );
             if hint_after.take_if(|after| waited >= *after).is_some() {
-                note(format_args!("waiting for a publisher of {}; {NEEDS}", self.venue.group));
+                let (group, whereabouts) = (self.venue.group, &station.whereabouts);
+                note(format_args!("waiting for a publisher of {group}; {NEEDS}{whereabouts}"));
             }
             station.notices.glance();
             interrupt::check()?;

@@ -14,7 +14,7 @@ use spinwire_perf::{BadPlan, Named, Partner, Plan};
 
 use crate::exit::{bad_input, note, print};
 use crate::key::NewKey;
-use crate::link_options::{blame, resolve};
+use crate::link_options::{blame, listening_address};
 use workloads::{Benchmark, Options};
 
 #[derive(Subcommand)]
@@ -43,7 +43,7 @@ pub fn run(perf: Perf) -> Result<ExitCode> {
 
 fn play(plan: &Plan, options: &Options) -> Result<()> {
     if let Some(address) = &options.listen {
-        let (settings, address) = (options.link.settings()?, resolve(address)?[0]);
+        let (settings, address) = (options.link.settings()?, listening_address(address)?);
         let core = plan.cores.map(|[_, ours]| ours);
         let new_key = NewKey::if_missing(&settings)?;
         return spinwire_perf::follow(settings, address, core, |at| {
@@ -52,12 +52,12 @@ fn play(plan: &Plan, options: &Options) -> Result<()> {
         });
     }
     let (settings, partner) = if let Some(address) = &options.connect {
-        let addresses = resolve(address)?;
-        let settings = options.link.settings_towards(addresses[0])?;
+        let addresses = options.link.find(address)?;
+        let settings = options.link.settings_towards(&addresses)?;
         NewKey::if_missing(&settings)?.announce();
         (settings, Partner::Listener(addresses))
     } else {
-        let settings = options.link.settings_towards((Ipv4Addr::LOCALHOST, 0).into())?;
+        let settings = options.link.settings_towards(&[(Ipv4Addr::LOCALHOST, 0).into()])?;
         if options.child {
             return spinwire_perf::follow_parent(settings, plan.cores)
                 .context("the second process");

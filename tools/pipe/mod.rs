@@ -15,7 +15,7 @@ use spinwire::{Completion, Event, Node, Outcome, Worker};
 
 use crate::exit::note;
 use crate::key::NewKey;
-use crate::link_options::{LinkOptions, blame, frugal, resolve};
+use crate::link_options::{LinkOptions, blame, frugal, listening_address};
 
 /// The tags of the three kinds of message.
 const GREETING: u64 = 0;
@@ -44,23 +44,24 @@ pub fn run(pipe: Pipe) -> Result<ExitCode> {
 }
 
 fn carry(Pipe { listen, connect, link }: &Pipe) -> Result<()> {
-    let addresses = resolve(listen.as_ref().or(connect.as_ref()).expect("one is required"))?;
     let (node, outcome);
-    if listen.is_some() {
+    if let Some(address) = listen {
+        let address = listening_address(address)?;
         let settings = frugal(link.settings()?);
         let new_key = NewKey::if_missing(&settings)?;
-        node = Node::listen(settings, addresses[0])?;
+        node = Node::listen(settings, address)?;
         let worker = node.worker()?;
-        if addresses[0].port() == 0 {
+        if address.port() == 0 {
             note(format_args!("listening on {}", node.local_addr()));
         }
         new_key.announce();
         outcome = receive::run(worker);
     } else {
-        let settings = frugal(link.settings_towards(addresses[0])?);
+        let address = connect.as_deref().expect("one is required").trim();
+        let settings = frugal(link.settings_towards(&link.find(address)?)?);
         NewKey::if_missing(&settings)?.announce();
         node = Node::start(settings)?;
-        outcome = send::run(node.worker()?, &addresses);
+        outcome = send::run(node.worker()?, address);
     }
     node.notices().iter().for_each(|notice| note(format_args!("warning: {notice}")));
     outcome

@@ -1,6 +1,5 @@
 //! The connector's end.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +10,7 @@ use crate::input::Input;
 
 const LONGEST_ANSWER: usize = 1024;
 
-pub fn run(mut worker: Worker, listener: &[SocketAddr]) -> Result<()> {
+pub fn run(mut worker: Worker, listener: &str) -> Result<()> {
     let peer = worker.dial(listener)?;
     let outcome = stream(&mut worker, peer);
     match outcome {

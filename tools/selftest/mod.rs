@@ -27,7 +27,7 @@ use tempfile::NamedTempFile;
 
 use crate::exit::{bad_input, note, print, verdict};
 use crate::line::Line;
-use crate::link_options::{LinkOptions, blame, resolve};
+use crate::link_options::{LinkOptions, blame, listening_address};
 use crate::span::{MILLISECOND, SECOND, duration_within};
 
 #[derive(Args)]
@@ -67,7 +67,7 @@ pub fn run(selftest: Selftest) -> Result<ExitCode> {
         return Err(bad_input(anyhow!("--step-timeout must be at least twice --duration")));
     }
     match (&selftest.listen, &selftest.connect) {
-        (Some(address), _) => listener::serve(&settings, resolve(address)?[0]),
+        (Some(address), _) => listener::serve(&settings, listening_address(address)?),
         (_, address) => lead(&selftest, address.as_deref().unwrap_or_default().trim()),
     }
     .map_err(blame)
@@ -75,8 +75,8 @@ pub fn run(selftest: Selftest) -> Result<ExitCode> {
 
 fn lead(selftest: &Selftest, address: &str) -> Result<ExitCode> {
     let Selftest { report, only, duration, step_timeout: limit, link, .. } = selftest;
-    let addresses = resolve(address)?;
-    let settings = link.settings_towards(addresses[0])?;
+    let addresses = link.find(address)?;
+    let settings = link.settings_towards(&addresses)?;
     draft(report)
         .with_context(|| format!("cannot write {}", report.display()))
         .map_err(bad_input)?;

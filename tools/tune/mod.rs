@@ -31,7 +31,7 @@ use crate::doctor::Patient;
 use crate::exit::{note, print};
 use crate::host::{CoreSet, Host, printable};
 use crate::jitter::allowed_among;
-use crate::link_options::{LinkOptions, blame, resolve};
+use crate::link_options::{LinkOptions, blame, listening_address};
 use crate::span::{SECOND, duration_within};
 
 const DOCTOR_TIMEOUT: Duration = Duration::from_secs(5);
@@ -113,16 +113,16 @@ impl Tune {
     /// The outcome, and the cores in it that are this host's.
     fn measure(&self, settings: &Settings, cores: &CoreSet) -> Result<(Outcome, Vec<usize>)> {
         let (outcome, ours) = if let Some(address) = &self.listen {
-            (remote::serve(settings, resolve(address)?[0], cores)?, 1..2)
+            (remote::serve(settings, listening_address(address)?, cores)?, 1..2)
         } else if let Some(address) = &self.connect {
-            let addresses = resolve(address)?;
-            let settings = self.link.settings_towards(addresses[0])?;
+            let addresses = self.link.find(address)?;
+            let settings = self.link.settings_towards(&addresses)?;
             let mut remote = Remote::dial(&settings, addresses)?;
             let outcome = session::lead(&settings, cores, Some(&mut remote), self.duration)?;
             remote.finish(outcome.clone())?;
             (outcome, 0..1)
         } else {
-            let settings = self.link.settings_towards((Ipv4Addr::LOCALHOST, 0).into())?;
+            let settings = self.link.settings_towards(&[(Ipv4Addr::LOCALHOST, 0).into()])?;
             // One core is left to the control thread and the interrupts.
             let pollers = 1 + usize::from(spinwire::allowed_cores().len() > 2);
             (session::lead(&settings, cores, None, self.duration)?, 0..pollers)

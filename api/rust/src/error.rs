@@ -35,7 +35,7 @@ pub enum Error {
     #[error("the operation was collected already, or is another worker's; wait for each just once")]
     UnknownOperation,
     /// A host name or port could not be turned into an address.
-    #[error("cannot resolve the address: {0}; give it as host:port")]
+    #[error("cannot resolve the address: {0}; give it as host:port, with a host that can be found")]
     Resolve(std::io::Error),
     /// A thread could not be pinned to a core.
     #[error(

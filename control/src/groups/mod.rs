@@ -34,8 +34,8 @@ use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Obstacle, Rdma, interfaces};
 use crate::protocol::File;
-use crate::settings::Values;
-use crate::text::printable;
+use crate::settings::{Settings, Values};
+use crate::text::{list, printable};
 use crate::thread::{self, Requests};
 
 /// The buffers that a publisher's feeds send from, and a subscriber's.
@@ -253,6 +253,14 @@ impl Opener<'_> {
         };
         Ok((resources, registration, listening))
     }
+}
+
+/// The interfaces that IP multicast of `group` would take, for people.
+pub fn multicast_interfaces(settings: &Settings, group: Group) -> Option<String> {
+    let values = Some(settings.values()).filter(|it| it.allows(LinkKind::Udp))?;
+    let (rails, usable) = (udp::rails(values, group.into()).ok()?, interfaces::usable().ok()?);
+    let taken = usable.iter().filter(|it| rails.iter().any(|rail| it.ip == rail.ip));
+    Some(list(taken.map(|it| format!("{} ({})", it.name, it.ip)))).filter(|it| !it.is_empty())
 }
 
 /// The same for all who are under one running kernel and in one network namespace, and never zero.

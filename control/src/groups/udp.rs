@@ -22,7 +22,7 @@ const UDP_HEADER: usize = 8;
 /// An interface that carries multicast: its address, and its name if the settings give it.
 #[derive(Clone)]
 pub struct Rail {
-    ip: Ipv4Addr,
+    pub ip: Ipv4Addr,
     name: Option<String>,
 }
 

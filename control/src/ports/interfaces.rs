@@ -1,9 +1,11 @@
 //! This host's network interfaces, and which of their addresses to use.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use if_addrs::{IfAddr, IfOperStatus};
 
+use super::routes::{self, Reach};
 use crate::Error;
 use crate::settings::Values;
 
@@ -15,12 +17,26 @@ pub struct Interface {
     pub prefix: u8,
 }
 
-/// The addresses that peers could use, best first: IPv4 before IPv6, and loopback last.
+/// How the bridges and cables to a host's own containers and guests are named.
+const FOR_GUESTS: [&str; 9] =
+    ["docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni", "vmnet", "vboxnet"];
+
+/// The addresses that peers could use, best first: by how far their interface's routes go, with those
+/// that serve only this host last. Each interface has its turn before any has a second, and IPv4 comes
+/// before IPv6.
 pub fn usable() -> Result<Vec<Interface>, Error> {
     let mut all = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
     // An IPv6 link-local address means nothing without a scope, which only this host knows.
     all.retain(|it| !(it.ip().is_ipv6() && it.is_link_local()));
-    all.sort_by_key(|it| (it.is_loopback(), it.oper_status != IfOperStatus::Up, it.ip().is_ipv6()));
+    all.sort_by_key(|it| (it.is_link_local(), it.ip().is_ipv6()));
+    let (routes, mut seen) = (routes::reach(), HashSet::new());
+    all.sort_by_cached_key(|it| {
+        let reach = routes.get(&it.name).copied().unwrap_or_default();
+        let is_for_guests = FOR_GUESTS.iter().any(|start| it.name.starts_with(start));
+        let is_dead_end = it.is_link_local() || is_for_guests && reach == Reach::OwnSubnet;
+        let is_second = !seen.insert(it.name.clone());
+        (it.is_loopback(), it.oper_status != IfOperStatus::Up, is_dead_end, is_second, reach)
+    });
     let prefix = |address: &IfAddr| match address {
         IfAddr::V4(address) => address.prefixlen,
         IfAddr::V6(address) => address.prefixlen,

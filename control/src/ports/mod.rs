@@ -8,6 +8,7 @@ pub mod interfaces;
 mod paths;
 mod rails;
 mod rdma;
+mod routes;
 mod shm;
 mod sys;
 pub mod udp;

@@ -118,6 +118,18 @@ impl<H: Host> Engine<H> {
         );
     }
 
+    /// Has a call that is yet to be answered also try `endpoints`.
+    pub fn dial_also(&mut self, worker: WorkerId, peer: Peer, mut endpoints: Vec<SocketAddr>) {
+        let Some((mut connection, state)) = self.connections.take_peer(worker, peer) else {
+            return;
+        };
+        if matches!(&state, State::Attempt(attempt) if !attempt.answered) {
+            endpoints.retain(|it| !connection.endpoints.contains(it));
+            connection.endpoints.extend(endpoints);
+        }
+        self.connections.keep(connection, state);
+    }
+
     fn new_credentials(&mut self, node: NodeId, name: Option<&str>, secret: Secret) -> Credentials {
         let (by_key, name) = (name.is_some(), name.unwrap_or_default().into());
         let key = Key { connection: self.random.number(), initiator: true };

@@ -43,12 +43,17 @@ pub enum MemoryError {
          raise it with `ulimit -f`, or lower the ring size"
     )]
     FileLimit { needed: usize, limit: u64 },
+    #[error("cannot make shared memory: {0}; raise the limit on open files with `ulimit -n`")]
+    Descriptors(io::Error),
     #[error("the peer's shared memory is unusable: {0}")]
     Foreign(&'static str),
 }
 
 impl MemoryError {
     pub(super) fn reserve(needed: usize, source: rustix::io::Errno) -> Self {
+        if matches!(source, rustix::io::Errno::MFILE | rustix::io::Errno::NFILE) {
+            return Self::Descriptors(source.into());
+        }
         let host = rustix::system::sysinfo();
         let free = host.freeram * u64::from(host.mem_unit);
         Self::Reserve { needed, free, source: source.into() }

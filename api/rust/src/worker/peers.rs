@@ -1,8 +1,10 @@
 //! Making, watching and ending connections.
 
+use std::io::ErrorKind;
 use std::net::ToSocketAddrs;
 use std::time::{Duration, Instant};
 
+use spinwire_control::settings::Values;
 use spinwire_dataplane::base::new_failure;
 use spinwire_dataplane::wire::Drain;
 use spinwire_dataplane::worker::PeerStatus;
@@ -12,6 +14,9 @@ use crate::{Address, Cause, Error, Failure, LinkKind, Peer, Progress, Rail, Send
 
 /// Two ends that both close and take nothing more give up after this long.
 const STANDOFF: Duration = Duration::from_secs(1);
+
+/// How often a name is looked up again while it is dialled.
+const LOOK_UP_EVERY: Duration = Duration::from_millis(500);
 
 impl Worker {
     /// The handle for the worker at `address`. Contact is made when it is first needed, and
@@ -40,16 +45,37 @@ impl Worker {
         // This wakes both ends of a connection that is dormant.
         self.keep_warm(peer);
         self.link.connect(peer)?;
-        self.wait_until_up(peer)
+        self.wait_for_handshake(peer, Duration::MAX).map(|_| peer)
     }
 
     /// Connects to the node that [listens](crate::Node::listen) at `address`, by proving the key.
     /// It keeps trying for the peer timeout, so the two ends can start in either order.
+    /// It tries every address of a name, and looks that up again meanwhile.
     pub fn dial(&mut self, address: impl ToSocketAddrs) -> Result<Peer, Error> {
-        let endpoints: Vec<_> = address.to_socket_addrs().map_err(Error::Resolve)?.collect();
+        let look_up = || address.to_socket_addrs().map(Vec::from_iter);
+        let (start, timeout) =
+            (Instant::now(), Values::of(self.link.node().settings()).peer_timeout);
+        let endpoints = loop {
+            match look_up() {
+                Err(error)
+                    if error.kind() != ErrorKind::InvalidInput && start.elapsed() < timeout =>
+                {
+                    let until = Instant::now() + LOOK_UP_EVERY.min(timeout / 4);
+                    self.wait_politely(|it| {
+                        it.poll().map(|_| (Instant::now() >= until).then_some(()))
+                    })?;
+                }
+                found => break found.map_err(Error::Resolve)?,
+            }
+        };
         let peer = self.link.dial(&endpoints)?;
         self.know(peer)?;
-        self.wait_until_up(peer)
+        loop {
+            if let Some(peer) = self.wait_for_handshake(peer, LOOK_UP_EVERY)? {
+                return Ok(peer);
+            }
+            look_up().iter().for_each(|endpoints| self.link.dial_also(peer, endpoints));
+        }
     }
 
     fn know(&mut self, peer: Peer) -> Result<Peer, Error> {
@@ -57,19 +83,25 @@ impl Worker {
         Ok(peer)
     }
 
-    /// The control thread ends the attempt when its time is up.
-    fn wait_until_up(&mut self, peer: Peer) -> Result<Peer, Error> {
+    /// Gives the peer if it is up within `patience`. The control thread ends the attempt when its time is up.
+    fn wait_for_handshake(
+        &mut self,
+        peer: Peer,
+        patience: Duration,
+    ) -> Result<Option<Peer>, Error> {
+        let start = Instant::now();
         let outcome = self.wait_politely(|driver| {
             driver.poll()?;
             driver.core(|core| match core.status(peer) {
-                PeerStatus { link: Some(_), .. } => Some(Ok(peer)),
+                PeerStatus { link: Some(_), .. } => Some(Ok(Some(peer))),
                 // It came, said what it had to say and left, all between two polls.
                 PeerStatus { was_up: true, failure: Some(failure), .. }
                     if failure.cause() == Cause::Closed =>
                 {
-                    Some(Ok(peer))
+                    Some(Ok(Some(peer)))
                 }
-                PeerStatus { failure, .. } => failure.map(Err),
+                PeerStatus { failure: Some(failure), .. } => Some(Err(failure)),
+                _ => (start.elapsed() >= patience).then_some(Ok(None)),
             })
         });
         Ok(outcome??)
