@@ -368,6 +368,7 @@ local CONTROL_NAMES, CONTROL_BODIES = kinds("control.", {
     { "pong", BEAT },
     { "goodbye", "parting:1" },
     { "reset", "port:2 addresses:32b" },
+    { "locate", "sequence:8" },
 }, 0, {
     refusal = { refusal = { [0] = "no common version", "wrong node", "not listening", "wrong key", "no such connection" } },
     proposal = { link = { "shm", "verbs", "UDP" } },

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use spinwire_dataplane::base::{Clock, Counters, Nanos, Pool};
+use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::worker::{Mailbox, Parts};
 
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::{self, KeyLog, KeyStore, Keyring, Secret};
 use crate::limits::LONGEST_NAME;
 use crate::notices::Notices;
-use crate::ports::{Context, Ports, Rdma, interfaces, udp};
+use crate::ports::{Context, Ports, Rdma, SharedPort, interfaces, udp};
 use crate::protocol::message::VERSIONS;
 use crate::protocol::{Directory, Engine, Profile};
 use crate::record::Recorder;
@@ -49,6 +50,7 @@ struct Inner {
     keys: Arc<KeyStore>,
     key_log: KeyLog,
     rdma: Rdma,
+    shared_port: Option<SharedPort>,
     next_worker: AtomicU32,
     publishers: AtomicU32,
     inbox: Arc<Inbox>,
@@ -102,6 +104,18 @@ impl Node {
         let local_address =
             socket.local_addr().map_err(Error::system("open the control socket"))?;
         let mut ips = interfaces::advertised(&values, local_address.ip())?;
+        // The kernel hands an ICMP error to any socket of a shared port, and without a timeout only such
+        // an error tells of a peer's death.
+        let is_shared = listen.is_some()
+            && values.bind == listen_ip
+            && values.fail_on_timeout
+            && values.allows(LinkKind::Udp)
+            && interfaces::named(&values)?.is_empty();
+        let shared_port = is_shared.then(|| SharedPort::new(&socket)).and_then(|shared| {
+            let text =
+                "callers need each worker's port open too, as the listening one cannot be shared";
+            shared.inspect_err(|error| notices.add(format!("{text}: {error}"))).ok()
+        });
         let mut udp = vec![socket];
         if let Some(ip) = interfaces::second_rail(&values, local_address.ip())? {
             match udp::bind_exactly((ip, local_address.port()).into()) {
@@ -129,6 +143,7 @@ impl Node {
             values.traffic_class.unwrap_or(0),
             !values.fail_on_timeout,
         )
+        .and_then(|sockets| if shared_port.is_some() { sockets.listening() } else { Ok(sockets) })
         .map_err(Error::system("set up the control socket"))?;
 
         let profile = Profile {
@@ -170,6 +185,7 @@ impl Node {
             keys,
             key_log,
             rdma,
+            shared_port,
             next_worker: AtomicU32::new(0),
             publishers: AtomicU32::new(0),
             inbox,
@@ -188,8 +204,8 @@ impl Node {
             ));
         }
         let counters = Counters::default();
-        let (view, ports) =
-            Ports::open(&Context { values, counters: &counters, notices, pool: &pool, rdma })?;
+        let context = Context { values, counters: &counters, notices, pool: &pool, rdma };
+        let (view, ports) = Ports::open(&context, self.0.shared_port.as_ref())?;
 
         let devices = view.network().iter().map(|port| port.info(0).device).collect();
         let worker = self.0.next_worker.fetch_add(1, Relaxed);
@@ -302,6 +318,8 @@ impl Drop for Inner {
             // The thread is the parent's, and so is all that it holds.
             return std::mem::forget(self.thread.take());
         }
+        // From here on, ICMP errors reach the control socket.
+        self.shared_port = None;
         let _ = self.inbox.run(ControlThread::stop);
         if !self.inbox.is_on_control_thread() {
             self.thread.take().map(JoinHandle::join);

@@ -24,6 +24,7 @@ mod host;
 mod loss;
 mod mtu;
 mod multicast;
+mod nat;
 mod outages;
 mod quota;
 mod rails;

@@ -139,6 +139,13 @@ impl World {
         }
     }
 
+    /// Tells `own` that the datagrams of `other` seem to come from host `to`.
+    pub fn report_move(&mut self, [own, other]: [usize; 2], to: usize) {
+        let (peer, destination) =
+            (self.hosts[own].peer(other), Destination::Sim(sim::Destination(to)));
+        self.mail.push((self.now, own, Command::Moved { peer, destination, is_new: true }));
+    }
+
     /// Keeps a host's program from running for `span`.
     pub fn pause(&mut self, index: usize, span: Nanos, is_rescued: bool) {
         let host = &mut self.hosts[index];

@@ -9,6 +9,7 @@ mod paths;
 mod rails;
 mod rdma;
 mod routes;
+mod shared;
 mod shm;
 mod sys;
 pub mod udp;
@@ -17,11 +18,12 @@ mod verbs;
 #[cfg(feature = "verbs")]
 mod verbs_groups;
 
-use std::net::SocketAddrV4;
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use rdma::Rdma;
+pub use shared::SharedPort;
 use spinwire_dataplane::base::{Counters, Pool};
 use spinwire_dataplane::link::group::{Feed, Role};
 use spinwire_dataplane::link::shm::Doorbell;
@@ -39,9 +41,24 @@ use crate::{Error, PortInfo};
 pub trait NetworkPort: Send + Sync {
     fn link(&self) -> LinkCode;
 
-    /// The port's address as a peer that is heard on `path` should know it. It is at most
-    /// `LONGEST_ENDPOINT` bytes long, and only this link reads it.
-    fn address(&self, path: Path) -> Vec<u8>;
+    /// The port's address as a peer that is heard on `path` should know it, which in a proposal is the
+    /// one at `to`. It is at most `LONGEST_ENDPOINT` bytes long, and only this link reads it.
+    fn address(&self, path: Path, to: Option<&Destination>) -> Vec<u8>;
+
+    /// Whether it is for connections by key, or for those by address.
+    fn serves(&self, _by_key: bool) -> bool {
+        true
+    }
+
+    /// What the ids of its connections must hold, if it shares the port that the node listens on.
+    fn steering(&self) -> Option<u8> {
+        None
+    }
+
+    /// The address of this host that it would send to `remote` from.
+    fn source_ip(&self, _remote: SocketAddr) -> Option<IpAddr> {
+        None
+    }
 
     /// The port's address, if peers may know it by an earlier one.
     fn new_address(&self) -> Option<Vec<u8>> {
@@ -167,13 +184,16 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn open(context: &Context<'_>) -> Result<(Self, Vec<Port>), Error> {
+    pub fn open(
+        context: &Context<'_>,
+        shared: Option<&SharedPort>,
+    ) -> Result<(Self, Vec<Port>), Error> {
         let values = context.values;
         let mut opened = context.rdma.open_ports(context)?;
         // Whoever names only RDMA devices does not want UDP in their place.
         let only_rdma = context.rdma.is_demanded() && interfaces::named(values)?.is_empty();
         if values.allows(LinkKind::Udp) && !only_rdma {
-            opened.extend(udp::open(context)?);
+            opened.extend(udp::open(context, shared)?);
         }
         opened.truncate(Doorbell::MAX_PORTS);
         let (ports, network) = opened.into_iter().unzip();
@@ -232,10 +252,10 @@ impl Ports {
         )
     }
 
-    pub fn offers(&self, path: Path) -> Offers {
-        let network = self.network.iter();
+    pub fn offers(&self, path: Path, by_key: bool) -> Offers {
+        let network = self.network.iter().filter(|port| port.serves(by_key));
         let network =
-            network.map(|port| Endpoint { link: port.link(), address: port.address(path) });
+            network.map(|port| Endpoint { link: port.link(), address: port.address(path, None) });
         let mut offers = Offers { endpoints: network.collect(), files: Vec::new() };
         if self.values.allows(LinkKind::Shm) {
             self.shm.offer(path, &mut offers);

@@ -20,7 +20,8 @@ fn choose<'a>(
     ports: &[Box<dyn NetworkPort>],
     job: &'a Job,
 ) -> Result<(Vec<&'a [u8]>, Vec<Pair>), String> {
-    let ours: Vec<_> = (0..ports.len()).filter(|&port| ports[port].link() == job.link).collect();
+    let suits = |&port: &usize| ports[port].link() == job.link && ports[port].serves(job.by_key);
+    let ours: Vec<_> = (0..ports.len()).filter(suits).collect();
     Ok(match &job.task {
         Task::Propose(offers) => {
             let theirs: Vec<_> = offers.iter().take(MOST_RAILS).map(Vec::as_slice).collect();
@@ -59,7 +60,7 @@ pub fn prepare(
                 resolved.description
             ));
         }
-        let address = ports[port].address(job.path);
+        let address = ports[port].address(job.path, Some(&resolved.destination));
         debug_assert!(address.len() <= LONGEST_ENDPOINT);
         (mtu, is_private) = (mtu.min(resolved.mtu), is_private && resolved.is_private);
         routes.push(RailRoute { port, destination: resolved.destination });

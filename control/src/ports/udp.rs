@@ -1,15 +1,17 @@
-//! UDP ports: one for each named interface, or else one that any interface may carry.
+//! UDP ports: one for each named interface, or else one that any interface may carry. In a node that
+//! listens, that one leaves connections by key to another on the [shared port](SharedPort).
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use socket2::{Domain, Socket, Type};
 use spinwire_dataplane::link::{Destination, LinkKind, udp};
 
 use super::interfaces::{self, Interface};
-use super::{Context, NetworkPort, Opened, Resolved};
+use super::{Context, NetworkPort, Opened, Resolved, SharedPort};
 use crate::address::{WorkerId, to_ipv6};
 use crate::protocol::Path;
 use crate::protocol::message::LinkCode;
@@ -21,7 +23,19 @@ use crate::{Error, PortInfo};
 struct Offer {
     /// Zeros stand for the address at which the offer's sender is heard.
     ip: [u8; 16],
+    /// Zero stands for the port at which it is heard.
     port: u16,
+    steering: u8,
+}
+
+enum Use {
+    All,
+    ByAddress,
+    /// With its number on the shared port, and what keeps that taken.
+    ByKey {
+        steering: u8,
+        socket: Arc<UdpSocket>,
+    },
 }
 
 struct UdpPort {
@@ -30,20 +44,39 @@ struct UdpPort {
     interface: Option<Interface>,
     /// Whether the bound address is hidden, as behind NAT, so that peers must use where they hear us.
     follows_control: bool,
+    usage: Use,
 }
 
-pub fn open(context: &Context<'_>) -> Result<Vec<Opened>, Error> {
+pub fn open(context: &Context<'_>, shared: Option<&SharedPort>) -> Result<Vec<Opened>, Error> {
     let named = interfaces::named(context.values)?;
-    if named.is_empty() {
-        return Ok(vec![open_port(context, None)?]);
+    if !named.is_empty() {
+        let rails = named.into_iter().take(context.values.max_ports);
+        return rails.map(|interface| open_port(context, Some(interface), Use::All)).collect();
     }
-    let rails = named.into_iter().take(context.values.max_ports);
-    rails.map(|interface| open_port(context, Some(interface))).collect()
+    let taken =
+        shared.map(SharedPort::take).transpose().map_err(Error::system("share the port"))?;
+    let Some((steering, socket)) = taken.flatten() else {
+        if shared.is_some() {
+            let text =
+                "only 255 workers share the listening port; further ones need their own open";
+            context.notices.add(text.into());
+        }
+        return Ok(vec![open_port(context, None, Use::All)?]);
+    };
+    let uses = [Use::ByKey { steering, socket }, Use::ByAddress];
+    uses.into_iter().map(|usage| open_port(context, None, usage)).collect()
 }
 
-fn open_port(context: &Context<'_>, interface: Option<Interface>) -> Result<Opened, Error> {
+fn open_port(
+    context: &Context<'_>,
+    interface: Option<Interface>,
+    usage: Use,
+) -> Result<Opened, Error> {
     let values = context.values;
-    let socket = bind(values, interface.as_ref().map(|interface| interface.ip).or(values.bind))?;
+    let socket = match &usage {
+        Use::ByKey { socket, .. } => socket.try_clone().map_err(Error::system("share the port"))?,
+        _ => bind(values, interface.as_ref().map(|interface| interface.ip).or(values.bind))?,
+    };
     let options = udp::Options {
         interface: interface.as_ref().map(|interface| interface.name.clone()),
         traffic_class: values.traffic_class.unwrap_or(0),
@@ -66,7 +99,7 @@ fn open_port(context: &Context<'_>, interface: Option<Interface>) -> Result<Open
         ));
     }
     let follows_control = interface.is_none() && !values.advertise.is_empty();
-    Ok((port, Box::new(UdpPort { handle, options, interface, follows_control })))
+    Ok((port, Box::new(UdpPort { handle, options, interface, follows_control, usage })))
 }
 
 /// Binds a free port of `port_range`, on `ip` or else on every address.
@@ -117,33 +150,31 @@ impl UdpPort {
         format!("from {}{} to {remote}", self.source_towards(remote), device.unwrap_or_default())
     }
 
-    fn resolved(&self, remote: SocketAddr, mtu: usize) -> Resolved {
-        let destination = Destination::Udp(udp::Destination::new(remote));
-        Resolved { destination, mtu, is_private: false, description: self.describe(remote) }
+    fn resolved(&self, remote: udp::Destination, mtu: usize) -> Resolved {
+        let description = self.describe(remote.address);
+        Resolved { destination: Destination::Udp(remote), mtu, is_private: false, description }
     }
 
     /// Where the peer's port is, if this one is of a family that can reach it.
-    fn locate(&self, mut theirs: &[u8], path: Path) -> Result<SocketAddr, String> {
+    fn locate(&self, mut theirs: &[u8], path: Path) -> Result<udp::Destination, String> {
         let offer =
             Offer::deserialize(&mut theirs).map_err(|_| "the peer's address is malformed")?;
         let local = self.handle.local_address;
-        let ip = match (Ipv6Addr::from(offer.ip).to_canonical(), path) {
-            (ip, _) if !ip.is_unspecified() => ip,
-            (_, Path::Ip(SocketAddr::V6(heard))) if local.is_ipv6() => {
-                // This keeps the scope of a link-local address.
-                let mut remote = SocketAddr::V6(heard);
-                remote.set_port(offer.port);
-                return Ok(remote);
-            }
-            (_, Path::Ip(heard)) => heard.ip(),
-            (_, Path::Local(_)) if local.ip().is_unspecified() => Ipv4Addr::LOCALHOST.into(),
-            (_, Path::Local(_)) => local.ip(),
+        let ip = Ipv6Addr::from(offer.ip).to_canonical();
+        let mut remote = match path {
+            _ if !ip.is_unspecified() => SocketAddr::new(ip, 0),
+            // This keeps the scope of a link-local address.
+            Path::Ip(heard) => heard,
+            Path::Local(_) if local.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, 0).into(),
+            Path::Local(_) => local,
         };
-        let remote = SocketAddr::new(ip, offer.port);
-        if local.is_ipv4() != ip.is_ipv4() && local.ip() != Ipv6Addr::UNSPECIFIED {
+        if offer.port != 0 {
+            remote.set_port(offer.port);
+        }
+        if local.is_ipv4() != remote.is_ipv4() && local.ip() != Ipv6Addr::UNSPECIFIED {
             return Err(format!("{local} and {remote} are of different IP versions"));
         }
-        Ok(remote)
+        Ok(udp::Destination::new(remote).steered(offer.steering))
     }
 }
 
@@ -152,30 +183,54 @@ impl NetworkPort for UdpPort {
         LinkCode::UDP
     }
 
-    fn address(&self, path: Path) -> Vec<u8> {
+    fn address(&self, path: Path, to: Option<&Destination>) -> Vec<u8> {
         let local = self.handle.local_address;
-        let is_implied = local.ip().is_unspecified() || self.follows_control && !path.is_local();
+        let steering = self.steering().unwrap_or(0);
+        let is_as_heard = steering != 0 && !path.is_local();
+        // The address of one who calls a shared port may be a private one.
+        let is_caller = matches!(to, Some(Destination::Udp(to)) if to.steering != 0);
+        let is_hidden = (self.follows_control || is_caller) && !path.is_local();
+        let is_implied = local.ip().is_unspecified() || is_as_heard || is_hidden;
         let ip = if is_implied { Ipv6Addr::UNSPECIFIED } else { to_ipv6(local.ip()) };
-        borsh::to_vec(&Offer { ip: ip.octets(), port: local.port() }).expect("a vector takes it")
+        let port = if is_as_heard { 0 } else { local.port() };
+        borsh::to_vec(&Offer { ip: ip.octets(), port, steering }).expect("a vector takes it")
+    }
+
+    fn serves(&self, by_key: bool) -> bool {
+        match self.usage {
+            Use::All => true,
+            Use::ByAddress => !by_key,
+            Use::ByKey { .. } => by_key,
+        }
+    }
+
+    fn steering(&self) -> Option<u8> {
+        if let Use::ByKey { steering, .. } = self.usage { Some(steering) } else { None }
+    }
+
+    fn source_ip(&self, remote: SocketAddr) -> Option<IpAddr> {
+        Some(self.source_towards(remote).ip())
     }
 
     fn affinity(&self, theirs: &[u8], path: Path) -> Result<u8, String> {
-        let remote = self.locate(theirs, path)?.ip();
+        let remote = self.locate(theirs, path)?.address.ip();
         Ok(self.interface.as_ref().is_some_and(|interface| is_on_subnet(interface, remote)).into())
     }
 
     fn resolve(&self, theirs: &[u8], path: Path) -> Result<Resolved, String> {
         let remote = self.locate(theirs, path)?;
-        match udp::largest_datagram(remote, &self.options) {
+        match udp::largest_datagram(remote.address, &self.options) {
             Ok(mtu) => Ok(self.resolved(remote, mtu)),
-            Err(error) => Err(format!("there is no route {}: {error}", self.describe(remote))),
+            Err(error) => {
+                Err(format!("there is no route {}: {error}", self.describe(remote.address)))
+            }
         }
     }
 
     fn resolve_ahead(&self, theirs: &[u8], path: Path) -> Option<Resolved> {
         let remote = self.locate(theirs, path).ok()?;
         let mtu = super::sys::interface_mtu(self.handle.as_fd(), &self.interface.as_ref()?.name)?;
-        Some(self.resolved(remote, udp::datagram_within(mtu, remote)))
+        Some(self.resolved(remote, udp::datagram_within(mtu, remote.address)))
     }
 
     fn tidy(&self) {

@@ -220,7 +220,7 @@ impl NetworkPort for VerbsPort {
         LinkCode::VERBS
     }
 
-    fn address(&self, _: Path) -> Vec<u8> {
+    fn address(&self, _: Path, _: Option<&Destination>) -> Vec<u8> {
         self.paths.address(self.handle.endpoint())
     }
 

@@ -5,12 +5,14 @@
 
 use std::mem::replace;
 
-use spinwire_dataplane::base::{NEVER, Nanos};
+use spinwire_dataplane::base::{MILLISECOND, NEVER, Nanos};
 use spinwire_dataplane::worker::{Blockage, Vitals};
 
 use super::message::Heartbeat;
 
 const LOOKS: Nanos = 10;
+/// NAT and firewalls forget a flow of UDP after as little as 30 s.
+const LONGEST_STEP: Nanos = 10_000 * MILLISECOND;
 /// For how many looks a peer may yet answer after a sign that it has gone. A firewall on one rail
 /// sends the same ICMP error.
 const LOOKS_AFTER_SIGN: Nanos = 2;
@@ -180,7 +182,7 @@ impl Health {
 
     /// Looks fall on a grid, so that one wake of the control thread serves every peer.
     pub fn next_look(&self, timeout: Timeout, action: &Action) -> Nanos {
-        let step = timeout.span / LOOKS;
+        let step = (timeout.span / LOOKS).min(LONGEST_STEP);
         let (step, deadline) = match action {
             Action::Ping { everywhere: true } => (step / 2, self.deadline(timeout)),
             Action::Ping { everywhere: false } => (step, self.deadline(timeout)),

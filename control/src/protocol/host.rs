@@ -1,7 +1,7 @@
 //! What the state machines ask of the world, be it the control thread or a simulator.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -19,7 +19,35 @@ pub trait Host {
     fn is_present(&mut self, node: NodeId) -> bool;
 
     /// The ports that `worker` offers to a peer that is heard on `path`.
-    fn offers(&mut self, worker: WorkerId, path: Path) -> Offers;
+    fn offers(&mut self, worker: WorkerId, path: Path, by_key: bool) -> Offers;
+
+    /// The number of `worker` on the port that the node listens on, if it shares that.
+    fn steering(&self, _worker: WorkerId) -> Option<u8> {
+        None
+    }
+
+    /// Sends from one of the worker's UDP ports, so that NAT treats it as it does the data.
+    fn send_from_port(
+        &mut self,
+        _worker: WorkerId,
+        _port: usize,
+        _to: SocketAddr,
+        _datagram: &[u8],
+    ) {
+    }
+
+    /// The last datagram was a peer's, and that is to be answered from where it went.
+    fn note_proven(&mut self) {}
+
+    /// The address that `caller` has just sent to, if the port would not answer it from there.
+    fn unrouted_source(
+        &self,
+        _worker: WorkerId,
+        _port: usize,
+        _caller: SocketAddr,
+    ) -> Option<IpAddr> {
+        None
+    }
 
     /// The ports of `worker` that peers may know by an earlier address.
     fn moved_ports(&self, _worker: WorkerId) -> Vec<Endpoint> {
@@ -89,6 +117,7 @@ pub struct Job {
     pub key: Key,
     pub worker: WorkerId,
     pub link: LinkCode,
+    pub by_key: bool,
     /// Where the peer was heard.
     pub path: Path,
     pub enclosure: Enclosure,

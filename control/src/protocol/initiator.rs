@@ -91,7 +91,7 @@ impl<H: Host> Engine<H> {
         if self.is_to_itself(&connection) {
             attempt.stage = Stage::Preparing(LinkCode::SHM, Cookie { issued: 0, tag: [0; 16] });
             self.prepare(&connection, LinkCode::SHM, (path, Enclosure::default()), Task::LoopBack);
-        } else if shm_offer(&self.host.offers(worker, path).endpoints).is_some() {
+        } else if shm_offer(&self.host.offers(worker, path, false).endpoints).is_some() {
             connection.heard_on = Some(path);
         }
         self.advance_attempt(connection, attempt);
@@ -262,7 +262,8 @@ impl<H: Host> Engine<H> {
         if !matches!(attempt.stage, Stage::Greeting) {
             return self.end(&connection, Cause::Dead, failures::ENDED, None);
         }
-        let offers = self.host.offers(connection.worker, Path::Local(connection.credentials.node));
+        let Credentials { node, by_key, .. } = connection.credentials;
+        let offers = self.host.offers(connection.worker, Path::Local(node), by_key);
         if offers.endpoints.iter().all(|offer| offer.link == LinkCode::SHM) {
             return self.end(&connection, self.cause_of_absence(), failures::NOT_ON_SHM, None);
         }
@@ -309,7 +310,8 @@ impl<H: Host> Engine<H> {
         Challenge { cookie, offers: theirs, .. }: Challenge,
         (path, enclosure): (Path, Enclosure),
     ) {
-        let ours = self.host.offers(connection.worker, path).endpoints;
+        let ours =
+            self.host.offers(connection.worker, path, connection.credentials.by_key).endpoints;
         let is_fresh = |attempt: &Attempt, link| attempt.spent.iter().all(|(it, _)| *it != link);
         if let (Some(here), Some(there)) = (shm_offer(&ours), shm_offer(&theirs))
             && !path.is_local()
@@ -344,7 +346,8 @@ impl<H: Host> Engine<H> {
         task: Task,
     ) {
         let (key, worker, (path, enclosure)) = (connection.credentials.key, connection.worker, via);
-        self.host.prepare(Job { key, worker, link, path, enclosure, task });
+        let by_key = connection.credentials.by_key;
+        self.host.prepare(Job { key, worker, link, by_key, path, enclosure, task });
     }
 
     pub(super) fn propose(&mut self, key: Key, outcome: Result<Prepared, String>) {

@@ -26,6 +26,7 @@ pub const LONGEST_MESSAGE: usize = 1200;
 const MAGIC: [u8; 4] = *b"SPWC";
 const REFUSAL: u8 = 0;
 const RESET: u8 = 9;
+const LOCATE: u8 = 10;
 /// The header with its magic, and the kind.
 const FIXED_LEN: usize = 34;
 
@@ -60,6 +61,8 @@ pub enum Body {
     Goodbye(Goodbye),
     /// The node that is there has the secret, but not the connection.
     Reset(Locator),
+    /// Sent from the caller's data port, with a rising sequence. Nothing answers it.
+    Locate(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -168,11 +171,19 @@ pub struct ConnectionId(pub u64);
 
 impl ConnectionId {
     const INDEX_BITS: u32 = MOST_PEERS.ilog2();
+    /// On a shared port, this byte is not random, but the number of the receiver's worker.
+    pub const STEERING_BYTE: usize = 3;
 
     /// Never zero.
     pub fn new(peer: Peer, initiator: bool, random: u64) -> Self {
         let random = (random >> (Self::INDEX_BITS + 1)).max(1) << Self::INDEX_BITS;
         Self(u64::from(initiator) << 63 | random | peer.index() as u64)
+    }
+
+    pub fn steered(self, steering: Option<u8>) -> Self {
+        let mut bytes = self.0.to_le_bytes();
+        bytes[Self::STEERING_BYTE] = steering.unwrap_or(bytes[Self::STEERING_BYTE]);
+        Self(u64::from_le_bytes(bytes))
     }
 
     pub fn index(self) -> u32 {
@@ -313,6 +324,10 @@ impl<'a> Sealed<'a> {
 
     pub fn is_reset(&self) -> bool {
         self.kind == RESET
+    }
+
+    pub fn is_locate(&self) -> bool {
+        self.kind == LOCATE
     }
 
     pub fn refusal(&self) -> Option<Refusal> {

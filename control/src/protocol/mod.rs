@@ -6,6 +6,7 @@
 mod closing;
 mod connection;
 mod cookies;
+mod data_path;
 mod directory;
 mod dormancy;
 mod exchange;
@@ -226,6 +227,8 @@ impl<H: Host> Engine<H> {
             self.refused(&sealed, path);
         } else if sealed.is_reset() {
             self.on_reset(&sealed, path);
+        } else if sealed.is_locate() {
+            self.on_locate(&sealed, path);
         } else if header.receiver != self.profile.node && !for_any_listener {
             self.disown(&sealed, arrival, Refusal::WrongNode);
         } else if sealed.is_opening() {

@@ -123,7 +123,7 @@ impl<H: Host> Engine<H> {
             return self.decline(credentials, arrival, code, reason);
         }
         let cookie = self.cookies.issue(self.now(), credentials.node, credentials.key.connection);
-        let offers = self.host.offers(worker, arrival.path);
+        let offers = self.host.offers(worker, arrival.path, credentials.by_key);
         let challenge = Challenge { worker, cookie, offers: offers.endpoints };
         self.reply(credentials, arrival, &Body::Challenge(challenge), &offers.files);
     }
@@ -159,9 +159,10 @@ impl<H: Host> Engine<H> {
         let has_room = self.pending_proposals.len() < MOST_PENDING;
         if has_room && !self.pending_proposals.contains_key(&key) && self.is_admissible(&pending) {
             let (worker, link, path) = (proposal.to_worker, proposal.link, arrival.path);
-            let task = Task::Accept(proposal.rails.clone());
+            let (task, by_key) = (Task::Accept(proposal.rails.clone()), credentials.by_key);
+            self.host.note_proven();
             self.pending_proposals.insert(key, pending);
-            self.host.prepare(Job { key, worker, link, path, enclosure, task });
+            self.host.prepare(Job { key, worker, link, by_key, path, enclosure, task });
         }
     }
 

@@ -8,13 +8,14 @@ use spinwire_dataplane::link::shm::{Attachment, Doorbell, Side};
 use spinwire_dataplane::worker::{Blockage, Command, NetworkRoute, Protection, Route, Vitals};
 
 use super::connection::{Connection, Credentials, State, Watch};
+use super::data_path::DataPath;
 use super::exchange::Agreement;
 use super::health::{Action, Diagnosis, Finding, Health, Sign, Timeout};
 use super::keys::{KeyProofs, Keys};
 use super::message::{
-    Body, CloseReason, ConnectionId, FEATURES, Heartbeat, LONGEST_MESSAGE, Terms, Welcome,
+    Body, CloseReason, ConnectionId, FEATURES, Heartbeat, LONGEST_MESSAGE, Sealed, Terms, Welcome,
 };
-use super::{Arrival, Delivery, Engine, Host, Medium, Path, Prepared};
+use super::{Arrival, Delivery, Engine, Host, Key, Medium, Path, Prepared};
 use crate::address::WorkerId;
 use crate::limits::LONGEST_NAME;
 use crate::limits::SMALLEST_MTU;
@@ -46,6 +47,7 @@ pub struct Session {
     is_gone: bool,
     /// For a connection by key.
     pub key_proofs: Option<Box<KeyProofs>>,
+    data_path: Option<Box<DataPath>>,
 }
 
 impl Session {
@@ -70,6 +72,7 @@ impl Session {
             },
             is_gone: false,
             key_proofs: None,
+            data_path: None,
         })
     }
 
@@ -87,6 +90,7 @@ impl Session {
             pulse: None,
             is_gone: false,
             key_proofs: None,
+            data_path: None,
         })
     }
 
@@ -134,6 +138,9 @@ impl<H: Host> Engine<H> {
                 connection.peer,
                 connection.credentials.key.initiator,
                 self.random.number(),
+            )
+            .steered(
+                self.host.steering(connection.worker).filter(|_| connection.credentials.by_key),
             ),
             mtu,
             checksum,
@@ -164,6 +171,7 @@ impl<H: Host> Engine<H> {
         if credentials.by_key {
             let binding = agreement.map(|it| it.binding).unwrap_or_default();
             session.key_proofs = Some(KeyProofs::new(binding, &self.keys, credentials));
+            session.data_path = DataPath::of(&prepared.medium, credentials.key.initiator);
         }
         if !credentials.key.initiator && !credentials.name.is_empty() {
             session.name = printable(&credentials.name, LONGEST_NAME).into();
@@ -189,6 +197,7 @@ impl<H: Host> Engine<H> {
         session.vitals.set_watched(connection.watch != Watch::Nobody);
         self.workers.directory(connection.worker).relabel(connection.peer, &label);
         self.post_connected(&connection, route, session.vitals.clone());
+        self.send_locate(&connection, &mut session);
         self.shortest_timeout.note(self.now(), connection.timeout);
         connection.timer = session.health.next_look(self.timeout(&connection), &Action::Rest);
         self.connections.keep(connection, State::Session(session));
@@ -301,6 +310,7 @@ impl<H: Host> Engine<H> {
                 }
                 self.counters.bump(Counter::HeartbeatsSent);
                 session.vitals.ask_for_check();
+                self.send_locate(&connection, &mut session);
                 let ping =
                     Body::Ping(self.heartbeat(&connection, &session, session.health.sequence()));
                 self.transmit(&connection, everywhere, &ping, &[]) == Delivery::Absent
@@ -335,6 +345,39 @@ impl<H: Host> Engine<H> {
         self.pack_or_keep(connection, session);
     }
 
+    fn send_locate(&mut self, connection: &Connection, session: &mut Session) {
+        if connection.credentials.key.initiator
+            && let Some(path) = &mut session.data_path
+            && let Some((to, locate)) = path.locate(&session.vitals)
+        {
+            let datagram = connection.credentials.seal(&self.profile, Path::Ip(to), &locate);
+            self.host.send_from_port(connection.worker, path.port, to, &datagram);
+        }
+    }
+
+    /// Not even a refusal answers it, as that would reach the caller's worker.
+    pub(super) fn on_locate(&mut self, sealed: &Sealed<'_>, path: Path) {
+        let key = Some(Key::of(&sealed.header)).filter(|key| !key.initiator);
+        let opened = key.and_then(|key| self.open(sealed, self.connections.credentials(key)?));
+        let (Some((Body::Locate(sequence), _)), Path::Ip(from)) = (opened, path) else { return };
+        let Some((connection, mut state)) = key.and_then(|key| self.connections.take(key)) else {
+            return;
+        };
+        let Connection { worker, peer, .. } = connection;
+        if let State::Session(session) = &mut state
+            && let Some(path) = &mut session.data_path
+        {
+            let own = (&*session.vitals, self.workers.attention(worker));
+            let source = |port| self.host.unrouted_source(worker, port, from);
+            if let Some((destination, is_new)) =
+                path.follow(self.time.now(), (sequence, from), own, source)
+            {
+                self.host.post(worker, Command::Moved { peer, destination, is_new });
+            }
+        }
+        self.connections.keep(connection, state);
+    }
+
     fn post_stalled(&mut self, connection: &Connection) {
         self.counters.bump(Counter::PeersStalled);
         self.host.post(connection.worker, Command::Stalled { peer: connection.peer });
@@ -364,6 +407,7 @@ impl<H: Host> Engine<H> {
         let is_new = session.health.hear_ping(self.now(), ping);
         if is_new {
             connection.heard_on = Some(arrival.path);
+            self.host.note_proven();
             self.host.follow_moves(connection.worker, &ping.moved);
             self.shortest_timeout.note(self.now(), ping.timeout);
             session.hear_proofs(ping, &self.keys, &mut connection.credentials);

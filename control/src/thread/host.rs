@@ -1,12 +1,16 @@
 //! The real [`Host`]: sockets, ports and mailboxes.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use rustix::net::{SendFlags, sendto};
 use spinwire_dataplane::worker::Command;
 
 use super::blocking::BlockingPool;
+use super::listening::Listening;
 use super::monitor::WorkerMonitor;
+use super::sockets::past_icmp;
 use super::{Inbox, Sockets};
 use crate::address::{NodeId, WorkerId};
 use crate::notices::Notices;
@@ -77,8 +81,27 @@ impl Host for SystemHost {
         self.sockets.local.as_ref().is_some_and(|local| local.is_present(node))
     }
 
-    fn offers(&mut self, worker: WorkerId, path: Path) -> Offers {
-        self.monitors.get(&worker).map(|monitor| monitor.ports.offers(path)).unwrap_or_default()
+    fn offers(&mut self, worker: WorkerId, path: Path, by_key: bool) -> Offers {
+        self.monitors.get(&worker).map(|it| it.ports.offers(path, by_key)).unwrap_or_default()
+    }
+
+    fn steering(&self, worker: WorkerId) -> Option<u8> {
+        self.monitors.get(&worker)?.ports.network().iter().find_map(|port| port.steering())
+    }
+
+    fn send_from_port(&mut self, worker: WorkerId, port: usize, to: SocketAddr, datagram: &[u8]) {
+        let socket = self.monitors[&worker].ports.network()[port].descriptor();
+        let _ = past_icmp(|| Ok(sendto(socket, datagram, SendFlags::empty(), &to)?));
+    }
+
+    fn note_proven(&mut self) {
+        self.sockets.listening.iter_mut().for_each(Listening::remember);
+    }
+
+    fn unrouted_source(&self, worker: WorkerId, port: usize, caller: SocketAddr) -> Option<IpAddr> {
+        let dialled = self.sockets.listening.as_ref()?.dialled_by(caller);
+        dialled
+            .filter(|_| dialled != self.monitors[&worker].ports.network()[port].source_ip(caller))
     }
 
     fn moved_ports(&self, worker: WorkerId) -> Vec<Endpoint> {

@@ -8,6 +8,7 @@ mod fork;
 mod gaps;
 mod host;
 mod inbox;
+mod listening;
 mod monitor;
 mod sockets;
 mod sys;

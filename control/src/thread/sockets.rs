@@ -16,6 +16,7 @@ use rustix::net::{
 use socket2::SockRef;
 
 use super::fork::ClosedOnFork;
+use super::listening::Listening;
 use super::sys;
 use crate::address::NodeId;
 use crate::protocol::{Delivery, Enclosure, File, Path};
@@ -33,6 +34,7 @@ pub struct Sockets {
     pub local: Option<LocalSocket>,
     /// The source of the last datagram, and which of the sockets it came to.
     last_arrival: Option<(SocketAddr, usize)>,
+    pub(super) listening: Option<Listening>,
 }
 
 impl Sockets {
@@ -52,12 +54,22 @@ impl Sockets {
             }
         }
         let named = udp.iter().map(AsFd::as_fd).chain(local.as_ref().map(AsFd::as_fd));
-        let sockets =
-            Self { _closed_on_fork: ClosedOnFork::new(named), udp, local, last_arrival: None };
+        let sockets = Self {
+            _closed_on_fork: ClosedOnFork::new(named),
+            udp,
+            local,
+            last_arrival: None,
+            listening: None,
+        };
         if hears_icmp {
             sockets.hear_icmp()?;
         }
         Ok(sockets)
+    }
+
+    /// For a node with one socket, whose port its workers share.
+    pub fn listening(self) -> io::Result<Self> {
+        Ok(Self { listening: Some(Listening::new(&self.udp[0])?), ..self })
     }
 
     pub fn hear_icmp(&self) -> io::Result<()> {
@@ -81,6 +93,9 @@ impl Sockets {
     /// An answer leaves by the socket that was asked. All else leaves by each, as the peer answers
     /// to the source, and either address may be out of its reach.
     fn send_udp(&self, to: SocketAddr, datagram: &[u8]) -> Delivery {
+        if self.listening.as_ref().is_some_and(|it| it.answer(&self.udp[0], to, datagram)) {
+            return Delivery::Sent;
+        }
         let sockets = match self.last_arrival {
             Some((source, socket)) if source == to => &self.udp[socket..=socket],
             _ => &self.udp,
@@ -98,7 +113,11 @@ impl Sockets {
         let next = self.last_arrival.map_or(0, |(_, socket)| socket + 1);
         let mut turns = (next..next + self.udp.len()).map(|turn| turn % self.udp.len());
         let (socket, (len, source)) = turns.find_map(|socket| {
-            Some((socket, past_icmp(|| self.udp[socket].recv_from(buffer)).ok()?))
+            let receive = || match &mut self.listening {
+                Some(listening) => listening.receive(&self.udp[socket], buffer),
+                None => self.udp[socket].recv_from(buffer),
+            };
+            Some((socket, past_icmp(receive).ok()?))
         })?;
         self.last_arrival = Some((canonical(source), socket));
         Some((len, canonical(source)))
@@ -116,10 +135,7 @@ impl Sockets {
                 matches!(item, Ipv4RecvErr(it, _) | Ipv6RecvErr(it, _)
                     if it.ee_errno == libc::ECONNREFUSED as u32)
             });
-            let to = error.address.filter(|_| is_closed_port).and_then(|to| {
-                let v4 = to.as_sockaddr_in().map(|&it| SocketAddr::from(it));
-                v4.or(to.as_sockaddr_in6().map(|&it| it.into()))
-            });
+            let to = error.address.filter(|_| is_closed_port).and_then(socket_address);
             Some(to.map_or(Icmp::Other, |to| Icmp::PortUnreachable(canonical(to), error.bytes)))
         })
     }
@@ -131,7 +147,12 @@ pub enum Icmp {
     Other,
 }
 
-fn past_icmp<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+pub fn socket_address(address: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|&it| SocketAddr::from(it));
+    v4.or(address.as_sockaddr_in6().map(|&it| it.into()))
+}
+
+pub fn past_icmp<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     for _ in 1..TRIES {
         match call() {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => {}

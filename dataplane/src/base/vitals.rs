@@ -20,6 +20,7 @@ pub struct Vitals {
     progress: AtomicU64,
     awaited: AtomicBool,
     blockage: AtomicU32,
+    moving: AtomicBool,
     /// The control thread's part.
     wants_check: AtomicBool,
     watched: AtomicBool,
@@ -41,6 +42,15 @@ impl Vitals {
             Some(Blockage::LosesLarge(size)) => size as u32,
         };
         self.blockage.store(code, Relaxed);
+    }
+
+    pub fn set_moving(&self, moving: bool) {
+        self.moving.store(moving, Relaxed);
+    }
+
+    /// Whether another address of the peer is being tried, and has yet to answer.
+    pub fn is_moving(&self) -> bool {
+        self.moving.load(Relaxed)
     }
 
     /// A watched peer never goes dormant.

@@ -204,6 +204,13 @@ impl Engine {
             }
             Command::Stalled { peer } => core.announce_unless_ended(peer, Event::Stalled { peer }),
             Command::Resumed { peer } => core.announce_unless_ended(peer, Event::Resumed { peer }),
+            Command::Moved { peer, destination, is_new } => {
+                let session = core.peers.session(peer).filter(|it| it.ending.is_none());
+                if let Some(connection) = session.and_then(|it| it.endpoint.conduit.datagram_mut())
+                {
+                    connection.try_destination(destination, is_new, &mut core.cx.io);
+                }
+            }
         }
     }
 

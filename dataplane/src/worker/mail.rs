@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::{Departure, Surveys};
 use crate::base::{Clock, Control, Counters, Failure, Limits, Nanos, Peer, Pool, Vitals};
 use crate::conduit::datagram::NetworkRoute;
-use crate::link::Port;
 use crate::link::shm::{self, Attachment};
+use crate::link::{Destination, Port};
 
 /// What a worker is made from.
 pub struct Parts {
@@ -39,6 +39,8 @@ pub enum Command {
     Stalled { peer: Peer },
     /// A stalled peer polls again.
     Resumed { peer: Peer },
+    /// The peer's datagrams come from there, as far as can be told without trying it.
+    Moved { peer: Peer, destination: Destination, is_new: bool },
 }
 
 pub enum Route {

@@ -262,6 +262,7 @@ impl Session {
             is_awaited || !connection.is_proven(),
             connection.blockage(),
         );
+        vitals.set_moving(connection.is_moving());
         if vitals.take_check() && self.ending.is_none() {
             connection.check_rails(io);
         }

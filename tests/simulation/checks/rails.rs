@@ -113,3 +113,18 @@ fn a_mirror_copies_every_small_message_and_no_bulk() {
     assert_eq!(traffic.total(Counter::PacketsMirrored), 503);
     assert_eq!(traffic.total(Counter::PacketsResent), 0);
 }
+
+#[test]
+fn an_address_that_does_not_answer_gets_one_ping_and_no_data() {
+    let mut traffic = Traffic::star(&[modest(); 3], Terms::default(), Weather::FAIR);
+    traffic.run_for(SECOND / 10);
+    let capture = traffic.capture();
+    traffic.world.report_move([1, 0], 2);
+    traffic.run_for(MILLISECOND);
+    traffic.start(1, 0, 1000, FULL);
+    traffic.finish(SECOND);
+    assert_eq!(
+        capture.borrow().iter().filter(|(path, _)| (path.from, path.to) == (1, 2)).count(),
+        1
+    );
+}

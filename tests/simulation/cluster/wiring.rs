@@ -54,7 +54,7 @@ impl Host for Wiring {
         false
     }
 
-    fn offers(&mut self, _: WorkerId, _: Path) -> Offers {
+    fn offers(&mut self, _: WorkerId, _: Path, _: bool) -> Offers {
         let port = Endpoint { link: LinkCode::UDP, address: PORT_ADDRESS.into() };
         Offers { endpoints: vec![port], files: Vec::new() }
     }

@@ -47,7 +47,7 @@ impl Host for Recorder {
         false
     }
 
-    fn offers(&mut self, _: WorkerId, _: Path) -> Offers {
+    fn offers(&mut self, _: WorkerId, _: Path, _: bool) -> Offers {
         let endpoints = [LinkCode::UDP, LinkCode::VERBS, LinkCode(200)];
         let endpoints = endpoints.map(|link| Endpoint { link, address: Vec::new() }).into();
         Offers { endpoints, files: Vec::new() }
@@ -360,7 +360,8 @@ impl Machine {
         let (Command::Connected { peer, .. }
         | Command::Ended { peer, .. }
         | Command::Stalled { peer }
-        | Command::Resumed { peer }) = command;
+        | Command::Resumed { peer }
+        | Command::Moved { peer, .. }) = command;
         let mut same_slot = self.handles.iter().filter(|(it, _)| it.index() == peer.index());
         assert!(
             same_slot.all(|(it, handle)| *it == peer || handle.is_released),
@@ -383,6 +384,7 @@ impl Machine {
             Command::Ended { failure, handled, .. } => handle.end = Some((now, failure, handled)),
             Command::Stalled { .. } => handle.stalls.push((now, true)),
             Command::Resumed { .. } => handle.stalls.push((now, false)),
+            Command::Moved { .. } => unreachable!("there are no rails"),
         }
     }
 }

@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::flight::{MAIN, SIDE};
 use super::inbound::{Arrival, Inbound, ack_soon};
 use super::keys::{Keys, Phase};
+use super::migration::Candidate;
 use super::outbound::Outbound;
 use super::path::{Path, Trailer, Unchecked};
 use super::probing::{self, Inquiry, Prober};
@@ -22,6 +23,9 @@ use crate::wire::{
 
 /// A datagram overtaken by this many is dropped, since its sequence may have come round again.
 const OLDEST: u32 = 1 << 14;
+
+/// Linux forgets a flow of UDP after as little as 30 s, and a check may come 10 s late.
+const KEEP_ALIVE: Nanos = 9000 * MILLISECOND;
 
 pub struct Connection {
     pub(super) id: ConnectionId,
@@ -46,6 +50,7 @@ pub struct Connection {
     checked_at: Nanos,
     /// The packets sent and received that the link's totals include.
     counted: [u64; 2],
+    pub(super) candidate: Option<Box<Candidate>>,
 }
 
 impl Connection {
@@ -94,6 +99,7 @@ impl Connection {
             peer_serial: None,
             checked_at: 0,
             counted: [0; 2],
+            candidate: None,
         }
     }
 
@@ -273,6 +279,9 @@ impl Connection {
             return self.drop_as(Counter::DroppedMalformed, io);
         };
         self.on_handled(ack.handled.get());
+        if self.is_moving() {
+            self.move_if_answered(ack.largest_received.into());
+        }
         let (flight, path, index) = (&mut self.outbound.flight, &mut self.path, packet.rail());
         let named = PacketNumber::from(ack.largest_received);
         let age = named.age(path.last_number());
@@ -470,9 +479,10 @@ impl Connection {
         self.outbound.flight.waiting_since.max(self.inbound.last_data_at).max(self.checked_at)
     }
 
-    /// Pings the idle rails, if there are several. An answer on any shows that the peer lives.
+    /// Pings the idle rails. An answer on any shows that the peer lives, and a lone one needs it only
+    /// to be kept open.
     pub fn check_rails(&mut self, io: &mut Io) {
-        if self.path.rails.len() > 1 {
+        if self.path.rails.len() > 1 || io.now >= self.used_at() + KEEP_ALIVE {
             self.checked_at = io.now;
             self.prober(io).ping_idle_rails();
         }

@@ -11,6 +11,7 @@ mod dormant;
 mod flight;
 mod inbound;
 mod keys;
+mod migration;
 mod network;
 mod outbound;
 mod path;

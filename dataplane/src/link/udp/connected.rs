@@ -35,6 +35,7 @@ impl ConnectedSocket {
     pub fn open(port: &Socket, address: SocketAddr, options: &Options) -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
         configure(&socket, false, &Options { receive_buffer: 0, ..options.clone() })?;
+        socket.set_reuse_port(port.reuse_port()?)?;
         // Only for the moment, or another program could bind the port too.
         let share = |shared| port.set_reuse_address(shared).and(socket.set_reuse_address(shared));
         let broadcast = SocketAddr::from((Ipv4Addr::BROADCAST, address.port()));

@@ -1,13 +1,15 @@
 //! The UDP link: one unconnected, non-blocking socket a port.
 
 mod connected;
+mod destination;
 mod errors;
 mod receive;
 mod socket;
 mod sys;
 mod transmit;
 
+pub use destination::Destination;
 pub use errors::mute;
 pub use receive::Receiver;
 pub use socket::{Handle, Options, datagram_within, largest_datagram, open};
-pub use transmit::{Destination, Transmitter};
+pub use transmit::Transmitter;

@@ -40,14 +40,19 @@ impl Receiver {
     ) -> io::Result<Self> {
         // The first request can make the kernel patch its own code, so it is made here.
         let offload = options.offload && set_merging(&socket, true) && set_merging(&socket, false);
-        Ok(Self {
+        let mut this = Self {
             buffers: ReceiveBuffers::new(options.memory).map_err(io::Error::other)?,
             socket,
             batching: false,
             streak: 0,
             offload,
             drops: DropWatch { counters, counted: 0, interval: capacity / 2, received: 0 },
-        })
+        };
+        // The kernel asks any one socket of a shared port whether to merge, so idle ones must agree.
+        if this.socket.reuse_port()? {
+            this.start_batching();
+        }
+        Ok(this)
     }
 
     /// Takes what has arrived, and returns how many datagrams that is.

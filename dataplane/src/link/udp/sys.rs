@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::{self, MaybeUninit};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
@@ -49,6 +49,33 @@ struct Control<T> {
     value: T,
 }
 
+/// A run has the second only if its source is not the route's. A segment size of zero cuts nothing.
+#[repr(C)]
+struct SendControls {
+    segment: Control<u16>,
+    /// An `in_pktinfo` or an `in6_pktinfo`.
+    source: Control<[u8; 20]>,
+}
+
+/// Returns the control message's length.
+#[cold]
+fn write_source(ip: IpAddr, control: &mut Control<[u8; 20]>) -> usize {
+    let (level, kind, len) = match ip {
+        IpAddr::V4(ip) => {
+            control.value[4..8].copy_from_slice(&ip.octets());
+            (libc::SOL_IP, libc::IP_PKTINFO, size_of::<libc::in_pktinfo>())
+        }
+        IpAddr::V6(ip) => {
+            control.value[..16].copy_from_slice(&ip.octets());
+            (libc::SOL_IPV6, libc::IPV6_PKTINFO, size_of::<libc::in6_pktinfo>())
+        }
+    };
+    let len = size_of::<cmsghdr>() + len;
+    (control.header.cmsg_level, control.header.cmsg_type) = (level, kind);
+    control.header.cmsg_len = len as _;
+    len
+}
+
 fn message(pieces: *mut iovec, count: usize) -> mmsghdr {
     // SAFETY: all zeros is a valid header, with no address and no control message.
     let mut message: mmsghdr = unsafe { mem::zeroed() };
@@ -63,19 +90,19 @@ pub const MAX_RUNS: usize = 64;
 pub const MAX_PACKETS: usize = 256;
 
 /// Sends each run of packets as one message that the kernel cuts at the first packet's length.
-/// Returns how many runs went; an error is the first run's.
+/// A run starts with its destination and its source. Returns how many went; an error is the first run's.
 pub fn send_runs<'a>(
     socket: &Socket,
-    runs: impl Iterator<Item = (Option<SocketAddr>, impl Iterator<Item = &'a [u8]>)>,
+    runs: impl Iterator<Item = (Option<SocketAddr>, Option<IpAddr>, impl Iterator<Item = &'a [u8]>)>,
 ) -> io::Result<usize> {
     let mut pieces = [const { MaybeUninit::<iovec>::uninit() }; MAX_PACKETS];
     let mut addresses = [const { MaybeUninit::<SockAddr>::uninit() }; MAX_RUNS];
-    let mut controls = [const { MaybeUninit::<Control<u16>>::uninit() }; MAX_RUNS];
+    let mut controls = [const { MaybeUninit::<SendControls>::uninit() }; MAX_RUNS];
     let mut messages = [const { MaybeUninit::<mmsghdr>::uninit() }; MAX_RUNS];
     let mut free_pieces = &mut pieces[..];
     let mut count = 0;
     let slots = messages.iter_mut().zip(addresses.iter_mut().zip(&mut controls));
-    for ((to, packets), (slot, (address, control))) in runs.zip(slots) {
+    for ((to, source, packets), (slot, (address, control))) in runs.zip(slots) {
         let (mut used, mut segment) = (0, 0);
         for packet in packets {
             let piece =
@@ -91,15 +118,17 @@ pub fn send_runs<'a>(
             header.msg_name = address.as_ptr().cast_mut().cast();
             header.msg_namelen = address.len();
         }
-        if used > 1 {
-            // SAFETY: all zeros is a valid control message.
-            let control = control.write(unsafe { mem::zeroed() });
+        if used > 1 || source.is_some() {
+            // SAFETY: all zeros are valid control messages.
+            let controls = control.write(unsafe { mem::zeroed() });
+            let control = &mut controls.segment;
             control.header.cmsg_len = (size_of::<cmsghdr>() + size_of::<u16>()) as _;
             control.header.cmsg_level = libc::SOL_UDP;
             control.header.cmsg_type = libc::UDP_SEGMENT;
-            control.value = segment as u16;
-            header.msg_control = ptr::from_mut(control).cast();
-            header.msg_controllen = size_of::<Control<u16>>() as _;
+            control.value = if used > 1 { segment as u16 } else { 0 };
+            let source_len = source.map_or(0, |ip| write_source(ip, &mut controls.source));
+            header.msg_control = ptr::from_mut(controls).cast();
+            header.msg_controllen = (size_of::<Control<u16>>() + source_len) as _;
         }
         count += 1;
     }

@@ -1,6 +1,5 @@
 //! Sending: `sendto` for a lone packet, and `sendmmsg` of segmented runs for a burst.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -8,8 +7,8 @@ use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::connected::ConnectedSocket;
-use super::errors;
 use super::sys::{self, MAX_PACKETS, MAX_RUNS};
+use super::{Destination, errors};
 use crate::base::{Counter, Counters, PacketId, Pool};
 use crate::link::Transmit;
 
@@ -18,15 +17,6 @@ const MAX_SEGMENTS: usize = 63;
 const LONGEST_HEADERS: usize = 48;
 /// The largest UDP payload over IPv4.
 const MAX_RUN_BYTES: usize = 65_507;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Destination(SocketAddr);
-
-impl Destination {
-    pub fn new(address: SocketAddr) -> Self {
-        Self(address)
-    }
-}
 
 /// Packets in a row to one destination, all of one length but for the last, which may be shorter.
 #[derive(Clone, Copy)]
@@ -111,17 +101,16 @@ impl Transmitter {
     fn send_runs(&mut self, pool: &Pool) -> Result<usize, Errno> {
         // One socket for all that goes to a destination, or its packets could overtake each other.
         let to = self.runs[0].to;
-        let is_for_one = self.runs.iter().all(|run| run.to == to);
+        let is_for_one = self.runs.iter().all(|run| run.to == to) && to.source().is_none();
         let connected =
-            self.connected.as_mut().filter(|_| is_for_one).and_then(|it| it.for_burst(&to.0));
+            self.connected.as_mut().filter(|_| is_for_one).and_then(|it| it.for_burst(&to.address));
         let mut rest = &self.packets[..];
         let runs = self.runs.iter().map(|run| {
             let packets = rest.split_off(..run.packets).unwrap_or_default();
-            let to = connected.is_none().then_some(run.to.0);
-            (to, packets.iter().map(|&(packet, len)| &pool.bytes(packet)[..len]))
+            let to = connected.is_none().then_some(run.to.address);
+            (to, run.to.source(), packets.iter().map(|&(packet, len)| &pool.bytes(packet)[..len]))
         });
-        sys::send_runs(connected.unwrap_or(&self.socket), runs)
-            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+        sys::send_runs(connected.unwrap_or(&self.socket), runs).map_err(errno)
     }
 
     /// Returns how many runs were sent or lost.
@@ -171,7 +160,7 @@ impl Transmitter {
 
     #[inline(always)]
     fn send_alone(&mut self, to: &Destination, datagram: &[u8]) -> Outcome {
-        let sent = self.connected.as_mut().and_then(|socket| socket.send(&to.0, datagram));
+        let sent = self.connected.as_mut().and_then(|socket| socket.send(&to.address, datagram));
         match sent.unwrap_or_else(|| self.send_unconnected(to, datagram)) {
             Ok(_) => Outcome::Sent,
             Err(refusal) => self.after_lone_refusal(refusal, to, datagram),
@@ -192,10 +181,18 @@ impl Transmitter {
 
     #[inline(never)]
     fn send_unconnected(&mut self, to: &Destination, datagram: &[u8]) -> Result<usize, Errno> {
-        let sent = rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &to.0)?;
-        self.connected.iter_mut().for_each(|socket| socket.count(&to.0));
+        if let source @ Some(_) = to.source() {
+            let run = std::iter::once((Some(to.address), source, std::iter::once(datagram)));
+            return sys::send_runs(&self.socket, run).map_err(errno);
+        }
+        let sent = rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &to.address)?;
+        self.connected.iter_mut().for_each(|socket| socket.count(&to.address));
         Ok(sent)
     }
+}
+
+fn errno(error: std::io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
 impl Transmit for Transmitter {

@@ -1,0 +1,64 @@
+//! The port that a node listens on, which also carries its callers' data, so that no other need be open.
+//!
+//! Each worker has a socket of its own on it. The kernel hands it the datagrams whose connection id has
+//! its number, and the control socket all else.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::{Arc, Mutex};
+
+use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, SockRef, Socket, Type};
+use spinwire_dataplane::wire::{Header, VERSION};
+
+use crate::protocol::message::ConnectionId;
+use crate::sync::lock;
+
+pub struct SharedPort {
+    address: SocketAddr,
+    /// In the kernel's order, after the control socket. It would renumber them if one were closed, so that
+    /// of a worker that has gone waits for the next.
+    sockets: Mutex<Vec<Arc<UdpSocket>>>,
+}
+
+impl SharedPort {
+    /// `control` was bound without `SO_REUSEPORT`, so a second listener is refused as usual.
+    pub fn new(control: &UdpSocket) -> io::Result<Self> {
+        let this = Self { address: control.local_addr()?, sockets: Mutex::default() };
+        SockRef::from(control).set_reuse_port(true)?;
+        // The program needs a group, and a group needs a second socket.
+        this.take()?;
+        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let steering = std::mem::offset_of!(Header, connection) + ConnectionId::STEERING_BYTE;
+        let mut steps = [
+            step(BPF_LD | BPF_B | BPF_ABS, 0, 0),
+            step(BPF_ALU | BPF_RSH, 0, 4),
+            step(BPF_JMP | BPF_JEQ, 2, VERSION.into()),
+            step(BPF_LD | BPF_B | BPF_ABS, 0, steering as u32),
+            step(BPF_RET | BPF_A, 0, 0),
+            step(BPF_RET, 0, 0),
+        ];
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        setsockopt(control, sockopt::AttachReusePortCbpf, &program)?;
+        Ok(this)
+    }
+
+    /// A socket and its number, unless all 255 are taken. It is free again once it is dropped.
+    pub fn take(&self) -> io::Result<Option<(u8, Arc<UdpSocket>)>> {
+        let mut sockets = lock(&self.sockets);
+        let free =
+            sockets.iter().position(|it| Arc::strong_count(it) == 1).unwrap_or(sockets.len());
+        let Ok(number) = u8::try_from(free + 1) else { return Ok(None) };
+        if free == sockets.len() {
+            let socket = Socket::new(Domain::for_address(self.address), Type::DGRAM, None)?;
+            if self.address.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
+            socket.set_reuse_port(true)?;
+            socket.bind(&self.address.into())?;
+            sockets.push(Arc::new(socket.into()));
+        }
+        Ok(Some((number, sockets[free].clone())))
+    }
+}
