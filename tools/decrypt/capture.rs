@@ -14,6 +14,7 @@ pub struct Capture {
     /// Of each interface of this section.
     links: Vec<Linktype>,
     frames: u64,
+    is_pcapng: bool,
 }
 
 impl Capture {
@@ -21,15 +22,21 @@ impl Capture {
         let reader = pcap_parser::create_reader(longest_block, file).map_err(|_| {
             anyhow!("it is neither pcap nor pcapng; `editcap` converts other forms, and unpacks")
         })?;
-        Ok(Self { reader, links: Vec::new(), frames: 0 })
+        Ok(Self { reader, links: Vec::new(), frames: 0, is_pcapng: false })
     }
 
     /// The bytes of the next block. If it has a payload of UDP or RoCE, `edit` has had that, and whether
     /// all of it was captured.
     pub fn next_block(&mut self, edit: impl FnOnce(&mut [u8], bool)) -> Result<Option<Vec<u8>>> {
         let (len, payload) = loop {
-            match self.reader.next() {
+            let next = if self.is_block_too_short() {
+                Err(PcapError::ReadError)
+            } else {
+                self.reader.next()
+            };
+            match next {
                 Ok((len, block)) => {
+                    self.is_pcapng = matches!(block, PcapBlockOwned::NG(_));
                     let frame = frame_in(&block, &mut self.links);
                     self.frames += u64::from(frame.is_some());
                     let payload = frame.and_then(|(link, frame)| payload_of(link, frame));
@@ -51,6 +58,12 @@ impl Capture {
         }
         self.reader.consume(len);
         Ok(Some(block))
+    }
+
+    /// The parser's arithmetic overflows on one of under 12 bytes. No sound block reads so in either order.
+    fn is_block_too_short(&self) -> bool {
+        let len = self.reader.data().get(4..8).filter(|_| self.is_pcapng);
+        matches!(len, Some([..12, 0, 0, 0] | [0, 0, 0, ..12]))
     }
 }
 

@@ -59,6 +59,8 @@ fn garbled_captures_are_copied_or_refused() {
     let packet = [6, block_len, 0, 0, 0, len, len];
     let pcapng = [start.as_bytes(), packet.as_bytes(), &frame, block_len.as_bytes()].concat();
 
+    assert_eq!(decrypt([&start[..], &[0x8000_0001, 11, 0, 0]].concat().as_bytes()), 0);
+
     let mut random = fastrand::Rng::with_seed(1);
     for sound in [pcap, pcapng] {
         assert_eq!(decrypt(&sound), 2);
