@@ -17,6 +17,7 @@
 mod address;
 mod discovery;
 mod error;
+mod fork;
 mod groups;
 mod inventory;
 pub mod job;

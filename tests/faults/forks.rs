@@ -1,12 +1,14 @@
 //! A fork harms neither the parent nor its peers.
 #![allow(unsafe_code)]
 
+use std::io::{Read, Write};
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use spinwire::{Cause, Event, Poller, SendError};
+use spinwire::{Cause, Event, Node, Poller, SendError};
 
-use crate::process::{Process, alone, die};
-use crate::support::{PATIENCE, with, worker};
+use crate::process::{KEY, Process, alone, die};
+use crate::support::{PATIENCE, settings, until, with, worker};
 use crate::talker::{Talker, says};
 use crate::{TIMEOUT, on_each_link};
 
@@ -103,5 +105,22 @@ fn the_exit_of_a_fork_closes_nothing_of_its_parents() {
             assert_eq!(status_of(fork(|| unsafe { libc::exit(0) })), 0);
             assert_eq!(near.converse(&mut far, 50), peers);
         });
+    });
+}
+
+#[test]
+fn a_fork_does_not_keep_its_parents_listening_port() {
+    alone(&settings("udp"), |stage| {
+        let settings = stage.settings.key(KEY);
+        // An address of its own, so that no other test takes the port in between.
+        let [_, a, b, c] = std::process::id().to_be_bytes();
+        let address = SocketAddr::from(([127, a | 0x80, b, c], 20_200));
+        let listener = Talker::on(Node::listen(settings.clone(), address).unwrap());
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        let child = fork(move || reader.read_exact(&mut [0]).unwrap());
+        drop(listener);
+        until(|| Node::listen(settings.clone(), address).is_ok());
+        writer.write_all(&[0]).unwrap();
+        assert_eq!(status_of(child), 0);
     });
 }

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH};
@@ -12,6 +13,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockRef, Socket, Type};
 use spinwire_dataplane::wire::{Header, VERSION};
 
+use crate::fork::ClosedOnFork;
 use crate::protocol::message::ConnectionId;
 use crate::sync::lock;
 
@@ -19,7 +21,7 @@ pub struct SharedPort {
     address: SocketAddr,
     /// In the kernel's order, after the control socket. It would renumber them if one were closed, so that
     /// of a worker that has gone waits for the next.
-    sockets: Mutex<Vec<Arc<UdpSocket>>>,
+    sockets: Mutex<Vec<(ClosedOnFork, Arc<UdpSocket>)>>,
 }
 
 impl SharedPort {
@@ -48,7 +50,7 @@ impl SharedPort {
     pub fn take(&self) -> io::Result<Option<(u8, Arc<UdpSocket>)>> {
         let mut sockets = lock(&self.sockets);
         let free =
-            sockets.iter().position(|it| Arc::strong_count(it) == 1).unwrap_or(sockets.len());
+            sockets.iter().position(|it| Arc::strong_count(&it.1) == 1).unwrap_or(sockets.len());
         let Ok(number) = u8::try_from(free + 1) else { return Ok(None) };
         if free == sockets.len() {
             let socket = Socket::new(Domain::for_address(self.address), Type::DGRAM, None)?;
@@ -57,8 +59,9 @@ impl SharedPort {
             }
             socket.set_reuse_port(true)?;
             socket.bind(&self.address.into())?;
-            sockets.push(Arc::new(socket.into()));
+            sockets
+                .push((ClosedOnFork::new([socket.as_fd()].into_iter()), Arc::new(socket.into())));
         }
-        Ok(Some((number, sockets[free].clone())))
+        Ok(Some((number, sockets[free].1.clone())))
     }
 }

@@ -13,6 +13,7 @@ use spinwire_dataplane::link::{Destination, LinkKind, udp};
 use super::interfaces::{self, Interface};
 use super::{Context, NetworkPort, Opened, Resolved, SharedPort};
 use crate::address::{WorkerId, to_ipv6};
+use crate::fork::ClosedOnFork;
 use crate::protocol::Path;
 use crate::protocol::message::LinkCode;
 use crate::settings::{Values, format_size};
@@ -39,6 +40,7 @@ enum Use {
 }
 
 struct UdpPort {
+    _closed_on_fork: Option<ClosedOnFork>,
     handle: udp::Handle,
     options: udp::Options,
     interface: Option<Interface>,
@@ -99,7 +101,12 @@ fn open_port(
         ));
     }
     let follows_control = interface.is_none() && !values.advertise.is_empty();
-    Ok((port, Box::new(UdpPort { handle, options, interface, follows_control, usage })))
+    let _closed_on_fork =
+        matches!(usage, Use::ByKey { .. }).then(|| ClosedOnFork::new(handle.sockets()));
+    Ok((
+        port,
+        Box::new(UdpPort { _closed_on_fork, handle, options, interface, follows_control, usage }),
+    ))
 }
 
 /// Binds a free port of `port_range`, on `ip` or else on every address.

@@ -4,7 +4,6 @@ mod affinity;
 mod blocking;
 mod devices;
 mod exit;
-mod fork;
 mod gaps;
 mod host;
 mod inbox;

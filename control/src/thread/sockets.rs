@@ -15,10 +15,10 @@ use rustix::net::{
 };
 use socket2::SockRef;
 
-use super::fork::ClosedOnFork;
 use super::listening::Listening;
 use super::sys;
 use crate::address::NodeId;
+use crate::fork::ClosedOnFork;
 use crate::protocol::{Delivery, Enclosure, File, Path};
 
 /// A doorbell and a segment.

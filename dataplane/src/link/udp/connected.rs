@@ -7,6 +7,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::SendFlags;
@@ -20,7 +21,7 @@ use super::socket::{configure, probe_route};
 const FIRST_STREAK: u64 = 256;
 
 pub struct ConnectedSocket {
-    socket: Socket,
+    pub socket: Arc<Socket>,
     options: Options,
     /// The source address that it must have: the port's, or that of its first route, which it keeps.
     source: Option<IpAddr>,
@@ -42,7 +43,7 @@ impl ConnectedSocket {
         let bound = share(true).and_then(|()| socket.bind(&broadcast.into()));
         share(false).and(bound)?;
         Ok(Self {
-            socket,
+            socket: socket.into(),
             options: options.clone(),
             source: Some(address.ip()).filter(|ip| !ip.is_unspecified()),
             peer: None,
@@ -55,7 +56,7 @@ impl ConnectedSocket {
     /// The socket, if it is connected to `destination`.
     #[inline]
     fn to(&self, destination: &SocketAddr) -> Option<&Socket> {
-        (self.peer.as_ref() == Some(destination)).then_some(&self.socket)
+        (self.peer.as_ref() == Some(destination)).then_some(&*self.socket)
     }
 
     /// The same for a burst that is about to leave, which counts as one datagram.

@@ -53,6 +53,7 @@ impl Default for Options {
 /// The control thread's view of a port. Its descriptor is readable while a datagram waits.
 pub struct Handle {
     socket: Arc<Socket>,
+    connected: Option<Arc<Socket>>,
     pub local_address: SocketAddr,
     /// Bytes granted, in the terms of [`Options::receive_buffer`].
     pub receive_buffer: usize,
@@ -61,6 +62,11 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// All that hold the port's number.
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        std::iter::once(&self.socket).chain(&self.connected).map(|socket| socket.as_fd())
+    }
+
     /// Has drops in the queueing discipline counted again, if an error has stopped that.
     pub fn tidy(&self) {
         errors::report(&self.socket, true);
@@ -90,9 +96,11 @@ pub fn open(
 
     let connected = options
         .connect_busiest
-        .then(|| ConnectedSocket::open(&socket, local_address, options).ok());
+        .then(|| ConnectedSocket::open(&socket, local_address, options).ok())
+        .flatten();
+    let second = connected.as_ref().map(|it| it.socket.clone());
     let transmitter =
-        Transmitter::new(socket.clone(), connected.flatten(), options.offload, counters.clone());
+        Transmitter::new(socket.clone(), connected, options.offload, counters.clone());
     let receiver = Receiver::new(socket.clone(), options, capacity, counters)?;
     let port = Port {
         transmitter: link::Transmitter::Udp(transmitter),
@@ -104,7 +112,16 @@ pub fn open(
             reads_remote_memory: false,
         },
     };
-    Ok((port, Handle { socket, local_address, receive_buffer: chargeable / 2, send_buffer }))
+    Ok((
+        port,
+        Handle {
+            socket,
+            connected: second,
+            local_address,
+            receive_buffer: chargeable / 2,
+            send_buffer,
+        },
+    ))
 }
 
 pub(super) fn configure(socket: &Socket, ipv6: bool, options: &Options) -> io::Result<()> {

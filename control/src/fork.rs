@@ -1,10 +1,13 @@
 //! Closing the control sockets in a forked child. Peers take a socket that is there for proof that
-//! its node lives, and a child that kept one would have them wait for a parent that is gone.
+//! its node lives, and a child that kept one would have them wait for a parent that is gone. The same goes
+//! for all on the listening port, which a successor could not bind.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::sync::lock;
 
@@ -15,7 +18,7 @@ thread_local! {
         const { RefCell::new(None) };
 }
 
-/// Drop it before the sockets. They must belong to the control thread, which no child has.
+/// Drop it before the sockets.
 pub struct ClosedOnFork(Vec<RawFd>);
 
 impl ClosedOnFork {
@@ -47,7 +50,13 @@ extern "C" fn release() {
 
 extern "C" fn close() {
     if let Ok(Some(mut descriptors)) = HELD_OVER_FORK.try_with(RefCell::take) {
-        // SAFETY: their owner is a thread that this process does not have.
-        descriptors.drain(..).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+        let flags = SocketFlags::CLOEXEC;
+        let Ok(dummy) = socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None) else {
+            return;
+        };
+        for descriptor in descriptors.drain(..) {
+            // SAFETY: a socket that leads nowhere takes its number, so its owner may yet close that.
+            unsafe { libc::dup3(dummy.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
+        }
     }
 }
