@@ -195,7 +195,7 @@ local function is_packet(tvb, at)
     if at + HEADER.size >= tvb:len() then return false end
     local form, credit = tvb(at, 1):uint(), tvb(at + 20, 2):le_uint()
     local has_records = form == MAIN or form == SIDE
-    return FORMS[form] and tvb(at + 1, 1):uint() < 128 and credit > 0 and credit <= 512
+    return FORMS[form] and credit > 0 and credit <= 512
         and (tvb:reported_len() - at) % 4 == 0
         and (not has_records or RECORD_NAMES[tvb(at + HEADER.size, 1):uint()])
 end

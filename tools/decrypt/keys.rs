@@ -30,7 +30,6 @@ impl KeyId {
         }
         let header = Header::of(bytes)?;
         let is_data = Form::is_known((header.form & !Form::KEY_PHASE) ^ Form::ENCRYPTED)
-            && header.flags < 128
             && (1..=MAIN_WINDOW).contains(&header.credit.get().into());
         if is_data {
             return Some(Self::Data(header.id().0));
