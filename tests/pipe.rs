@@ -153,10 +153,12 @@ fn a_killed_connector_is_noticed_while_the_output_is_blocked() {
 
 #[test]
 fn an_unreadable_input_fails_both_ends() {
-    let (listener, address) = listen(&mut spinwire("pipe"));
-    let mut connector = spinwire(&format!("pipe --connect {address}"));
-    run(connector.stdin(File::open("/").unwrap())).assert_fails(2, "cannot read standard input");
-    listener.end().assert_fails(1, "aborted");
+    for input in [File::open("/"), File::create("/dev/null")] {
+        let (listener, address) = listen(&mut spinwire("pipe"));
+        let mut connector = spinwire(&format!("pipe --connect {address}"));
+        run(connector.stdin(input.unwrap())).assert_fails(2, "cannot read standard input");
+        listener.end().assert_fails(1, "aborted");
+    }
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Standard input, read on a thread of its own so that a worker is polled however long it blocks.
 
+use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
@@ -20,7 +22,10 @@ impl Input {
         let (filled_in, filled) = worker.ring_in(chunks);
         let (free, free_out) = mpsc::channel();
         (0..chunks).try_for_each(|_| free.send(Vec::new()))?;
-        std::thread::Builder::new().spawn(move || read(chunk_bytes, &free_out, &filled_in))?;
+        // `Stdin` takes a descriptor that is not open for reading for an empty one.
+        let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        std::thread::Builder::new()
+            .spawn(move || read(input, chunk_bytes, &free_out, &filled_in))?;
         Ok(Self { filled, free })
     }
 
@@ -38,11 +43,12 @@ impl Input {
 
 /// Fills buffers until the input ends or fails.
 fn read(
+    input: File,
     chunk_bytes: usize,
     free: &mpsc::Receiver<Vec<u8>>,
     filled: &RingWriter<io::Result<Vec<u8>>>,
 ) {
-    let (mut input, mut landing) = (Blocking(io::stdin().lock()), vec![0; chunk_bytes]);
+    let (mut input, mut landing) = (Blocking(input), vec![0; chunk_bytes]);
     for mut chunk in free {
         let read = input.read(&mut landing);
         let is_last = !matches!(read, Ok(1..));

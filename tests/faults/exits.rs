@@ -121,26 +121,35 @@ fn the_programs_own_exit_handlers_come_first() {
 
 #[test]
 fn lent_memory_is_not_touched_and_the_peer_is_told_that_a_message_is_lost() {
-    on_each_link(|settings| {
-        let sender = Process::spawn(&settings, |stage| {
-            let (mut talker, peer) = stage.join();
-            talker.send_tagged(peer, 1, message(0)).unwrap();
+    let exit_after = |settings: &Settings, step: &str| {
+        let sender = Process::spawn(settings, |stage| {
+            let (mut talker, peer) = join_and_send(&stage);
             let memory = Vec::leak(message(3).to_vec());
             // SAFETY: it is never freed. The write below is what a stack sees after `main`.
             let lent = unsafe { Buffer::borrowed(memory.as_mut_ptr(), memory.len()) };
             talker.post_send(peer, 1, lent).unwrap();
-            talker.flush(peer, PATIENCE).unwrap();
+            if stage.line.hear() == b"flush" {
+                talker.flush(peer, PATIENCE).unwrap();
+            }
             memory.fill(0);
             exit(0);
         });
-        let mut receiver = Talker::start(&settings);
+        let mut receiver = Talker::start(settings);
         let peer = sender.line.meet(&mut receiver);
+        sender.line.say(step);
         sender.finish();
         assert_eq!(receiver.down(peer).cause(), Cause::Dropped);
-        assert!(receiver.receive(1, vec![0; 8], PATIENCE).unwrap().data() == message(0));
+        for number in 0..COUNT {
+            assert!(
+                receiver.receive(1, vec![0; 300_000], PATIENCE).unwrap().data() == message(number)
+            );
+        }
         let second =
             receiver.post_receive(Selector::new(1).source(peer), vec![0; 300_000]).unwrap();
         assert!(matches!(receiver.end_of(second).outcome, Outcome::Failed(_)));
+    };
+    on_each_link(|settings| {
+        ["flush", "nothing"].into_iter().for_each(|step| exit_after(&settings, step))
     });
 }
 

@@ -122,6 +122,20 @@ fn a_stopped_subscriber_keeps_nothing_that_was_accepted_from_the_others() {
 }
 
 #[test]
+fn finish_reports_a_subscriber_that_it_gives_up() {
+    let venue = Venue::new(Way::Multicast);
+    let mut near = worker(venue.settings().peer_timeout(TIMEOUT));
+    let publisher = near.publisher(venue.publishing()).unwrap();
+    let mut doomed = spawn(venue, venue.settings(), subscribe);
+    near.wait_for_subscribers(publisher, 1, PATIENCE).unwrap();
+    doomed.line.expect("joined");
+    doomed.kill();
+    offer(&mut near, publisher, 10);
+    let loss = near.finish().unwrap_err().to_string();
+    assert!(loss.contains("messages 1 to 10 may be lost"), "{loss}");
+}
+
+#[test]
 fn subscribers_that_are_killed_or_stopped_are_given_up_and_the_stopped_one_later_gets_a_gap() {
     on_each_way(|venue| {
         let settings = venue.settings().peer_timeout(TIMEOUT);

@@ -20,11 +20,19 @@ pub fn of(text: &str) -> Vec<Line<'_>> {
     let lines = numbered(text).map(|(line, number)| (without_comment(line), number));
     let mut lines: Vec<_> = lines.filter(|(line, _)| !line.is_empty()).collect();
     // A random key that stands alone may start with any sign.
-    let may_be_key = |line: &str| !line.contains(char::is_whitespace) && !credential::is_in(line);
+    let may_be_key = |line: &str| {
+        !line.contains(char::is_whitespace) && !credential::is_in(line) && !is_guessable(line)
+    };
     if !matches!(lines[..], [(line, _)] if may_be_key(line)) {
         lines.retain(|(line, _)| !line.starts_with('#'));
     }
     lines
+}
+
+/// A ruler or a link, as people put above a key.
+fn is_guessable(line: &str) -> bool {
+    line.contains("://")
+        || 4 * line.chars().filter(|it| it.is_alphanumeric()).count() < line.chars().count()
 }
 
 /// A comment may follow a key that has no spaces, or has quotes round it.
@@ -49,11 +57,11 @@ pub fn why_no_list(lines: &[Line<'_>]) -> Option<String> {
     // A line of prose, or the first of a PEM file, may be long enough, and anyone could guess it.
     let is_no_key = |line: &str| {
         line.chars().count() < SHORTEST_KEY
-            || line.contains(char::is_whitespace) && unquoted(line) == line
+            || (line.contains(char::is_whitespace) || is_guessable(line)) && unquoted(line) == line
     };
     match keys.clone().find(|(line, _)| is_no_key(line)) {
         Some((_, number)) => Some(format!(
-            "line {number} is no key: one has 32 characters or more, and quotes round it if it has spaces"
+            "line {number} is no key: one has 32 characters or more, and quotes round it if it has spaces or is like a ruler or a link"
         )),
         None => (keys.count() > MOST_KEYS).then(|| format!("there are over {MOST_KEYS} keys")),
     }

@@ -306,9 +306,12 @@ mod tests {
     #[test]
     fn neither_prose_nor_a_comment_opens_anything() {
         let prose = "This is the production key, do not share it";
-        let accepted = keys(&format!("{prose}\n{OLD}"));
-        assert!(accepted.len() == 1 && accepted != keys(prose) && accepted != keys(OLD));
-        assert!(refusal(&format!("# {prose}\n")).contains("has 0 characters"));
+        for line in [prose, &"-".repeat(40), "https://wiki.example.com/ops/spinwire-keys"] {
+            let accepted = keys(&format!("{line}\n{OLD}"));
+            assert!(accepted.len() == 1 && accepted != keys(line) && accepted != keys(OLD));
+            assert!(refusal(&format!("# {line}\n")).contains("has 0 characters"));
+        }
+        assert!(refusal(&format!("#{}", "=".repeat(40))).contains("has 0 characters"));
     }
 
     #[test]

@@ -200,8 +200,8 @@ impl Mover {
         match copied {
             Ok(Copied::Nothing) => return false,
             Ok(Copied::Part) => {}
-            // The sender has its buffer back, so the bytes may be anything. The end will follow.
-            _ if remote.is_closed() => transfer.stage = Stage::Asking,
+            // The sender has its buffers back, so the bytes may be anything. It sends what it still can.
+            _ if remote.is_withdrawn() => transfer.stage = Stage::Asking,
             Ok(Copied::All) => {
                 io.counters.bump(Counter::TransfersDirect);
                 transfer.stage = Stage::Landed;

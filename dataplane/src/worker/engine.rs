@@ -220,6 +220,10 @@ impl Engine {
         self.readers.review_all();
         let work = self.finish_endings();
         let is_over = self.core.change_groups().wind_up() && self.core.peers.awake().is_empty();
+        if is_over && self.core.groups.is_used() {
+            // The last subscriber may just have been given up.
+            self.core.serve_groups(false);
+        }
         (!is_over).then(|| work + self.poll(|_, message| message.put_back()))
     }
 

@@ -286,12 +286,9 @@ pub fn end_loans(core: &mut Core) {
     let failure = dropped(Cause::Aborted);
     for peer in core.peers.awake().to_vec() {
         let session = core.peers.session(peer).expect("it is awake");
-        match session.endpoint.conduit {
-            _ if !session.sends.has_loans() => {}
-            // Its small messages may still need repair.
-            Conduit::Datagram(..) => session.sends.fail(peer, &failure, &mut core.cx),
-            // On this host, only that keeps the peer from reading the memory itself.
-            _ => end(core, peer, failure.clone(), None, true),
+        if let Some(first) = session.sends.first_loan() {
+            session.endpoint.conduit.rings().into_iter().for_each(|it| it.withdraw_memory());
+            session.sends.fail_from(first, peer, &failure, &mut core.cx);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
 use super::ring::COLD;
-use super::segment::{CLOSED, Direction, FINISHED};
+use super::segment::{CLOSED, Direction, FINISHED, WITHDRAWN};
 use super::{Consumer, Doorbell, Producer, RemoteMemory, Segment, Side};
 use crate::base::SharedRegion;
 use crate::wire::Signals;
@@ -103,7 +103,15 @@ impl Connection {
 
     /// Tells the peer that we have ended, and take back the buffers that it may be reading.
     pub fn close(&self, is_orderly: bool) {
-        let bits = if is_orderly { CLOSED | FINISHED } else { CLOSED };
+        self.raise(if is_orderly { CLOSED | FINISHED } else { CLOSED });
+    }
+
+    /// Takes those buffers back alone, so that the peer asks for chunks.
+    pub fn withdraw_memory(&self) {
+        self.raise(WITHDRAWN);
+    }
+
+    fn raise(&self, bits: u64) {
         self.region.word(self.incoming.main.signals).fetch_or(bits, SeqCst);
         // A peer that sees a later write to such a buffer must see the signal too.
         fence(Release);

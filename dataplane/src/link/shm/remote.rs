@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Claims;
-use super::segment::{CLOSED, Direction, IDENTITY};
+use super::segment::{CLOSED, Direction, IDENTITY, WITHDRAWN};
 use crate::base::{MILLISECOND, Nanos, SharedRegion};
 
 /// No process ends and has its id given to another within this time.
@@ -66,9 +66,9 @@ impl RemoteMemory {
     }
 
     /// Whether the peer has taken its buffers back, so that what we just read may be anything.
-    pub fn is_closed(&self) -> bool {
+    pub fn is_withdrawn(&self) -> bool {
         fence(SeqCst);
-        self.region.word(self.outgoing.main.signals).load(Acquire) & CLOSED != 0
+        self.region.word(self.outgoing.main.signals).load(Acquire) & (CLOSED | WITHDRAWN) != 0
     }
 
     /// Whether the peer's process has ended or let go of the segment, so that it copies no more.

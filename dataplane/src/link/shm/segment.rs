@@ -24,6 +24,8 @@ pub(super) const IDENTITY: usize = 0;
 /// did so in good order.
 pub(super) const CLOSED: u64 = 1 << 1;
 pub(super) const FINISHED: u64 = 1 << 2;
+/// Signal: its memory is not to be read any more, though the connection goes on.
+pub(super) const WITHDRAWN: u64 = 1 << 3;
 
 /// Which end of a segment a worker is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

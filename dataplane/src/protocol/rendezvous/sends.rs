@@ -68,9 +68,9 @@ impl RendezvousSends {
         self.tagged_copies > 0 || self.active.iter().any(|&(_, is_copy)| is_copy)
     }
 
-    /// Whether the bytes of some message are in memory that the program has lent.
-    pub fn has_loans(&self) -> bool {
-        self.waiting.iter().any(|send| send.buffer.is_lent())
+    /// The first message whose bytes are in memory that the program has lent.
+    pub fn first_loan(&self) -> Option<u64> {
+        Some(self.waiting.iter().find(|send| send.buffer.is_lent())?.message)
     }
 
     /// The first tagged message of which only we have the bytes, in a copy.
@@ -241,11 +241,17 @@ impl RendezvousSends {
 
     /// Ends every send. A peer on this host must be able to tell that it has read a buffer too late.
     pub fn fail(&mut self, peer: Peer, failure: &Failure, cx: &mut Context) {
-        self.pushes.clear();
+        self.fail_from(0, peer, failure, cx);
+    }
+
+    /// The same for the messages numbered `first` and on.
+    pub fn fail_from(&mut self, first: u64, peer: Peer, failure: &Failure, cx: &mut Context) {
+        self.pushes.retain(|(request, _)| request.message.get() < first);
         while let Some(done) = self.unpinning.pop() {
             self.end(done, Outcome::Sent, cx);
         }
-        while let Some(send) = self.waiting.pop_front() {
+        let kept = self.waiting.partition_point(|send| send.message < first);
+        while let Some(send) = self.waiting.remove(kept) {
             let most = self.most_handled.get_or_insert(u64::MAX);
             if send.stream == Stream::TAGGED {
                 *most = (send.message - 1).min(*most);
