@@ -290,7 +290,7 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "data", "" },
     { "repair", "" },
     { "beacon", [[age:8 timeout:8 floor:8 resume_position:8 resume_sequence:8 next:8 place:8x
-                  audience:4 history:1 flags:1x generation:4 key:16b volume:8 mtu:2]] },
+                  audience:4 history:1 flags:1x generation:4 key:16b volume:8 mtu:2 pause:4]] },
     { "welcome", "" },
     { "report", [[subscriber:8x count:8 beacon_age:8 age:8 timeout:8 seen:8 taken_position:8
                   taken_sequence:8 missed:8 volume:8 window:4 mtu:2 probe:2 flags:1x name_len:1]] },

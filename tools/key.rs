@@ -36,7 +36,7 @@ pub enum Key {
     },
     /// Print credentials whose holder can only subscribe, and only to these groups
     Subscribe {
-        /// An IPv4 multicast address and a port, such as 239.1.2.3:7500
+        /// A multicast address and a port, such as 239.1.2.3:7500 or '[ff15::1]:7500'
         #[arg(required = true, value_name = "GROUP")]
         groups: Vec<Group>,
         #[command(flatten)]

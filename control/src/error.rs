@@ -1,6 +1,6 @@
 //! What can go wrong before there is a connection to blame.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::{fmt, io};
 
@@ -170,8 +170,8 @@ pub enum SetupError {
     },
     /// The text or address is not a [`Group`](crate::Group).
     #[error(
-        "{text:?} is not a group; give an IPv4 multicast address and a port other than 0, \
-         such as 239.1.2.3:7500"
+        "{text:?} is not a group; give a multicast address and a port other than 0, \
+         such as 239.1.2.3:7500 or [ff15::1]:7500"
     )]
     #[non_exhaustive]
     BadGroup {
@@ -197,7 +197,7 @@ pub enum SetupError {
     #[non_exhaustive]
     Join {
         /// The group.
-        group: SocketAddrV4,
+        group: SocketAddr,
         /// The interface or port that was tried.
         on: String,
         /// The cause.

@@ -39,7 +39,7 @@ mod worker_link;
 
 pub use address::Address;
 pub use error::SetupError as Error;
-pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions, multicast_interfaces};
+pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions, interface_advice};
 pub use inventory::{Inventory, PortInfo};
 pub use node::{CoreClaim, Node};
 pub use ports::interfaces::usable as usable_interfaces;

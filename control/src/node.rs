@@ -11,6 +11,7 @@ use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::worker::{Mailbox, Parts};
 
 use crate::address::{Identity, Locator, NodeId, WorkerId};
+use crate::groups::Sharing;
 use crate::key::{self, KeyLog, KeyStore, Keyring, Secret};
 use crate::limits::LONGEST_NAME;
 use crate::notices::Notices;
@@ -279,10 +280,23 @@ impl Node {
     }
 
     /// `counters` are the worker's.
-    pub(crate) fn opener(&self, worker: WorkerId, counters: Counters) -> Result<Opener<'_>, Error> {
-        let ports =
-            self.0.inbox.call(move |thread| thread.ports_of(worker))?.ok_or(Error::Stopped)?;
-        let (doorbell, doorbell_file) = (ports.doorbell().clone(), ports.doorbell_file().clone());
+    pub(crate) fn opener<'a>(
+        &'a self,
+        worker: WorkerId,
+        sharing: &'a Sharing,
+        counters: Counters,
+    ) -> Result<Opener<'a>, Error> {
+        self.0.inbox.check_not_forked()?;
+        let (doorbell, doorbell_file, epoll) = match sharing.lent.get() {
+            Some(lent) => lent.clone(),
+            None => {
+                let (ports, epoll) =
+                    self.0.inbox.call(move |it| (it.ports_of(worker), it.groups.epoll.clone()))?;
+                let ports = ports.ok_or(Error::Stopped)?;
+                let lent = (ports.doorbell().clone(), ports.doorbell_file().clone(), epoll);
+                sharing.lent.get_or_init(|| lent).clone()
+            }
+        };
         let Inner { inbox, key_log, publishers, name, values, notices, rdma, clock, .. } = &*self.0;
         Ok(Opener {
             keys: self.keys()?,
@@ -298,6 +312,8 @@ impl Node {
             counters,
             doorbell,
             doorbell_file,
+            epoll,
+            sharing,
         })
     }
 

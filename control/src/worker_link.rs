@@ -8,6 +8,7 @@ use spinwire_dataplane::base::{Counters, Nanos, Peer};
 use spinwire_dataplane::worker::{Parts, Rescue};
 
 use crate::address::WorkerId;
+use crate::groups::Sharing;
 use crate::node::OpenedWorker;
 use crate::protocol::Directory;
 use crate::settings::check_peer_timeout;
@@ -26,6 +27,7 @@ pub struct WorkerLink {
     address: Address,
     directory: Arc<Mutex<Directory>>,
     devices: Vec<Option<String>>,
+    sharing: Sharing,
 }
 
 impl Node {
@@ -35,7 +37,17 @@ impl Node {
         let OpenedWorker { parts, address, directory, devices } =
             self.open_worker().inspect_err(|error| self.note_error(error))?;
         let id = address.identity().worker;
-        Ok((parts, WorkerLink { node: self.clone(), id, address, directory, devices }))
+        Ok((
+            parts,
+            WorkerLink {
+                node: self.clone(),
+                id,
+                address,
+                directory,
+                devices,
+                sharing: Sharing::default(),
+            },
+        ))
     }
 }
 
@@ -151,7 +163,7 @@ impl WorkerLink {
 
     /// Makes publishers and subscribers for the worker, whose `counters` they use. That may block.
     pub fn opener(&self, counters: Counters) -> Result<Opener<'_>, Error> {
-        self.node.opener(self.id, counters)
+        self.node.opener(self.id, &self.sharing, counters)
     }
 
     fn check(&self, peer: Peer) -> Result<WorkerId, Error> {

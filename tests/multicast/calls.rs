@@ -282,7 +282,15 @@ fn another_key_is_not_heard_and_is_named_in_a_notice() {
 
 #[test]
 fn mistakes_are_refused_with_the_remedy() {
-    for text in ["", "239.1.2.3", "239.1.2.3:0", "127.0.0.1:7500", "[ff02::1]:7500", "feed:7500"] {
+    for text in [
+        "",
+        "239.1.2.3",
+        "239.1.2.3:0",
+        "127.0.0.1:7500",
+        "[ff02::1%2]:7500",
+        "[::1]:7500",
+        "feed:7500",
+    ] {
         let error = text.parse::<Group>().unwrap_err().to_string();
         assert!(error.contains("such as 239.1.2.3:7500"), "{error}");
     }

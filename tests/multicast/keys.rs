@@ -251,7 +251,7 @@ fn an_end_of_version_1_on_this_host_is_named_with_both_versions() {
 /// Also gives the keys that each has logged.
 fn capture(line: &str, encryption: [&str; 2]) -> (Vec<Vec<u8>>, [Vec<Key>; 2]) {
     let (venue, file) = (Venue::new(Way::Multicast), KeyFile::new(&[OLD]));
-    let group = SocketAddrV4::from(venue.group());
+    let group: SocketAddrV4 = venue.group().to_string().parse().unwrap();
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).unwrap();
     sockopt::set_socket_reuseaddr(&socket, true).unwrap();
     rustix::net::bind(&socket, &group).unwrap();

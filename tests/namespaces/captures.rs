@@ -163,6 +163,8 @@ fn the_packets_of_a_group_are_told_apart_and_its_repairs_are_marked() {
     });
     let packets = dissect(&decrypted(file.path(), log.path()));
     let kinds = packets.iter().filter_map(|packet| packet.get("group.kind"));
+    // A run of chance losses brings probes.
+    let kinds = kinds.filter(|&kind| kind != "8");
     assert_eq!(kinds.sorted().dedup().collect_vec(), ["1", "2", "3", "4", "5", "6"]);
     assert!(packets.iter().any(|packet| packet.has("group.hole.len")));
     assert!(packets.iter().any(|packet| packet.get("group.subscriber_name") == Some("desk")));

@@ -8,7 +8,11 @@ use crate::support::command::{Running, numbered_lines, spinwire, start};
 const LOSS: &str = "numgen random mod 100 < 5 counter drop";
 
 pub fn run_on(host: &Host, words: &str) -> Running {
-    let mut command = spinwire(&format!("{words} 239.1.2.3:7500 --peer-timeout 60s"));
+    run_in(host, "239.1.2.3:7500", words)
+}
+
+fn run_in(host: &Host, group: &str, words: &str) -> Running {
+    let mut command = spinwire(&format!("{words} {group} --peer-timeout 60s"));
     host.enter(|| start(command.env_remove("SPINWIRE_BIND").env_remove("SPINWIRE_MULTICAST_TTL")))
 }
 
@@ -63,4 +67,59 @@ fn either_of_two_devices_carries_the_feed_alone() {
         assert!(run_on(&far, &format!("sub {flags}")).end().text() == input);
         publisher.end().bytes();
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn groups_of_any_scope_work_over_ipv6_alone() {
+    let input = numbered_lines(1..=2_000);
+    let (unique, link_local) = (["fd09::1/64", "fd09::2/64"], ["fe80::1/64", "fe80::2/64"]);
+    for (addresses, group, flags) in [
+        (unique, "[ff15::1]:7500", ""),
+        (unique, "[ff02::123]:7500", "--device eth0"),
+        (link_local, "[ff0e::1]:7500", ""),
+        (link_local, "[ff02::123]:7500", ""),
+    ] {
+        let [near, far] = [Host::new(), Host::new()];
+        near.cable(&far, "eth0", addresses);
+        far.filter(&format!("meta l4proto udp {LOSS}"));
+        let subscribers = [&far, &near].map(|host| run_in(host, group, &format!("sub {flags}")));
+        let mut publisher = run_in(&near, group, &format!("pub --wait-for 2 {flags}"));
+        publisher.feed(input.clone().into());
+        for subscriber in subscribers.map(|it| std::thread::spawn(|| it.end())) {
+            assert!(subscriber.join().unwrap().text() == input);
+        }
+        publisher.end().bytes();
+        assert_eq!(near.fragments_made(), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ends_that_wait_in_vain_name_their_interface() {
+    let (hosts, guest) = ([Host::new(), Host::new()], Host::new());
+    hosts[0].cable(&guest, "docker0", ["172.17.0.1/16", "172.17.0.2/16"]);
+    hosts[0].cable(&hosts[1], "eth0", ["10.9.0.1/24", "10.9.0.2/24"]);
+    hosts[0].run("ip route add 239.0.0.0/8 dev docker0");
+    let ends =
+        [(run_on(&hosts[0], "pub --wait-for 1"), "docker0"), (run_on(&hosts[1], "sub"), "eth0")];
+    for (mut end, interface) in ends {
+        let hint = end.next_error_line();
+        assert!(hint.contains(&format!("goes by {interface} (")), "{hint}");
+    }
+    hosts[1].enter(|| {
+        let mut worker =
+            crate::support::worker(spinwire::Settings::default().key(crate::process::KEY));
+        let (group, now) =
+            ("239.1.2.4:7500".parse::<spinwire::Group>().unwrap(), Default::default());
+        let mut subscriber = worker.subscribe(group).unwrap();
+        let nothing = worker.wait_delivery(&mut subscriber, now).unwrap_err();
+        let publisher = worker.publisher(group).unwrap();
+        let nobody = worker.wait_for_subscribers(publisher, 2, now).unwrap_err();
+        assert!(
+            [nothing, nobody]
+                .iter()
+                .all(|error| error.to_string().contains("goes by eth0 (10.9.0.2)"))
+        );
+    });
 }

@@ -22,6 +22,7 @@ mod feed_paths;
 mod firewalls;
 mod host;
 mod loss;
+mod many_groups;
 mod mtu;
 mod multicast;
 mod nat;

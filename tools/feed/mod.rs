@@ -27,7 +27,7 @@ const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 struct Venue {
-    /// An IPv4 multicast address and a port, such as 239.1.2.3:7500
+    /// A multicast address and a port, such as 239.1.2.3:7500 or '[ff15::1]:7500'
     group: Group,
     /// The group of a second feed, which takes the second --device if there is one
     #[arg(long, value_name = "GROUP")]
@@ -43,8 +43,6 @@ struct Station {
     peer_timeout: Duration,
     /// To listen on or connect to, in place of multicast.
     unicast: Vec<SocketAddr>,
-    /// Ends the hint for an end that waits in vain.
-    whereabouts: String,
 }
 
 impl Venue {
@@ -54,17 +52,10 @@ impl Venue {
             _ => self.link.settings()?,
         });
         let peer_timeout = Values::of(&settings).peer_timeout;
-        let interfaces = match unicast[..] {
-            [] => spinwire_control::multicast_interfaces(&settings, self.group),
-            _ => None,
-        };
-        let whereabouts = interfaces.map_or(String::new(), |it| {
-            format!("; IP multicast goes by {it}, and --device chooses another interface")
-        });
         let node = Node::start(settings)?;
         let worker = node.worker()?;
         let notices = Notices { node, shown: 0, due: Instant::now() };
-        Ok(Station { worker, notices, peer_timeout, unicast, whereabouts })
+        Ok(Station { worker, notices, peer_timeout, unicast })
     }
 }
 

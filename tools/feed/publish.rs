@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use clap::Args;
 use spinwire::{Error, Policy, Publisher, PublisherOptions, SendError};
+use spinwire_control::interface_advice;
 use spinwire_control::settings::parse_size;
 
 use super::audience::Audience;
@@ -105,14 +106,15 @@ struct Broadcast {
 impl Broadcast {
     /// Waits until `wanted` subscribers are there at once.
     fn gather(&mut self, wanted: usize) -> Result<()> {
-        let Station { worker, notices, whereabouts, .. } = &mut self.station;
+        let Station { worker, notices, .. } = &mut self.station;
         let (mut present, mut hint_at) = (Vec::new(), Some(Instant::now() + HINT_AFTER));
         while present.len() < wanted {
             if hint_at.take_if(|due| Instant::now() >= *due).is_some() {
                 note(format_args!(
                     "waiting for subscribers, with {} of {wanted} there; they need the same group, \
-                     key and link{whereabouts}",
-                    present.len()
+                     key and link{}",
+                    present.len(),
+                    interface_advice(&worker.publisher_info(self.publisher)?.interfaces)
                 ));
             }
             is_in_time(worker.wait_for_subscribers(self.publisher, wanted, GLANCE))?;

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use spinwire::{Delivery, Start, Subscriber, SubscriberOptions};
+use spinwire_control::interface_advice;
 
 use super::{HINT_AFTER, Station, Venue, interrupt};
 use crate::blocking::Blocking;
@@ -101,8 +102,9 @@ impl Sub {
                 self.connect.join(" or ")
             );
             if hint_after.take_if(|after| waited >= *after).is_some() {
-                let (group, whereabouts) = (self.venue.group, &station.whereabouts);
-                note(format_args!("waiting for a publisher of {group}; {NEEDS}{whereabouts}"));
+                let group = self.venue.group;
+                let advice = interface_advice(&station.worker.subscriber_interfaces(subscriber));
+                note(format_args!("waiting for a publisher of {group}; {NEEDS}{advice}"));
             }
             station.notices.glance();
             interrupt::check()?;

@@ -1,39 +1,34 @@
-//! A publisher's Unix socket: it gives the ring to the subscribers on this host who prove the key.
+//! A publisher's end of the Unix sockets: it gives the ring to the subscribers on this host who prove the key.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::mpsc;
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
-use rustix::net;
-use spinwire_dataplane::base::{Control, MILLISECOND, Nanos, Request};
+use spinwire_dataplane::base::{Control, MemoryError, Nanos, Request};
 use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::link::shm::{ControlBlock, Doorbell, Mailbox};
-use spinwire_dataplane::multicast::LocalSubscriber;
+use spinwire_dataplane::multicast::{History, LocalSubscriber};
 use spinwire_dataplane::wire::group::name_from;
 
 use super::handshake::{Handshake, no_common_key};
-use super::socket::{
-    self, FLAGS, MOST_PUBLISHERS, Message, Nonce, Registration, Socket, SocketNames,
-};
+use super::socket::{self, MOST_UNPROVEN, Message, Nonce, PATIENCE, Registration, Socket};
 use crate::key::{self, GroupSecrets};
-
-/// The listening socket's token. Clients' are numbered from 1.
-const LISTENER: u32 = 0;
-/// Clients who have yet to prove the key, and how long each may take.
-const MOST_UNPROVEN: usize = 64;
-const PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// What the acceptor knows of its publisher.
 pub struct PublisherInfo {
-    pub names: SocketNames,
+    pub group: SocketAddr,
+    /// Whether subscribers on this host can do without its ring.
+    pub has_network: bool,
     pub keys: GroupSecrets,
     pub epoch: u64,
     pub name: String,
     pub timeout: Nanos,
     /// When it started, on `CLOCK_MONOTONIC`.
     pub since: Nanos,
-    pub files: [OwnedFd; 2],
+    pub history: usize,
+    pub lock_memory: bool,
     pub inbox: Mailbox<LocalSubscriber>,
     pub requests: Box<dyn Control>,
     pub key_source: String,
@@ -42,6 +37,7 @@ pub struct PublisherInfo {
 struct Client {
     socket: Socket,
     came_at: Nanos,
+    subject: String,
     nonce: Nonce,
     /// From its hello on.
     handshake: Option<Handshake>,
@@ -49,43 +45,102 @@ struct Client {
     slot: Option<u8>,
 }
 
-pub struct ShmAcceptor {
-    publisher: PublisherInfo,
-    registration: Registration,
-    index: u32,
-    listener: Socket,
+/// A history that can be given to subscribers.
+struct Ring {
+    files: [OwnedFd; 2],
     control: ControlBlock,
+    /// Until the first subscriber has taken it to a publisher that began with a private one.
+    history: Option<Box<History>>,
+}
+
+impl Ring {
+    fn new(
+        files: [OwnedFd; 2],
+        history: Option<Box<History>>,
+    ) -> std::result::Result<Self, MemoryError> {
+        Ok(Self { control: ControlBlock::open(&files[1], false)?, files, history })
+    }
+}
+
+pub struct ShmAcceptor {
+    pub publisher: PublisherInfo,
+    registration: Registration,
+    ring: Option<Ring>,
+    /// While a helper thread makes that.
+    making: Option<mpsc::Receiver<std::result::Result<Ring, MemoryError>>>,
     clients: BTreeMap<u32, Client>,
     last_client: u32,
 }
 
 impl ShmAcceptor {
-    /// The error is [`Errno::ADDRINUSE`] if every name is taken.
-    pub fn new(publisher: PublisherInfo, registration: Registration) -> Result<Self> {
-        let socket = socket::open()?;
-        let index = (0..MOST_PUBLISHERS)
-            .find(|&index| net::bind(&socket, &publisher.names.address(index)).is_ok());
-        let index = index.ok_or(Errno::ADDRINUSE)?;
-        net::listen(&socket, ControlBlock::SLOTS as i32)?;
-        // A queue that we cannot empty must not keep the thread awake.
-        let listener = registration.add(socket, LISTENER, EventFlags::IN | EventFlags::ET)?;
-        let control = ControlBlock::open(&publisher.files[1], false).map_err(|_| Errno::NOMEM)?;
+    /// `files` are those of the history, unless that is private.
+    pub fn new(
+        publisher: PublisherInfo,
+        files: Option<[OwnedFd; 2]>,
+        registration: Registration,
+    ) -> std::result::Result<Self, MemoryError> {
+        let ring = files.map(|files| Ring::new(files, None)).transpose()?;
         Ok(Self {
             publisher,
             registration,
-            index,
-            listener,
-            control,
+            ring,
+            making: None,
             clients: BTreeMap::new(),
-            last_client: LISTENER,
+            last_client: 0,
         })
     }
 
-    /// One of its sockets is readable.
-    pub fn serve(&mut self, id: u32, now: Nanos) {
-        if id == LISTENER {
-            return self.accept(now);
+    /// Takes over a subscriber that has called the socket of our `node`. One that is dropped calls again.
+    pub fn adopt(&mut self, socket: Socket, node: u16, now: Nanos) {
+        if let (true, Err(why)) =
+            (self.publisher.has_network, socket::check_spare(&socket, self.making.is_some()))
+        {
+            return self.decline(&socket, why);
         }
+        self.last_client = self.last_client % (u32::MAX - 1) + 1;
+        if self.clients.values().filter(|it| it.slot.is_none()).count() < MOST_UNPROVEN
+            && self.registration.adopt(&socket, self.last_client).is_ok()
+            && let Ok(nonce) = key::random()
+            && socket.send(&Message::Hello(nonce), &[]).is_ok()
+        {
+            let subject = socket::subject(node, self.publisher.group);
+            let client =
+                Client { socket, came_at: now, subject, nonce, handshake: None, slot: None };
+            self.clients.entry(self.last_client).or_insert(client);
+        }
+    }
+
+    fn decline(&self, socket: &Socket, why: String) {
+        self.publisher.requests.request(Request::Notice(why));
+        _ = socket.send(&Message::Decline, &[]);
+    }
+
+    /// Has a ring made, if there is none yet, for the client `id`. That is dropped meanwhile, and calls again.
+    fn make_ring(&mut self, id: u32) -> Result<()> {
+        match self.making.as_ref().map(mpsc::Receiver::try_recv) {
+            _ if self.ring.is_some() => {}
+            Some(Ok(Ok(ring))) => self.ring = Some(ring),
+            Some(Ok(Err(error))) => {
+                self.making = None;
+                let why = format!("a publisher shares no ring: {error}");
+                self.decline(&self.clients[&id].socket, why);
+            }
+            Some(Err(_)) => {}
+            None => {
+                let (sender, receiver) = mpsc::sync_channel(1);
+                let PublisherInfo { history, lock_memory, .. } = self.publisher;
+                self.making = Some(receiver);
+                self.publisher.requests.request(Request::Run(Box::new(move || {
+                    let made = History::create(history, lock_memory);
+                    _ = sender.send(made.and_then(|(it, files)| Ring::new(files, Some(it.into()))));
+                })));
+            }
+        }
+        self.ring.as_ref().map(drop).ok_or(Errno::INPROGRESS)
+    }
+
+    /// One of its sockets is readable.
+    pub fn serve(&mut self, id: u32) {
         let had_slot = self.clients.get(&id).is_some_and(|client| client.slot.is_some());
         // A reset only says that it left something unread. Its last message comes after that.
         if self.handle_message(id).is_err_and(|it| it != Errno::AGAIN && it != Errno::CONNRESET) {
@@ -93,7 +148,7 @@ impl ShmAcceptor {
         }
         // It may have gone, declined or been refused.
         if had_slot {
-            self.publisher.inbox.doorbell().ring_for_mail();
+            self.publisher.inbox.waker.wake();
         }
     }
 
@@ -104,35 +159,29 @@ impl ShmAcceptor {
         self.publisher.keys = keys;
     }
 
-    /// Clients beyond the limit wait in the listen queue, until the next of them or the next scan.
-    pub fn accept(&mut self, now: Nanos) {
+    /// Says whether it has clients, and so needs this again.
+    pub fn tend(&mut self, now: Nanos) -> bool {
         // The worker gives no heartbeat while it is in a handler.
-        self.control.beat(now);
+        self.ring.iter().for_each(|ring| ring.control.beat(now));
         self.clients.retain(|_, it| it.slot.is_some() || now < it.came_at + PATIENCE);
-        while self.clients.values().filter(|it| it.slot.is_none()).count() < MOST_UNPROVEN
-            && let Ok(socket) = net::accept_with(&self.listener, FLAGS)
-        {
-            self.last_client = self.last_client % (u32::MAX - 1) + 1;
-            if let Ok(socket) = self.registration.add(socket, self.last_client, EventFlags::IN)
-                && let Ok(nonce) = key::random()
-                && socket.send(&Message::Hello(nonce), &[]).is_ok()
-            {
-                let client = Client { socket, came_at: now, nonce, handshake: None, slot: None };
-                self.clients.entry(self.last_client).or_insert(client);
-            }
-        }
+        !self.clients.is_empty()
     }
 
     fn handle_message(&mut self, id: u32) -> Result<()> {
         let is_free = |slot: &u8| self.clients.values().all(|client| client.slot != Some(*slot));
         let free_slot = (0..=u8::MAX).find(is_free);
+        let Client { socket, handshake, .. } = self.clients.get(&id).ok_or(Errno::AGAIN)?;
+        let (message, files) = socket.receive()?;
+        if let (Message::Join(_), Some(handshake)) = (&message, handshake)
+            && handshake.is_proven(socket)
+        {
+            self.make_ring(id)?;
+        }
         let (publisher, client) = (&self.publisher, self.clients.get_mut(&id).ok_or(Errno::AGAIN)?);
-        let (message, files) = client.socket.receive()?;
         match (message, &mut client.handshake, &files[..]) {
             (Message::Hello(theirs), None, []) => {
-                let name = publisher.names.name(self.index);
                 client.handshake =
-                    Some(Handshake::new(Role::Publisher, &name, [client.nonce, theirs]));
+                    Some(Handshake::new(Role::Publisher, &client.subject, [client.nonce, theirs]));
                 Ok(())
             }
             (Message::Proofs(proofs), Some(handshake), []) => {
@@ -140,8 +189,7 @@ impl ShmAcceptor {
                 if is_first && handshake.is_proven(&client.socket) {
                     return handshake.prove(&client.socket, &publisher.keys);
                 } else if is_first {
-                    let text =
-                        no_common_key(publisher.names.0, "subscriber", &publisher.key_source);
+                    let text = no_common_key(publisher.group, "subscriber", &publisher.key_source);
                     publisher.requests.request(Request::Notice(text));
                 }
                 Ok(())
@@ -170,7 +218,8 @@ impl ShmAcceptor {
                 let doorbell = Doorbell::open(doorbell).map_err(|_| Errno::PROTO)?;
                 let (epoch, name, timeout) =
                     (publisher.epoch, publisher.name.clone(), publisher.timeout);
-                let files = publisher.files.each_ref().map(AsFd::as_fd);
+                let ring = self.ring.as_mut().ok_or(Errno::PROTO)?;
+                let files = ring.files.each_ref().map(AsFd::as_fd);
                 client.socket.send(&Message::Offer { epoch, name, timeout, slot }, &files)?;
                 client.slot = Some(slot);
                 publisher.inbox.post(LocalSubscriber {
@@ -182,6 +231,7 @@ impl ShmAcceptor {
                     slot,
                     doorbell,
                     status: client.socket.status.clone(),
+                    history: ring.history.take(),
                 });
                 Ok(())
             }

@@ -1,6 +1,7 @@
-//! Finds publishers on this host through their Unix sockets, and maps their rings.
+//! A subscriber's end of the Unix sockets: it connects to publishers on this host, and maps their rings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -14,16 +15,19 @@ use spinwire_dataplane::multicast::{LocalPublisher, Prepared};
 use spinwire_dataplane::wire::group::name_from;
 
 use super::handshake::{Handshake, no_common_key};
-use super::socket::{
-    self, JoinRequest, MOST_PUBLISHERS, Message, Registration, Socket, SocketNames,
-};
+use super::socket::{self, JoinRequest, Message, Registration, Socket};
 use crate::key::{self, GroupSecrets};
 use crate::notices::Notices;
 use crate::protocol::File;
 
+/// As many as a subscriber can have publishers.
+const MOST_CONNECTIONS: usize = 256;
+
 /// What discovery knows of its subscriber.
 pub struct SubscriberInfo {
-    pub names: SocketNames,
+    pub group: SocketAddr,
+    /// Whether it can do without rings.
+    pub has_network: bool,
     pub keys: GroupSecrets,
     pub request: JoinRequest,
     pub doorbell: File,
@@ -36,52 +40,78 @@ pub struct SubscriberInfo {
 
 struct Connection {
     socket: Arc<Socket>,
+    /// The publisher's node, and its entry there.
+    node: u16,
+    entry: u32,
     /// From the publisher's hello on.
     handshake: Option<Handshake>,
     has_offer: bool,
 }
 
 pub struct ShmDiscovery {
-    subscriber: SubscriberInfo,
+    pub subscriber: SubscriberInfo,
     registration: Registration,
-    /// By the index of the publisher's socket name.
     connections: BTreeMap<u32, Connection>,
+    last_connection: u32,
+    /// The nodes to ask again, since a connection to one of their publishers has failed or ended.
+    lost: BTreeSet<u16>,
 }
 
 impl ShmDiscovery {
     pub fn new(subscriber: SubscriberInfo, registration: Registration) -> Self {
-        Self { subscriber, registration, connections: BTreeMap::new() }
+        let (connections, last_connection, lost) = Default::default();
+        Self { subscriber, registration, connections, last_connection, lost }
     }
 
-    /// What fails is tried again on the next scan.
-    pub fn scan(&mut self) -> Result<()> {
-        // A publisher gives our slot away once the socket closes, so the worker must let go first.
-        self.connections.retain(|_, Connection { socket, .. }| {
-            !socket.status.is_refused() || Arc::strong_count(&socket.status) > 1
-        });
-        let mut spare = socket::open()?;
-        for index in 0..MOST_PUBLISHERS {
-            if !self.connections.contains_key(&index)
-                && net::connect(&spare, &self.subscriber.names.address(index)).is_ok()
-            {
-                let connected = std::mem::replace(&mut spare, socket::open()?);
-                let socket = self.registration.add(connected, index, EventFlags::IN)?.into();
-                self.connections
-                    .insert(index, Connection { socket, handshake: None, has_offer: false });
-            }
+    /// Connects to a publisher, unless it has already.
+    pub fn connect(&mut self, node: u16, entry: u32) {
+        let is_known = self.connections.values().any(|it| (it.node, it.entry) == (node, entry));
+        if !is_known && self.connections.len() < MOST_CONNECTIONS && self.open(node, entry).is_err()
+        {
+            self.lost.insert(node);
         }
+    }
+
+    fn open(&mut self, node: u16, entry: u32) -> Result<()> {
+        let socket = socket::open()?;
+        if let (true, Err(why)) =
+            (self.subscriber.has_network, socket::check_spare(&socket, self.last_connection != 0))
+        {
+            self.subscriber.notices.add(why);
+            return Ok(());
+        }
+        net::connect(&socket, &socket::address(node))?;
+        self.last_connection = self.last_connection % (u32::MAX - 1) + 1;
+        let socket =
+            Arc::new(self.registration.add(socket, self.last_connection, EventFlags::IN)?);
+        socket.send(&Message::Open(self.subscriber.group.to_string(), entry), &[])?;
+        let connection = Connection { socket, node, entry, handshake: None, has_offer: false };
+        self.connections.insert(self.last_connection, connection);
         Ok(())
     }
 
-    /// The socket to the publisher at `index` is readable.
+    /// Gives `ask` the nodes to ask again, and says whether it needs this again.
+    pub fn tend(&mut self, mut ask: impl FnMut(u16)) -> bool {
+        let is_refused = |it: &Connection| it.socket.status.is_refused();
+        // A publisher gives our slot away once the socket closes, so the worker must let go first.
+        let is_over = |_: &u32, it: &mut Connection| {
+            is_refused(it) && Arc::strong_count(&it.socket.status) == 1
+        };
+        self.connections.extract_if(.., is_over).for_each(|(_, it)| ask(it.node));
+        std::mem::take(&mut self.lost).into_iter().for_each(ask);
+        self.connections.values().any(is_refused)
+    }
+
+    /// The socket of the connection `index` is readable.
     pub fn serve(&mut self, index: u32) {
         let had_offer = self.connections.get(&index).is_some_and(|it| it.has_offer);
-        if self.handle_message(index).is_err_and(|error| error != Errno::AGAIN) {
-            self.connections.remove(&index);
+        if let Some(error) = self.handle_message(index).err().filter(|&it| it != Errno::AGAIN) {
+            let ended = self.connections.remove(&index).filter(|_| error != Errno::CANCELED);
+            self.lost.extend(ended.map(|it| it.node));
         }
         // The publisher may have gone, or been refused.
         if had_offer {
-            self.subscriber.inbox.doorbell().ring_for_mail();
+            self.subscriber.inbox.waker.wake();
         }
     }
 
@@ -93,13 +123,13 @@ impl ShmDiscovery {
     }
 
     fn handle_message(&mut self, index: u32) -> Result<()> {
-        let (subscriber, Connection { socket, handshake, has_offer }) =
+        let (subscriber, Connection { socket, node, handshake, has_offer, .. }) =
             (&self.subscriber, self.connections.get_mut(&index).ok_or(Errno::AGAIN)?);
         match (socket.receive()?, handshake) {
             ((Message::Hello(theirs), _), handshake @ None) => {
                 let ours = key::random().map_err(|_| Errno::IO)?;
                 socket.send(&Message::Hello(ours), &[])?;
-                let name = subscriber.names.name(index);
+                let name = socket::subject(*node, subscriber.group);
                 let new = Handshake::new(Role::Subscriber, &name, [theirs, ours]);
                 handshake.insert(new).prove(socket, &subscriber.keys)
             }
@@ -109,7 +139,7 @@ impl ShmDiscovery {
                     let message = Message::Join(subscriber.request.clone());
                     return socket.send(&message, &[subscriber.doorbell.as_fd()]);
                 } else if is_first {
-                    let group = subscriber.names.0;
+                    let group = subscriber.group;
                     subscriber.notices.add(no_common_key(
                         group,
                         "publisher",
@@ -144,6 +174,7 @@ impl ShmDiscovery {
                 })));
                 Ok(())
             }
+            ((Message::Decline, _), _) => Err(Errno::CANCELED),
             _ => Err(Errno::PROTO),
         }
     }

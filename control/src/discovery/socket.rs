@@ -2,9 +2,10 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::SocketAddrV4;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -13,13 +14,17 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use spinwire_dataplane::base::Nanos;
+use spinwire_dataplane::base::{MILLISECOND, Nanos};
 use spinwire_dataplane::multicast::RingStatus;
 use spinwire_dataplane::wire::group::VERSION;
 
-/// The publishers of one group on one host that can share their rings.
-pub const MOST_PUBLISHERS: u32 = 32;
+/// The nodes on one host that can share rings.
+pub const MOST_NODES: u16 = 512;
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Callers who have yet to say what they want or to prove a key, and how long each may take.
+pub const MOST_UNPROVEN: usize = 64;
+pub const PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// The token of all the network feeds of one publisher or subscriber.
 pub const FEEDS: u32 = u32::MAX;
@@ -50,10 +55,22 @@ pub enum Message {
         timeout: Nanos,
         slot: u8,
     },
-    /// The subscriber cannot map them.
+    /// The subscriber cannot map them, or the publisher cannot spare the descriptors.
     Decline,
     /// The subscriber is ending, perhaps before it has seen its slot.
     Leave,
+    /// A node's first and only kind of message to another, from the socket with this index.
+    Adverts(u16, Vec<Advert>),
+    /// A subscriber's first message: the group and the entry of the publisher that it wants.
+    Open(String, u32),
+}
+
+/// A publisher or a subscriber of a node.
+#[derive(BorshSerialize, BorshDeserialize)]
+pub struct Advert {
+    pub group: String,
+    pub entry: u32,
+    pub is_publisher: bool,
 }
 
 /// Runs the parser on `bytes`.
@@ -73,16 +90,31 @@ pub struct JoinRequest {
     pub since: Nanos,
 }
 
-/// One group's socket names. They are the same under every key, so that keys can change.
-pub struct SocketNames(pub SocketAddrV4);
+fn name(node: u16) -> String {
+    format!("spinwire/groups/{VERSION}/{node}")
+}
 
-impl SocketNames {
-    pub fn name(&self, index: u32) -> String {
-        format!("spinwire/group/{VERSION}/{}/{index}", self.0)
-    }
+pub fn address(node: u16) -> SocketAddrUnix {
+    SocketAddrUnix::new_abstract_name(name(node).as_bytes()).expect("a short name")
+}
 
-    pub fn address(&self, index: u32) -> SocketAddrUnix {
-        SocketAddrUnix::new_abstract_name(self.name(index).as_bytes()).expect("a short name")
+/// What the two ends of a connection to the socket of `node` prove their keys for.
+pub fn subject(node: u16, group: SocketAddr) -> String {
+    format!("{}/{group}", name(node))
+}
+
+/// Rings leave half of the process's descriptors to the program, where the network can take their place.
+/// A new descriptor is the lowest free one, so its number tells how many are in use. A ring that
+/// `is_begun` may take another quarter, or what it has would be wasted.
+pub fn check_spare(new: impl AsFd, is_begun: bool) -> std::result::Result<(), String> {
+    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        Some(limit) if new.as_fd().as_raw_fd() as u64 >= limit / 4 * (2 + u64::from(is_begun)) => {
+            Err(format!(
+                "further groups reach this host by the network and not by rings, as half of its \
+             {limit} descriptors are in use; raise `ulimit -n`"
+            ))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -98,6 +130,12 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// For a new entry, which is never zero.
+    pub fn new(epoll: Arc<OwnedFd>) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        Self { epoll, entry: COUNT.fetch_add(1, Relaxed) % u32::MAX + 1 }
+    }
+
     fn token(&self, id: u32) -> EventData {
         EventData::new_u64(u64::from(self.entry) << 32 | u64::from(id))
     }
@@ -108,6 +146,11 @@ impl Registration {
         // If neither works, the worker still wakes for its timers.
         let _ = epoll::modify(&self.epoll, feed, token, once)
             .or_else(|_| epoll::add(&self.epoll, feed, token, once));
+    }
+
+    /// Takes over a socket that another entry has added.
+    pub fn adopt(&self, socket: &Socket, id: u32) -> Result<()> {
+        epoll::modify(&self.epoll, socket, self.token(id), EventFlags::IN)
     }
 
     pub fn add(&self, socket: OwnedFd, id: u32, flags: EventFlags) -> Result<Socket> {
@@ -123,15 +166,23 @@ pub struct Socket {
     pub status: Arc<RingStatus>,
 }
 
+pub fn send(socket: impl AsFd, message: &Message, files: &[BorrowedFd<'_>]) -> Result<()> {
+    let bytes = borsh::to_vec(message).expect("a vector takes it");
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(files));
+    }
+    net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
 impl Socket {
     pub fn send(&self, message: &Message, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let bytes = borsh::to_vec(message).expect("a vector takes it");
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(files));
-        }
-        net::sendmsg(self, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+        send(self, message, files)
+    }
+
+    pub fn is_readable(&self) -> bool {
+        rustix::io::ioctl_fionread(self).is_ok_and(|len| len > 0)
     }
 
     /// The error is [`Errno::AGAIN`] if nothing has come. Any other ends the connection.

@@ -17,6 +17,9 @@ pub struct GroupHandle {
     pub memberships: Vec<Arc<dyn Membership>>,
     pub requests: Requests,
     pub key_log: KeyLog,
+    pub interfaces: Vec<String>,
+    /// Held by one of the few with ports of their own.
+    pub _seat: Option<Arc<()>>,
     pub key_source: String,
     /// Held so that it is probed.
     pub _old_socket: Option<Arc<OldSocket>>,
@@ -33,6 +36,10 @@ impl GroupControl for GroupHandle {
         for feed in self.memberships.iter().filter_map(|membership| membership.descriptor()) {
             self.registration.watch_feed(feed);
         }
+    }
+
+    fn interfaces(&self) -> &[String] {
+        &self.interfaces
     }
 
     fn log_key(&self, epoch: u64, key: Key) {

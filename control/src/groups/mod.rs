@@ -2,9 +2,12 @@
 
 mod handle;
 mod options;
+mod rails;
+mod shared;
 mod udp;
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -12,11 +15,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use handle::GroupHandle;
 use options::Feeds;
 pub use options::{Group, PublisherOptions, SubscriberOptions};
+pub use rails::interface_advice;
 use rustix::io::Errno;
+use shared::SharedSockets;
+pub use shared::Sharing;
 use spinwire_dataplane::base::{Clock, Counters, MemoryOptions, Nanos, Pool};
 use spinwire_dataplane::link::LinkKind;
-use spinwire_dataplane::link::group::{Feed, Role};
-use spinwire_dataplane::link::shm::{Doorbell, Mailbox};
+use spinwire_dataplane::link::group::{Feed, Membership, Role};
+use spinwire_dataplane::link::shm::{Doorbell, Mailbox, Waker};
 use spinwire_dataplane::multicast::{
     History, Publication, PublisherConfig, Resources, Subscription, first_wanted,
 };
@@ -27,20 +33,23 @@ use spinwire_dataplane::wire::group::LONGEST_NAME;
 use crate::Error;
 use crate::address::WorkerId;
 use crate::discovery::{
-    Handler, JoinRequest, KeyUser, MOST_PUBLISHERS, OldSocket, PublisherInfo, Registration,
-    ShmAcceptor, ShmDiscovery, SocketNames, SubscriberInfo,
+    Handler, JoinRequest, KeyUser, MOST_NODES, OldSocket, PublisherInfo, Registration, ShmAcceptor,
+    ShmDiscovery, SubscriberInfo,
 };
 use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
 use crate::ports::{Context, Obstacle, Rdma, interfaces};
 use crate::protocol::File;
-use crate::settings::{Settings, Values};
-use crate::text::{list, printable};
+use crate::settings::Values;
+use crate::text::printable;
 use crate::thread::{self, Requests};
 
 /// The buffers that a publisher's feeds send from, and a subscriber's.
 const PUBLISHER_BUFFERS: usize = 512;
 const SUBSCRIBER_BUFFERS: usize = 128;
+/// A multicast socket is done with each at once, and an end that shares it must be small.
+const MULTICAST_SOCKET_BUFFERS: usize = 128;
+const SHARING_BUFFERS: usize = 4;
 /// What one more queue pair on each of two feeds can keep of those while it is idle.
 const BUFFERS_PER_QUEUE: usize = 2 * 16;
 
@@ -60,38 +69,45 @@ pub struct Opener<'a> {
     pub(crate) counters: Counters,
     pub(crate) doorbell: Doorbell,
     pub(crate) doorbell_file: File,
+    pub(crate) epoll: Arc<OwnedFd>,
+    pub(crate) sharing: &'a Sharing,
 }
 
 impl Opener<'_> {
     pub fn publication(&self, options: &PublisherOptions) -> Result<Publication, Error> {
         options.check()?;
         let (keys, values) = (self.secrets(&options.feeds, Role::Publisher)?, self.values);
-        let (history, files) =
-            History::create(options.history, values.lock_memory).map_err(Error::memory)?;
         let (mut resources, registration, listening) =
             self.resources(&options.feeds, Role::Publisher, &keys)?;
-        resources.id = (resources.id >> 16).max(1);
+        let (size, lock_memory) = (options.history, values.lock_memory);
+        let made = match resources.shared {
+            Some(_) => History::private(size, lock_memory).map(|history| (history, None)),
+            None => {
+                History::create(size, lock_memory).map(|(history, files)| (history, Some(files)))
+            }
+        };
+        let (history, files) = made.map_err(Error::memory)?;
         resources.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
         if resources.place != 0 {
             let publisher = PublisherInfo {
-                names: SocketNames(resources.group),
+                group: resources.group,
+                has_network: !resources.feeds.is_empty(),
                 keys,
                 epoch: resources.id,
                 name: resources.name.to_string(),
                 timeout: resources.timeout,
                 since: TimeSource::Monotonic.now_ns(),
-                files,
+                history: size,
+                lock_memory,
                 inbox: resources.inbox.clone(),
                 requests: Box::new(self.requests()),
                 key_source: self.keys.source().into(),
             };
-            match ShmAcceptor::new(publisher, registration.clone()) {
-                Ok(acceptor) => self.set_handler(&registration, Handler::ShmAcceptor(acceptor))?,
-                Err(error) => {
-                    resources.place = 0;
-                    self.do_without_ring(error, options.feeds.a, resources.feeds.is_empty())?;
-                }
-            }
+            let acceptor = ShmAcceptor::new(publisher, files, registration.clone());
+            self.set_handler(
+                &registration,
+                Handler::ShmAcceptor(acceptor.map_err(Error::memory)?),
+            )?;
         }
         self.follow_keys(&registration, &options.feeds, Role::Publisher, &resources)?;
         let PublisherOptions { policy, repair_percent, repair_rate, max_rate, .. } = *options;
@@ -109,7 +125,8 @@ impl Opener<'_> {
             self.resources(&options.feeds, Role::Subscriber, &keys)?;
         if resources.place != 0 {
             let subscriber = SubscriberInfo {
-                names: SocketNames(resources.group),
+                group: resources.group,
+                has_network: !resources.feeds.is_empty(),
                 keys,
                 request: JoinRequest {
                     id: resources.id,
@@ -183,18 +200,49 @@ impl Opener<'_> {
         self.inbox.run(move |thread| thread.groups.set_handler(entry, handler))
     }
 
-    fn do_without_ring(&self, error: Errno, group: Group, is_fatal: bool) -> Result<(), Error> {
+    fn do_without_rings(&self, error: Errno, is_fatal: bool) -> Result<(), Error> {
         let reason = match error {
-            Errno::ADDRINUSE => {
-                format!("this host has {MOST_PUBLISHERS} publishers of {group} already")
-            }
+            Errno::ADDRINUSE => format!("{MOST_NODES} nodes on this host use groups already"),
             error => format!("a Unix socket cannot be opened: {error}"),
         };
         if is_fatal {
             return Err(Error::LinkUnavailable { link: LinkKind::Shm, reason });
         }
-        self.notices.add(format!("a publisher shares no ring, as {reason}"));
+        self.notices.add(format!("groups share no rings, as {reason}"));
         Ok(())
+    }
+
+    /// Makes an entry at the control thread, which wakes `waker` for it.
+    fn register(
+        &self,
+        waker: Waker,
+        memberships: Vec<Arc<dyn Membership>>,
+    ) -> Result<GroupHandle, Error> {
+        let tended = memberships.iter().filter(|it| it.descriptor().is_some());
+        let tended = tended.map(Arc::downgrade).collect();
+        let registration = Registration::new(self.epoll.clone());
+        let entry = registration.entry;
+        self.inbox.run(move |thread| thread.groups.register(entry, waker, tended))?;
+        Ok(GroupHandle {
+            registration,
+            memberships,
+            requests: self.requests(),
+            key_log: self.key_log.clone(),
+            key_source: self.keys.source().into(),
+            _old_socket: None,
+            interfaces: Vec::new(),
+            _seat: None,
+        })
+    }
+
+    fn shared_sockets(&self) -> Result<&Arc<SharedSockets>, Error> {
+        if let Some(sockets) = self.sharing.sockets.get() {
+            return Ok(sockets);
+        }
+        let waker = Waker { doorbell: self.doorbell.clone(), addressee: None };
+        let sockets = SharedSockets::new(self.register(waker, Vec::new())?);
+        let sockets = sockets.map_err(Error::system("make an epoll set"))?;
+        Ok(self.sharing.sockets.get_or_init(|| sockets.into()))
     }
 
     /// Also gives the addresses that a publisher listens on.
@@ -205,62 +253,70 @@ impl Opener<'_> {
         keys: &GroupSecrets,
     ) -> Result<(Resources<Mail>, Registration, Vec<SocketAddr>), Error> {
         let Self { values, notices, rdma, counters, .. } = self;
+        let random = key::random().and_then(|id| Ok((id, key::random()?)));
+        let (id, seed) = random.map_err(Error::system("draw random numbers"))?;
+        let id = (u64::from_le_bytes(id) >> if role == Role::Publisher { 16 } else { 0 }).max(1);
+        let is_shm = values.link == Some(LinkKind::Shm);
+        let can_share = is_shm || feeds.unicast.is_empty() && rdma.for_groups().is_empty();
+        let seat = self.sharing.seat(role).filter(|_| can_share);
+        let shared = (can_share && seat.is_none()).then(|| self.shared_sockets()).transpose()?;
         let buffers = match role {
-            _ if values.link == Some(LinkKind::Shm) => 1,
+            _ if is_shm => 1,
+            _ if shared.is_some() => SHARING_BUFFERS,
+            _ if can_share => MULTICAST_SOCKET_BUFFERS,
             Role::Publisher => PUBLISHER_BUFFERS,
             Role::Subscriber => SUBSCRIBER_BUFFERS + BUFFERS_PER_QUEUE * (values.send_queues - 1),
         };
         let memory = MemoryOptions { huge_pages: false, ..values.memory() };
         let pool = Pool::new(buffers, memory).map_err(Error::memory)?;
         let context = Context { values, counters, notices, pool: &pool, rdma };
-        let (mut opened, listening) = match feeds.unicast[..] {
-            [] => (join(feeds, role, &context)?, Vec::new()),
-            _ => open_unicast(&feeds.unicast, role, &context)?,
+        let ((mut opened, interfaces), listening) = match feeds.unicast[..] {
+            [] => (join(feeds, role, shared.map(|it| (it, id)), &context)?, Vec::new()),
+            _ => {
+                let (opened, listening) = open_unicast(&feeds.unicast, role, &context)?;
+                ((opened, Vec::new()), listening)
+            }
         };
         opened
             .iter_mut()
             .for_each(|feed| feed.mtu = feed.mtu.min(values.mtu.unwrap_or(usize::MAX)));
 
-        let random = key::random().and_then(|id| Ok((id, key::random()?)));
-        let (id, seed) = random.map_err(Error::system("draw random numbers"))?;
-        let doorbell = self.doorbell.clone();
-        let memberships: Vec<_> = opened.iter().map(|feed| feed.membership.clone()).collect();
-        let tended = memberships.iter().map(Arc::downgrade).collect();
-        let registration = self.inbox.call(|thread| thread.groups.register(doorbell, tended))?;
+        let mut place = if values.allows(LinkKind::Shm) { place() } else { 0 };
+        if place != 0 && !self.sharing.is_listening.load(Relaxed) {
+            match self.inbox.call(|thread| thread.groups.listen())? {
+                Ok(()) => self.sharing.is_listening.store(true, Relaxed),
+                Err(error) => {
+                    place = self.do_without_rings(error, opened.is_empty()).map(|()| 0)?
+                }
+            }
+        }
+        let addressee = shared.map(|it| (it.woken.clone(), id));
+        let waker = Waker { doorbell: self.doorbell.clone(), addressee };
+        let memberships = opened.iter().map(|feed| feed.membership.clone()).collect();
+        let mut handle = self.register(waker.clone(), memberships)?;
+        (handle.interfaces, handle._seat) = (interfaces, seat);
+        handle._old_socket = self.look_for_old_version(feeds.a, role)?;
+        let registration = handle.registration.clone();
         let resources = Resources {
-            id: u64::from_le_bytes(id).max(1),
+            id,
             name: Arc::from(self.name),
             group: feeds.a.into(),
             keys: key::for_worker(keys),
-            key_changes: Mailbox::new(self.doorbell.clone()),
+            key_changes: Mailbox::waking(waker.clone()),
             seed: Key(seed),
             wants_encryption: values.encryption != Some(false),
             timeout: values.peer_timeout.as_nanos() as Nanos,
-            place: if values.allows(LinkKind::Shm) { place() } else { 0 },
+            place,
+            shared: shared.map(|it| it.clone() as _),
             feeds: opened,
             pool,
-            inbox: Mailbox::new(self.doorbell.clone()),
-            control: Box::new(GroupHandle {
-                registration: registration.clone(),
-                memberships,
-                requests: self.requests(),
-                key_log: self.key_log.clone(),
-                key_source: self.keys.source().into(),
-                _old_socket: self.look_for_old_version(feeds.a, role)?,
-            }),
+            inbox: Mailbox::waking(waker),
+            control: Box::new(handle),
             clock: self.clock.clone(),
             counters: counters.clone(),
         };
         Ok((resources, registration, listening))
     }
-}
-
-/// The interfaces that IP multicast of `group` would take, for people.
-pub fn multicast_interfaces(settings: &Settings, group: Group) -> Option<String> {
-    let values = Some(settings.values()).filter(|it| it.allows(LinkKind::Udp))?;
-    let (rails, usable) = (udp::rails(values, group.into()).ok()?, interfaces::usable().ok()?);
-    let taken = usable.iter().filter(|it| rails.iter().any(|rail| it.ip == rail.ip));
-    Some(list(taken.map(|it| format!("{} ({})", it.name, it.ip)))).filter(|it| !it.is_empty())
 }
 
 /// The same for all who are under one running kernel and in one network namespace, and never zero.
@@ -273,8 +329,13 @@ fn place() -> u64 {
 
 /// Joins by verbs, or else by IP multicast. A link that was asked for is used or refused, and any
 /// other gives way to the next with a notice. Verbs does so only on a host that can join no group
-/// at all, since the ends that have joined would not be heard.
-fn join(feeds: &Feeds, role: Role, context: &Context<'_>) -> Result<Vec<Feed>, Error> {
+/// at all, since the ends that have joined would not be heard. Also gives the names of the rails.
+fn join(
+    feeds: &Feeds,
+    role: Role,
+    shared: Option<(&Arc<SharedSockets>, u64)>,
+    context: &Context<'_>,
+) -> Result<(Vec<Feed>, Vec<String>), Error> {
     let (values, devices, groups) = (context.values, context.rdma.for_groups(), feeds.groups());
     // Feed B takes the second rail, or shares the first.
     let assign = |rails: usize| {
@@ -290,9 +351,20 @@ fn join(feeds: &Feeds, role: Role, context: &Context<'_>) -> Result<Vec<Feed>, E
         }
     } else if !devices.is_empty() {
         let join = |(group, rail): (_, usize)| {
-            devices[rail].join(group, role, context).map_err(|Obstacle { reason, is_mistake }| {
-                (Error::Join { group, on: devices[rail].name().into(), reason }, is_mistake)
-            })
+            let (device, on) = (devices[rail], devices[rail].name().to_string());
+            let joined = match group {
+                SocketAddr::V4(group) => device.join(group, role, context),
+                _ => Err(Obstacle {
+                    reason: "UD multicast takes IPv4 groups only".into(),
+                    is_mistake: false,
+                }),
+            };
+            match joined {
+                Ok(feed) => Ok((feed, on)),
+                Err(Obstacle { reason, is_mistake }) => {
+                    Err((Error::Join { group, on, reason }, is_mistake))
+                }
+            }
         };
         match assign(devices.len()).map(join).collect::<Result<_, _>>() {
             Err((error, false)) if !context.rdma.is_demanded() => context.notices.add(format!(
@@ -302,16 +374,20 @@ fn join(feeds: &Feeds, role: Role, context: &Context<'_>) -> Result<Vec<Feed>, E
         }
     }
     if !values.allows(LinkKind::Udp) {
-        return Ok(Vec::new());
+        return Ok(Default::default());
     }
-    let joined = udp::rails(values, groups[0]).and_then(|rails| {
-        let join = |(group, rail): (_, usize)| udp::join(group, &rails[rail], role, context);
-        assign(rails.len()).map(join).collect()
+    let usable = shared.map_or_else(rails::usable, |(sockets, _)| sockets.usable());
+    let joined = rails::rails(values, &usable, groups[0]).and_then(|rails| {
+        let join = |(feed, (group, rail)): (_, (_, usize))| {
+            let shared = shared.map(|(sockets, id)| (sockets, (id, feed)));
+            Ok((udp::join(group, &rails[rail], role, shared, context)?, rails[rail].to_string()))
+        };
+        assign(rails.len()).enumerate().map(join).collect()
     });
     match joined {
         Err(error) if values.link.is_none() && interfaces::named(values)?.is_empty() => {
             context.notices.add(format!("group {} stays on this host: {error}", feeds.a));
-            Ok(Vec::new())
+            Ok(Default::default())
         }
         joined => joined,
     }

@@ -10,18 +10,29 @@ use spinwire_dataplane::wire::group::{HISTORY_SIZES, LONGEST_NAME};
 
 use crate::Error;
 
-/// A group's name on every link: an IPv4 multicast address and a port, such as `239.1.2.3:7500`.
+/// A group's name on every link: a multicast address and a port, such as `239.1.2.3:7500` or
+/// `[ff15::1]:7500`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Group(pub(super) SocketAddrV4);
+pub struct Group(pub(super) SocketAddr);
+
+impl TryFrom<SocketAddr> for Group {
+    type Error = Error;
+
+    fn try_from(address: SocketAddr) -> Result<Self, Error> {
+        // A scope would give the group another name on each host. The device setting chooses that.
+        let is_plain = address == SocketAddr::new(address.ip(), address.port());
+        if address.ip().is_multicast() && address.port() != 0 && is_plain {
+            return Ok(Self(address));
+        }
+        Err(Error::BadGroup { text: address.to_string() })
+    }
+}
 
 impl TryFrom<SocketAddrV4> for Group {
     type Error = Error;
 
     fn try_from(address: SocketAddrV4) -> Result<Self, Error> {
-        if address.ip().is_multicast() && address.port() != 0 {
-            return Ok(Self(address));
-        }
-        Err(Error::BadGroup { text: address.to_string() })
+        SocketAddr::V4(address).try_into()
     }
 }
 
@@ -29,12 +40,12 @@ impl FromStr for Group {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let address = text.trim().parse::<SocketAddrV4>();
+        let address = text.trim().parse::<SocketAddr>();
         address.map_err(|_| Error::BadGroup { text: text.into() })?.try_into()
     }
 }
 
-impl From<Group> for SocketAddrV4 {
+impl From<Group> for SocketAddr {
     fn from(group: Group) -> Self {
         group.0
     }
@@ -60,12 +71,13 @@ impl Feeds {
         Self { a: group, b: None, unicast: Vec::new() }
     }
 
-    pub fn groups(&self) -> [SocketAddrV4; 2] {
+    pub fn groups(&self) -> [SocketAddr; 2] {
         [self.a.0, self.b.unwrap_or(self.a).0]
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        let count = self.unicast.len();
+        let (count, [a, b]) = (self.unicast.len(), self.groups());
+        require(a.is_ipv4() == b.is_ipv4(), "feed B", b, "a group of the IP version of feed A")?;
         require(count <= MAX_FEEDS, "number of addresses", count, "at most 8")
     }
 }

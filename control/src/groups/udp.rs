@@ -1,103 +1,73 @@
 //! Feeds over UDP: by IP multicast, or by unicast where there is none.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use socket2::{Domain, SockFilter, SockRef, Socket, Type};
+use socket2::{SockFilter, SockRef, Socket};
 use spinwire_dataplane::base::MAX_PACKET;
 use spinwire_dataplane::link::group::{Feed, Listener, Membership, Reach, Role};
 use spinwire_dataplane::link::{Destination, udp};
-use spinwire_dataplane::wire::group::{Header, group_id};
+use spinwire_dataplane::wire::group::Header;
 
+use super::rails::{Rail, cannot_join, unspecified};
+use super::shared::{Share, SharedSockets};
 use crate::Error;
+use crate::ports::Context;
 use crate::ports::udp::{bind, bind_exactly};
-use crate::ports::{Context, interfaces};
 use crate::settings::Values;
 
-const IP_HEADER: usize = 20;
 const UDP_HEADER: usize = 8;
 
-/// An interface that carries multicast: its address, and its name if the settings give it.
-#[derive(Clone)]
-pub struct Rail {
-    pub ip: Ipv4Addr,
-    name: Option<String>,
-}
-
-/// The interfaces that are named. Else the one that is bound, or that the route to `group` takes,
-/// or the best there is.
-pub fn rails(values: &Values, group: SocketAddrV4) -> Result<Vec<Rail>, Error> {
-    let ipv4 = |ip: IpAddr| match ip.to_canonical() {
-        IpAddr::V4(ip) if !ip.is_unspecified() => Some(ip),
-        _ => None,
-    };
-    let named = interfaces::named(values)?;
-    if !named.is_empty() {
-        let rail = |it: interfaces::Interface| match ipv4(it.ip) {
-            Some(ip) => Ok(Rail { ip, name: Some(it.name) }),
-            None => Err(cannot_join(group, &it.name, io::Error::other("it has no IPv4 address"))),
-        };
-        return named.into_iter().map(rail).collect();
-    }
-    let routed = || {
-        let probe = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
-        probe.connect(group).ok()?;
-        ipv4(probe.local_addr().ok()?.ip())
-    };
-    let best = || {
-        let mut usable = interfaces::usable().ok()?.into_iter();
-        usable.find_map(|it| ipv4(it.ip).filter(|_| !values.exclude_device.contains(&it.name)))
-    };
-    let bound =
-        values.bind.and_then(|ip| ipv4(ip).or(ip.is_loopback().then_some(Ipv4Addr::LOCALHOST)));
-    let ip = bound.or_else(routed).or_else(best).unwrap_or(Ipv4Addr::LOCALHOST);
-    Ok(vec![Rail { ip, name: None }])
-}
-
-fn cannot_join(group: SocketAddrV4, on: &str, error: io::Error) -> Error {
-    Error::Join { group, on: on.into(), reason: error.to_string() }
-}
-
+/// `shared` has the sockets to use, and the end's id and feed, unless it gets a socket of its own.
 pub fn join(
-    group: SocketAddrV4,
+    group: SocketAddr,
     rail: &Rail,
     role: Role,
+    shared: Option<(&Arc<SharedSockets>, (u64, usize))>,
     context: &Context<'_>,
 ) -> Result<Feed, Error> {
-    let on = rail.name.clone().unwrap_or_else(|| rail.ip.to_string());
-    let failed = |error| cannot_join(group, &on, error);
-    let (socket, reach) = match role {
-        Role::Publisher => {
-            let socket = bind(context.values, Some(rail.ip.into()))?;
-            let options = SockRef::from(&socket);
-            options.set_multicast_if_v4(&rail.ip).map_err(failed)?;
-            options.set_multicast_ttl_v4(context.values.multicast_ttl.into()).map_err(failed)?;
-            (socket, Reach::Group(destination(group.into())))
-        }
-        Role::Subscriber => (member(group, rail).map_err(failed)?, Reach::Announced),
+    let (values, failed) = (context.values, |error| cannot_join(group, &rail.name, error));
+    let (source, mtu) = rail.probe(group).map_err(failed)?;
+    let options = options(values, rail.is_named.then(|| rail.name.clone()));
+    let sender = || {
+        // A link-local address could not be bound without its scope.
+        let ip = if group.is_ipv4() { source } else { unspecified(group) };
+        let socket = Socket::from(bind(values, Some(ip))?);
+        rail.send_from(&socket, group, values.multicast_ttl.into()).map_err(failed)?;
+        Ok(socket)
     };
-    let mtu = largest_datagram(group, rail).map_err(failed)?;
-    feed(socket, rail.name.clone(), mtu, reach, context).map_err(failed)
-}
-
-fn member(group: SocketAddrV4, rail: &Rail) -> io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    socket.set_reuse_address(true)?;
-    // Else it would also get what another socket has joined for on another rail.
-    socket.set_multicast_all_v4(false)?;
-    socket.bind(&group.into())?;
-    socket.join_multicast_v4(group.ip(), &rail.ip)?;
-    Ok(socket.into())
-}
-
-/// Nothing is sent.
-fn largest_datagram(group: SocketAddrV4, rail: &Rail) -> io::Result<usize> {
-    let probe = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    probe.set_multicast_if_v4(&rail.ip)?;
-    probe.connect(&group.into())?;
-    Ok((rustix::net::sockopt::ip_mtu(&probe)? as usize).saturating_sub(IP_HEADER + UDP_HEADER))
+    let (reach, source) = match role {
+        Role::Publisher => (Reach::Group(destination(rail.scoped(group))), Some(source)),
+        Role::Subscriber => (Reach::Announced, None),
+    };
+    let membership = |socket: &Socket| {
+        let port = socket.local_addr().map_err(failed)?.as_socket().map_or(0, |it| it.port());
+        let announced = source.map(|ip| SocketAddr::new(ip, port));
+        Ok::<_, Error>(UdpMembership { announced, rail: Some(rail.clone()), ..Default::default() })
+    };
+    let share = match (shared, role) {
+        (Some((all, end)), Role::Publisher) => all.publish(end, (group, rail), &options, sender)?,
+        (Some((all, end)), _) => all.subscribe(end, (group, rail), &options).map_err(failed)?,
+        (None, _) => {
+            let member =
+                || rail.member(group).and_then(|it| rail.join(&it, group.ip()).map(|()| it));
+            let socket =
+                if role == Role::Publisher { sender()? } else { member().map_err(failed)? };
+            let membership = membership(&socket)?;
+            return feed(socket.into(), &options, mtu, reach, membership, context).map_err(failed);
+        }
+    };
+    let membership = membership(&share.socket)?;
+    Ok(Feed {
+        transmitter: udp::transmitter(share.socket.clone(), context.counters.clone()),
+        receiver: None,
+        capabilities: share.capabilities,
+        mtu,
+        reach,
+        membership: Arc::new(UdpMembership { _share: Some(share), ..membership }),
+    })
 }
 
 /// Also gives the address that was bound.
@@ -116,7 +86,9 @@ pub fn listen(address: SocketAddr, context: &Context<'_>) -> Result<(Feed, Socke
     let open = || {
         let (bound, callers) = (socket.local_addr()?, Callers(socket.try_clone()?));
         // Each subscriber says what the route between the two takes.
-        let feed = feed(socket, None, MAX_PACKET, Reach::Callers(Box::new(callers)), context)?;
+        let options = udp::Options { connect_busiest: true, ..options(context.values, None) };
+        let reach = Reach::Callers(Box::new(callers));
+        let feed = feed(socket, &options, MAX_PACKET, reach, Default::default(), context)?;
         io::Result::Ok((feed, bound))
     };
     open().map_err(Error::system("set up a UDP port"))
@@ -126,13 +98,12 @@ pub fn connect(address: SocketAddr, context: &Context<'_>) -> Result<Feed, Error
     if address.port() == 0 {
         return Err(Error::BadEndpoint);
     }
-    let every: IpAddr =
-        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let bound = context.values.bind.filter(|ip| ip.is_ipv4() == address.is_ipv4());
-    let socket = bind(context.values, bound.or(Some(every)))?;
+    let socket = bind(context.values, bound.or(Some(unspecified(address))))?;
     let mtu = udp::largest_datagram(address, &udp::Options::default())
         .map_err(|error| Error::NoRoute { address, error })?;
-    feed(socket, None, mtu, Reach::Publisher(destination(address)), context)
+    let (options, reach) = (options(context.values, None), Reach::Publisher(destination(address)));
+    feed(socket, &options, mtu, reach, Default::default(), context)
         .map_err(Error::system("set up a UDP port"))
 }
 
@@ -140,26 +111,27 @@ fn destination(address: SocketAddr) -> Destination {
     Destination::Udp(udp::Destination::new(address))
 }
 
-fn feed(
-    socket: UdpSocket,
-    interface: Option<String>,
-    mtu: usize,
-    reach: Reach,
-    context: &Context<'_>,
-) -> io::Result<Feed> {
-    let values = context.values;
-    let options = udp::Options {
+fn options(values: &Values, interface: Option<String>) -> udp::Options {
+    udp::Options {
         interface,
         traffic_class: values.traffic_class.unwrap_or(0),
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
-        connect_busiest: matches!(reach, Reach::Callers(_)),
         memory: values.memory(),
         ..udp::Options::default()
-    };
-    let (port, handle) = udp::open(socket, &options, context.counters.clone())?;
-    let is_announced = matches!(reach, Reach::Group(_));
-    Ok(Feed { port, mtu, reach, membership: Arc::new(UdpMembership { handle, is_announced }) })
+    }
+}
+
+fn feed(
+    socket: UdpSocket,
+    options: &udp::Options,
+    mtu: usize,
+    reach: Reach,
+    membership: UdpMembership,
+    context: &Context<'_>,
+) -> io::Result<Feed> {
+    let (port, handle) = udp::open(socket, options, context.counters.clone())?;
+    Ok(Feed::new(port, mtu, reach, Arc::new(UdpMembership { handle: Some(handle), ..membership })))
 }
 
 struct Callers(UdpSocket);
@@ -177,24 +149,35 @@ impl Listener for Callers {
     }
 }
 
+#[derive(Default)]
 struct UdpMembership {
-    handle: udp::Handle,
-    is_announced: bool,
+    /// It has a socket of its own, or a share in one.
+    handle: Option<udp::Handle>,
+    _share: Option<Share>,
+    announced: Option<SocketAddr>,
+    rail: Option<Rail>,
 }
 
 impl Membership for UdpMembership {
     fn announce(&self, address: &mut Vec<u8>) {
-        match self.handle.local_address {
-            SocketAddr::V4(local) if self.is_announced => address.extend(group_id(local)),
-            _ => {}
+        let Some(announced) = self.announced else { return };
+        match announced.ip() {
+            IpAddr::V4(ip) => address.extend(ip.octets()),
+            IpAddr::V6(ip) => address.extend(ip.octets()),
         }
+        address.extend(announced.port().to_le_bytes());
     }
 
     fn resolve(&self, address: &[u8]) -> Result<Destination, String> {
-        let &[a, b, c, d, low, high] = address else {
-            return Err("its address is not one of UDP; give both ends the same link".into());
+        let parse = || {
+            let (ip, &port) = address.split_last_chunk()?;
+            let ipv4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
+            let ip = ipv4.or(<[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?;
+            Some(self.rail.as_ref()?.scoped((ip, u16::from_le_bytes(port)).into()))
         };
-        Ok(destination(([a, b, c, d], u16::from_le_bytes([low, high])).into()))
+        Ok(destination(
+            parse().ok_or("its address is not one of UDP; give both ends the same link")?,
+        ))
     }
 
     fn ignore(&self, epochs: &[u64]) {
@@ -216,14 +199,14 @@ impl Membership for UdpMembership {
         let program: Vec<_> =
             epochs.iter().flat_map(drop_if_from).chain([step(BPF_RET, 0, u32::MAX)]).collect();
         // Without it the subscriber drops the same datagrams itself.
-        let _ = SockRef::from(&self.handle).attach_filter(&program);
+        _ = self.handle.as_ref().map(|handle| SockRef::from(handle).attach_filter(&program));
     }
 
     fn tidy(&self) {
-        self.handle.tidy();
+        self.handle.iter().for_each(udp::Handle::tidy);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.handle.as_fd())
+        self.handle.as_ref().map(AsFd::as_fd)
     }
 }

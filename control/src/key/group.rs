@@ -1,6 +1,6 @@
 //! What a shared key or a credential gives for one group.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
@@ -30,7 +30,7 @@ fn with_signing_key<T>(seed: &Secret, work: impl FnOnce(SigningKey) -> T) -> T {
 }
 
 impl GroupSecret {
-    pub fn of_shared_key(key: &Secret, group: SocketAddrV4) -> Self {
+    pub fn of_shared_key(key: &Secret, group: SocketAddr) -> Self {
         let seed = key.derive(format!("spinwire publish {group}"));
         Self::new(key.derive(format!("spinwire subscribe {group}")), Signing::Seed(seed))
     }

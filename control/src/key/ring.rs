@@ -1,6 +1,6 @@
 //! The keys and credentials that a node has been given, and the text that they come in.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(super) enum Scope {
     All,
     Dial(Arc<str>),
     /// With the key by which it knows the group's publishers.
-    Subscribe(SocketAddrV4, PublicKey),
+    Subscribe(SocketAddr, PublicKey),
 }
 
 impl Scope {
@@ -198,7 +198,7 @@ impl Keyring {
     }
 
     /// All with which this end may play `role` in one of `groups`, each once.
-    pub fn group_secrets(&self, groups: &[SocketAddrV4], role: Role) -> GroupSecrets {
+    pub fn group_secrets(&self, groups: &[SocketAddr], role: Role) -> GroupSecrets {
         let mut secrets = GroupSecrets::new();
         for ((scope, secret), &group) in
             self.entries.iter().flat_map(|entry| groups.iter().map(move |group| (entry, group)))
@@ -222,7 +222,7 @@ impl Keyring {
     /// For each shared key, a line with which its holder can only subscribe, and only to `group`.
     pub fn subscribe_credentials(
         &self,
-        group: impl Into<SocketAddrV4>,
+        group: impl Into<SocketAddr>,
     ) -> Result<Vec<String>, Error> {
         self.shared_key("make credentials")?;
         let group = group.into();
@@ -379,7 +379,7 @@ mod tests {
 
     #[test]
     fn a_credential_reads_the_same_in_quotes_or_before_a_comment_and_not_once_it_is_edited() {
-        let group: SocketAddrV4 = "239.0.0.1:7500".parse().unwrap();
+        let group: SocketAddr = "239.0.0.1:7500".parse().unwrap();
         let lines = [ring(OLD).dial_credentials("desk #7"), ring(OLD).subscribe_credentials(group)];
         for line in lines.map(|lines| lines.unwrap().remove(0)) {
             for typed in

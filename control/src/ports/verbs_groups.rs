@@ -67,7 +67,7 @@ pub fn join(
         _at_administrator: at_administrator,
         _by_igmp: by_igmp,
     };
-    Ok(Feed { port, mtu: local.mtu.min(limit).into(), reach, membership: Arc::new(member) })
+    Ok(Feed::new(port, local.mtu.min(limit).into(), reach, Arc::new(member)))
 }
 
 /// The GID that Linux's rdma_cm would give the group, and a subscriber's IP membership. Without

@@ -53,6 +53,13 @@ impl Mirror {
         Ok(Self { mapping: mapping.lock_if(lock)?, mask: size as u64 - 1 })
     }
 
+    /// Has the second half faulted in only where it is used, since it counts as resident once more.
+    pub fn thin(&self) {
+        let half = self.at(0).wrapping_add(self.size() as usize);
+        // SAFETY: the range is ours, and a shared mapping keeps its contents.
+        _ = unsafe { mm::madvise(half.cast(), self.size() as usize, Advice::LinuxDontNeed) };
+    }
+
     #[inline(always)]
     pub fn size(&self) -> u64 {
         self.mask + 1

@@ -6,20 +6,41 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use super::{Destination, Port};
+use super::{Capabilities, Destination, Port, Receiver, Transmitter};
 
 /// The most feeds of one publisher or subscriber.
 pub const MAX_FEEDS: usize = 8;
 /// The longest address of a publisher's port.
 pub const LONGEST_ADDRESS: usize = 48;
 
-/// One rail of a group: a port that nothing else uses. Dropping it leaves the group.
+/// One rail of a group: a port of its own, or a part in [`SharedPorts`]. Dropping it leaves the group.
 pub struct Feed {
-    pub port: Port,
+    pub transmitter: Transmitter,
+    pub receiver: Option<Receiver>,
+    pub capabilities: Capabilities,
     /// The largest datagram that it takes.
     pub mtu: usize,
     pub reach: Reach,
     pub membership: Arc<dyn Membership>,
+}
+
+impl Feed {
+    pub fn new(port: Port, mtu: usize, reach: Reach, membership: Arc<dyn Membership>) -> Self {
+        let Port { transmitter, receiver, capabilities } = port;
+        Self { transmitter, receiver: Some(receiver), capabilities, mtu, reach, membership }
+    }
+}
+
+/// What a worker's publishers and subscribers have in common once they are many. Each goes by its id.
+pub trait SharedPorts: Send + Sync {
+    /// Shows `deliver` a bounded number of datagrams, each with its addressee and feed. Returns how many.
+    fn receive(&self, deliver: &mut dyn FnMut(u64, usize, &mut [u8])) -> usize;
+
+    /// One that has mail.
+    fn next_woken(&self) -> Option<u64>;
+
+    /// Has the worker's doorbell rung, once, when a datagram waits.
+    fn watch(&self);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,29 +27,34 @@ pub fn charge(is_socket: bool, len: usize) -> u32 {
 pub type Halves = (FeedReceiver, FeedSender);
 
 pub fn split(feeds: Vec<Feed>, pool: Pool, seed: &Key, counters: Counters) -> Halves {
-    let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.port.capabilities.kind);
+    let link = feeds.first().map_or(LinkKind::Shm, |feed| feed.capabilities.kind);
     let mtu = feeds.iter().map(|feed| feed.mtu).fold(MAX_PACKET, usize::min).max(SMALLEST_MTU);
-    let capacity = feeds.iter().map(|feed| feed.port.capabilities.capacity).min().unwrap_or(0);
-    let is_socket = feeds.iter().any(|feed| feed.port.capabilities.polls_by_system_call);
+    let capacity = feeds.iter().map(|feed| feed.capabilities.capacity).min().unwrap_or(0);
+    let is_socket = feeds.iter().any(|feed| feed.capabilities.polls_by_system_call);
     let room = (capacity as u32).saturating_mul(charge(is_socket, MAX_PACKET));
-    let halves = feeds.into_iter().map(|Feed { port, reach, membership, .. }| {
-        let (to, listener) = match reach {
-            Reach::Group(to) | Reach::Publisher(to) => (Some(to), None),
-            Reach::Announced => (None, None),
-            Reach::Callers(listener) => (None, Some(listener)),
-        };
-        ((port.receiver, listener), FeedPort { transmitter: port.transmitter, to, membership })
-    });
-    let (sources, ports) = halves.unzip();
-    let receiver = FeedReceiver { sources, buffer: vec![0; MAX_PACKET].into() };
+    let halves =
+        feeds.into_iter().map(|Feed { transmitter, receiver, reach, membership, .. }| {
+            let (to, listener) = match reach {
+                Reach::Group(to) | Reach::Publisher(to) => (Some(to), None),
+                Reach::Announced => (None, None),
+                Reach::Callers(listener) => (None, Some(listener)),
+            };
+            ((receiver, listener), FeedPort { transmitter, to, membership })
+        });
+    let (sources, ports): (Vec<_>, _) = halves.unzip();
+    let buffer = sources.iter().any(|it| it.1.is_some()).then(|| vec![0; MAX_PACKET]);
+    let receiver = FeedReceiver { sources, buffer: buffer.unwrap_or_default().into() };
     // Stream keys are derived from 1 on.
     let nonce = u128::from_le_bytes(seed.derive(0).0);
     let (number, salt) = (nonce as u64 >> 1 | FAR, (nonce >> 64) as u32);
     (receiver, FeedSender { ports, pool, number, salt, link, is_socket, mtu, room, counters })
 }
 
+/// A feed on a shared port has neither.
+type Source = (Option<Receiver>, Option<Box<dyn Listener>>);
+
 pub struct FeedReceiver {
-    sources: Vec<(Receiver, Option<Box<dyn Listener>>)>,
+    sources: Vec<Source>,
     buffer: Box<[u8]>,
 }
 
@@ -64,7 +69,8 @@ impl FeedReceiver {
         let mut count = 0;
         for (feed, (receiver, listener)) in self.sources.iter_mut().enumerate() {
             let Some(listener) = listener else {
-                count += receiver.receive(|datagram| deliver(feed, datagram, None));
+                let deliver = |datagram: &mut [u8]| deliver(feed, datagram, None);
+                count += receiver.as_mut().map_or(0, |it| it.receive(deliver));
                 continue;
             };
             for _ in 0..BATCH {
@@ -77,7 +83,7 @@ impl FeedReceiver {
     }
 
     pub fn arm(&mut self) {
-        self.sources.iter_mut().for_each(|(receiver, _)| receiver.arm());
+        self.sources.iter_mut().flat_map(|(receiver, _)| receiver).for_each(Receiver::arm);
     }
 }
 

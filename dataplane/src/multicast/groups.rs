@@ -1,17 +1,14 @@
 //! All of a worker's publishers and subscribers, and their place in its poll loop.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 
-use super::liveness::TICK;
+use super::liveness::{LIVELY, TICK};
+use super::slots::Slots;
 use super::{Publication, Subscriber, SubscriberEvent, SubscriberInfo, Subscription, Taken};
-use crate::base::{Control, MILLISECOND, NEVER, Nanos, Request};
+use crate::base::{Control, NEVER, Nanos, Request};
 use crate::link::group::Role;
-
-/// For this long after traffic, a rescue comes back at every tick.
-const LIVELY: Nanos = 100 * MILLISECOND;
-/// The low bits of a handle are its slot.
-const SLOT_BITS: u32 = 20;
+use crate::link::group::SharedPorts;
 
 /// A worker's handle for one of its publishers. Once that is closed the handle only gives errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,49 +34,15 @@ pub struct FeedState {
     pub is_encrypted: Option<bool>,
 }
 
-/// Values under handles that no other in the process has had.
-struct Slots<T>(Vec<Option<(u64, Box<T>)>>);
-
-impl<T> Default for Slots<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Slots<T> {
-    fn add(&mut self, value: T) -> u64 {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let slot = self.0.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.0.push(None);
-            self.0.len() - 1
-        });
-        let handle = SERIAL.fetch_add(1, Relaxed) << SLOT_BITS | slot as u64;
-        self.0[slot] = Some((handle, Box::new(value)));
-        handle
-    }
-
-    #[inline(always)]
-    fn slot(&mut self, handle: u64) -> Option<&mut Option<(u64, Box<T>)>> {
-        self.0.get_mut(handle as usize % (1 << SLOT_BITS))
-    }
-
-    #[inline(always)]
-    fn get(&mut self, handle: u64) -> Option<&mut T> {
-        match self.slot(handle)? {
-            Some((known, value)) if *known == handle => Some(value),
-            _ => None,
-        }
-    }
-
-    fn iter(&mut self) -> impl Iterator<Item = (u64, &mut T)> {
-        self.0.iter_mut().flatten().map(|(handle, value)| (*handle, &mut **value))
-    }
-}
-
 #[derive(Default)]
 pub struct Groups {
     publications: Slots<Publication>,
     subscriptions: Slots<Subscription>,
+    shared: Option<Arc<dyn SharedPorts>>,
+    /// The subscribers that are joining a publisher.
+    joining: u64,
+    /// When the shared ports last brought work.
+    traffic_at: Nanos,
     /// Whether some port is worth reading on every poll. The others are read when the doorbell rings.
     is_hot: bool,
     is_used: bool,
@@ -98,44 +61,54 @@ impl Groups {
 
     pub fn add_publication(&mut self, publication: Publication) -> Publisher {
         (self.is_hot, self.is_used) = (true, true);
-        Publisher(self.publications.add(publication))
+        self.shared = self.shared.take().or(publication.shared.clone());
+        Publisher(self.publications.add(publication.id(), publication))
     }
 
     pub fn add_subscription(&mut self, mut subscription: Subscription) -> Subscriber {
         (self.is_hot, self.is_used) = (true, true);
         let mut subscriber = subscription.subscriber();
-        subscriber.handle = self.subscriptions.add(subscription);
+        self.shared = self.shared.take().or(subscription.shared.clone());
+        subscriber.handle = self.subscriptions.add(subscription.id(), subscription);
         subscriber
     }
 
     #[inline(always)]
     pub fn publication(&mut self, publisher: Publisher) -> Option<&mut Publication> {
-        self.publications.get(publisher.0)
+        self.publications.wake(publisher.0)
+    }
+
+    pub fn subscription(&mut self, subscriber: &Subscriber) -> Option<&mut Subscription> {
+        self.subscriptions.wake(subscriber.handle)
     }
 
     /// Sends what a batch has left in packets that are not full.
     pub fn uncork(&mut self) {
-        self.publications.iter().for_each(|(_, publication)| publication.uncork());
+        self.publications.each_awake(Publication::uncork);
     }
 
     /// Tells the subscribers, and gives the publisher to be dropped where that may block.
     pub fn close(&mut self, publisher: Publisher) -> Option<Box<Publication>> {
-        let slot = self.publications.slot(publisher.0)?;
-        let (_, mut publication) = slot.take_if(|(known, _)| *known == publisher.0)?;
+        let mut publication = self.publications.remove(publisher.0)?;
         publication.close();
         Some(publication)
     }
 
     #[inline(always)]
     pub fn take(&mut self, subscriber: &mut Subscriber) -> Taken {
-        match self.subscriptions.get(subscriber.handle) {
-            Some(subscription) => subscription.take(subscriber),
-            None => Taken::disowning(subscriber),
-        }
+        let taken = self.subscriptions.with(
+            subscriber.handle,
+            #[inline(always)]
+            |subscription| {
+                let taken = subscription.take(subscriber);
+                (taken, taken != Taken::Nothing)
+            },
+        );
+        taken.unwrap_or_else(|| Taken::disowning(subscriber))
     }
 
     pub fn acknowledge(&mut self, subscriber: &Subscriber) {
-        self.subscriptions.get(subscriber.handle).into_iter().for_each(Subscription::acknowledge);
+        self.subscription(subscriber).into_iter().for_each(Subscription::acknowledge);
     }
 
     /// Does a bounded amount of work and returns how much. `is_rung` says that the doorbell rang.
@@ -146,60 +119,91 @@ impl Groups {
         control: &dyn Control,
         mut tell: impl FnMut(Publisher, SubscriberEvent),
     ) -> usize {
-        let (mut work, mut is_hot, mut is_used) = (0, false, false);
-        for (handle, publication) in self.publications.iter() {
+        let Self { publications, subscriptions, shared, .. } = self;
+        while let Some(id) = shared.as_ref().filter(|_| is_rung).and_then(|it| it.next_woken()) {
+            publications.wake_by_id(id);
+            subscriptions.wake_by_id(id);
+        }
+        let (mut work, crowd, mut abandoned) = (0, publications.count(), Vec::new());
+        publications.serve(now, |handle, publication| {
+            if shared.is_some() {
+                publication.rest_if_idle(now, crowd);
+            }
             work += publication.serve(now, is_rung);
             while let Some(event) = publication.next_event() {
                 tell(Publisher(handle), event);
                 work += 1;
             }
-            (is_hot, is_used) = (is_hot | publication.wants_polls(), true);
+            (publication.wants_polls(), publication.shared.as_ref().map(|_| publication.deadline()))
+        });
+        let others = std::mem::take(&mut self.joining).saturating_sub(1);
+        subscriptions.serve(now, |handle, subscription| {
+            subscription.set_others_joining(others);
+            abandoned.extend((is_rung && subscription.is_abandoned()).then_some(handle));
+            work += subscription.serve(now, is_rung);
+            self.joining += u64::from(subscription.is_joining());
+            let sleeps = subscription.shared.is_some() && !subscription.is_joining();
+            (subscription.wants_polls(), sleeps.then(|| subscription.deadline()))
+        });
+        for mut subscription in abandoned.into_iter().filter_map(|it| subscriptions.remove(it)) {
+            subscription.leave();
+            control.request(Request::Discard(subscription));
         }
-        for slot in &mut self.subscriptions.0 {
-            if let Some((_, mut abandoned)) = slot.take_if(|(_, it)| is_rung && it.is_abandoned()) {
-                abandoned.leave();
-                control.request(Request::Discard(abandoned));
-            } else if let Some((_, subscription)) = slot {
-                work += subscription.serve(now, is_rung);
-                (is_hot, is_used) = (is_hot | subscription.wants_polls(), true);
-            }
-        }
-        (self.is_hot, self.is_used) = (is_hot, is_used);
+        // Last, so that no message waits for the report that it brings on.
+        let arrived = shared.as_ref().map_or(0, |shared| {
+            shared.receive(&mut |id, feed, datagram| {
+                let is_work = match subscriptions.wake_by_id(id) {
+                    Some(subscription) => subscription.on_datagram(now, feed, datagram),
+                    None => {
+                        publications.wake_by_id(id).is_some_and(|it| it.on_datagram(now, datagram))
+                    }
+                };
+                if is_work {
+                    (work, self.traffic_at) = (work + 1, now);
+                }
+            })
+        });
+        self.is_hot = publications.hot + subscriptions.hot + arrived != 0
+            || now >= publications.next_due.min(subscriptions.next_due);
+        self.is_used = publications.count() + subscriptions.count() != 0;
         work
     }
 
     /// The [`Publication::laggard`] that is furthest behind.
     pub fn laggard(&mut self) -> Option<(SubscriberInfo, u64)> {
-        self.publications.iter().filter_map(|(_, it)| it.laggard()).max_by_key(|(it, _)| it.lag)
+        self.publications.iter().filter_map(|it| it.laggard()).max_by_key(|(it, _)| it.lag)
     }
 
     pub fn feeds(&mut self) -> impl Iterator<Item = FeedState> {
-        let publications = self.publications.iter().map(|(_, it)| it.state());
-        publications.chain(self.subscriptions.iter().map(|(_, it)| it.state()))
+        let publications = self.publications.iter().map(|it| it.state());
+        publications.chain(self.subscriptions.iter().map(|it| it.state()))
     }
 
     /// When a timer is next due.
     pub fn deadline(&mut self) -> Nanos {
-        let publications = self.publications.iter().map(|(_, it)| it.deadline());
-        let subscriptions = self.subscriptions.iter().map(|(_, it)| it.deadline());
-        publications.chain(subscriptions).fold(NEVER, Nanos::min)
+        let mut earliest = self.publications.next_due.min(self.subscriptions.next_due);
+        self.publications.each_awake(|it| earliest = earliest.min(it.deadline()));
+        self.subscriptions.each_awake(|it| earliest = earliest.min(it.deadline()));
+        earliest
     }
 
     /// When a rescue should come back. Nobody watches the ports for it, so soon after traffic.
     pub fn next_rescue(&mut self, now: Nanos) -> Nanos {
-        let is_lively = |traffic_at: Nanos| now < traffic_at + LIVELY;
-        let is_lively = self.publications.iter().any(|(_, it)| is_lively(it.traffic_at()))
-            || self.subscriptions.iter().any(|(_, it)| is_lively(it.traffic_at()));
+        let mut latest = self.traffic_at;
+        self.publications.each_awake(|it| latest = latest.max(it.traffic_at()));
+        self.subscriptions.each_awake(|it| latest = latest.max(it.traffic_at()));
+        let is_lively = now < latest + LIVELY;
         self.deadline().min(if is_lively && self.is_hot { now + TICK } else { NEVER })
     }
 
     /// Has all that brings work ring the doorbell. Says whether that holds from now on.
     pub fn prepare_to_sleep(&mut self, now: Nanos) -> bool {
         let mut is_ready = true;
-        self.subscriptions.iter().for_each(|(_, it)| is_ready &= it.request_wakeup(now));
+        self.subscriptions.iter().for_each(|it| is_ready &= it.request_wakeup(now));
         if is_ready {
-            self.publications.iter().for_each(|(_, it)| it.watch());
-            self.subscriptions.iter().for_each(|(_, it)| it.watch());
+            self.shared.iter().for_each(|shared| shared.watch());
+            self.publications.each_awake(Publication::watch);
+            self.subscriptions.each_awake(Subscription::watch);
             // The poll that follows must look for what came just before.
             self.is_hot = self.is_used;
         }
@@ -209,13 +213,14 @@ impl Groups {
     /// For a worker that is dropped, which polls until this says true. It leaves the groups that it
     /// subscribes to, so that nobody waits for it, and [winds up](Publication::wind_up) its publishers.
     pub fn wind_up(&mut self) -> bool {
-        self.subscriptions.0.drain(..).flatten().for_each(|(_, mut it)| it.leave());
-        self.publications.iter().fold(true, |is_done, (_, it)| it.wind_up() && is_done)
+        std::mem::take(&mut self.subscriptions).iter().for_each(Subscription::leave);
+        self.publications.wake_all();
+        self.publications.iter().map(Publication::wind_up).filter(|is_done| !is_done).count() == 0
     }
 
     /// Closes every publisher and leaves every group, for a worker that is dropped.
     pub fn close_all(&mut self) {
-        self.publications.iter().for_each(|(_, it)| it.close());
-        self.subscriptions.iter().for_each(|(_, it)| it.leave());
+        self.publications.iter().for_each(Publication::close);
+        self.subscriptions.iter().for_each(Subscription::leave);
     }
 }

@@ -4,6 +4,8 @@ use crate::base::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How often a port without traffic is read, at most.
 pub const TICK: Nanos = MILLISECOND;
+/// For this long after traffic, an end is not idle.
+pub const LIVELY: Nanos = 100 * MILLISECOND;
 
 /// The time between two signs of life, where the shorter of the two ends' timeouts is `timeout`.
 pub fn heartbeat(timeout: Nanos) -> Nanos {

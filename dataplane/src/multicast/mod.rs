@@ -11,6 +11,7 @@ mod liveness;
 mod publish;
 mod rejections;
 mod resources;
+mod slots;
 mod subscribe;
 
 pub use groups::{FeedState, Groups, Publisher};

@@ -1,7 +1,7 @@
 //! Datagrams that are dropped: each is counted, and a cause that the user can mend is named once.
 
 use std::mem::offset_of;
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 
 use super::GroupControl;
 use crate::base::{Counter, Counters, Request};
@@ -47,13 +47,13 @@ impl Rejection {
 }
 
 pub struct Rejections {
-    pub group: SocketAddrV4,
+    pub group: SocketAddr,
     /// A bit for each that has been named.
     named: u8,
 }
 
 impl Rejections {
-    pub fn new(group: SocketAddrV4) -> Self {
+    pub fn new(group: SocketAddr) -> Self {
         Self { group, named: 0 }
     }
 

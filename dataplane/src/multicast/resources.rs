@@ -1,13 +1,13 @@
 //! What the control side hands to a new publisher or subscriber, and how the two stay in touch.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::GroupKeys;
 use crate::base::{Clock, Control, Counters, Nanos, Pool};
-use crate::link::group::Feed;
+use crate::link::group::{Feed, SharedPorts};
 use crate::link::shm::Mailbox;
 use crate::wire::Key;
 
@@ -17,7 +17,7 @@ pub struct Resources<T> {
     /// At most [`LONGEST_NAME`](crate::wire::group::LONGEST_NAME) bytes.
     pub name: Arc<str>,
     /// That of feed A.
-    pub group: SocketAddrV4,
+    pub group: SocketAddr,
     pub keys: GroupKeys,
     /// All of its keys anew, whenever the node's have changed.
     pub key_changes: Mailbox<GroupKeys>,
@@ -28,6 +28,8 @@ pub struct Resources<T> {
     /// The same for all who can share memory, or zero if this end does not.
     pub place: u64,
     pub feeds: Vec<Feed>,
+    /// If it has no port of its own. It is then served only for a datagram, mail or a timer.
+    pub shared: Option<Arc<dyn SharedPorts>>,
     /// The buffers that the feeds send from.
     pub pool: Pool,
     pub inbox: Mailbox<T>,
@@ -40,6 +42,11 @@ pub struct Resources<T> {
 pub trait GroupControl: Control {
     /// Has the worker's doorbell rung, once, when one of the feeds is readable.
     fn watch(&self);
+
+    /// The network interfaces or RDMA ports of its multicast.
+    fn interfaces(&self) -> &[String] {
+        &[]
+    }
 
     /// Adds a key that is in use to the key log, if there is one.
     fn log_key(&self, epoch: u64, key: Key);

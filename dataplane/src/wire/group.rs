@@ -1,6 +1,5 @@
 //! What publishers and subscribers send. `docs/multicast-protocol.md` describes it.
 
-use std::net::SocketAddrV4;
 use std::ops::RangeInclusive;
 
 use zerocopy::little_endian::{U16, U32, U64};
@@ -236,6 +235,8 @@ pub struct Beacon {
     pub volume: U64,
     /// The length of its full datagrams.
     pub mtu: U16,
+    /// The time to its next beacon while it rests, and otherwise zero.
+    pub pause: U32,
 }
 
 impl Beacon {
@@ -265,14 +266,6 @@ impl Beacon {
     pub fn history_size(&self) -> Option<usize> {
         1_usize.checked_shl(self.history.into()).filter(|size| HISTORY_SIZES.contains(size))
     }
-}
-
-/// An IPv4 address in network order, and a little-endian port.
-pub type GroupId = [u8; 6];
-
-pub fn group_id(group: SocketAddrV4) -> GroupId {
-    let ([a, b, c, d], [low, high]) = (group.ip().octets(), group.port().to_le_bytes());
-    [a, b, c, d, low, high]
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]

@@ -103,6 +103,8 @@ pub mod base {
     pub struct Mirror(Rc<Memory>);
 
     impl Mirror {
+        pub fn thin(&self) {}
+
         pub const SIZE: usize = 128;
 
         pub fn create(_: &str, _: usize, _: bool) -> Result<(Self, OwnedFd), MemoryError> {

@@ -4,7 +4,7 @@
 //! and the reverse. A ping-pong has a group and as many subscribers each way, and a message counts as
 //! delivered once the last of them has it.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -35,13 +35,17 @@ pub struct Fan {
 }
 
 /// One that another run on the same network is unlikely to have.
-fn own_group() -> SocketAddrV4 {
+fn own_group() -> SocketAddr {
     let [low, high, ..] = (std::process::id() << 1).to_le_bytes();
-    SocketAddrV4::new(Ipv4Addr::new(239, 192, high, low), 7500)
+    ([239, 192, high, low], 7500).into()
 }
 
-fn neighbour(group: SocketAddrV4) -> SocketAddrV4 {
-    SocketAddrV4::new((group.ip().to_bits() ^ 1).into(), group.port())
+fn neighbour(group: SocketAddr) -> SocketAddr {
+    let ip = match group.ip() {
+        IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1).into()),
+        IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() ^ 1).into()),
+    };
+    (ip, group.port()).into()
 }
 
 impl Fan {

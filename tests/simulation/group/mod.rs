@@ -6,7 +6,7 @@ mod stand_ins;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
@@ -83,8 +83,8 @@ impl Default for Style {
 }
 
 impl Style {
-    pub fn group(&self) -> SocketAddrV4 {
-        SocketAddrV4::new(Ipv4Addr::new(239, 0, 0, 1), self.group_port)
+    pub fn group(&self) -> SocketAddr {
+        ([239, 0, 0, 1], self.group_port).into()
     }
 
     /// All that the lines of a key file give for the group.
@@ -152,7 +152,7 @@ impl Arena {
                 (None, false) => Reach::Announced,
             };
             let membership = Arc::new(Address(address.clone()));
-            (Feed { port, mtu: style.mtu, reach, membership }, (cable, calls))
+            (Feed::new(port, style.mtu, reach, membership), (cable, calls))
         };
         let (feeds, cables) = (0..style.feeds).map(feed).unzip();
         let (counters, doorbell) = (Counters::default(), Doorbell::create().expect("a doorbell").0);
@@ -182,6 +182,7 @@ impl Arena {
             wants_encryption: style.wants_encryption,
             timeout: TIMEOUT,
             place: 0,
+            shared: None,
             feeds,
             pool: Pool::new(1, MemoryOptions::default()).expect("a pool"),
             inbox: Mailbox::new(doorbell),
@@ -258,6 +259,7 @@ impl Arena {
             slot,
             doorbell,
             status: status.clone(),
+            history: None,
         });
         let (epoch, name) = (id_of(publisher), speaker.publication.info().name);
         let neighbour = LocalPublisher {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spinwire_control::Opener;
+use spinwire_control::{Opener, interface_advice};
 use spinwire_dataplane::multicast::{Publication, Taken};
 use spinwire_dataplane::worker::publisher_closed;
 
@@ -86,10 +86,12 @@ impl Worker {
         if self.wait_on_publisher(publisher, timeout, |it| it.subscribers() >= count)? {
             return Ok(());
         }
+        let info = self.publisher_info(publisher)?;
         Err(Error::TimedOut(format!(
             "after {timeout:?}, {} of {count} subscribers are there; check that they run, with \
-             the same group, key and link, and that the network carries multicast",
-            self.publisher_info(publisher)?.subscribers.len()
+             the same group, key and link, and that the network carries multicast{}",
+            info.subscribers.len(),
+            interface_advice(&info.interfaces)
         )))
     }
 
@@ -194,12 +196,22 @@ impl Worker {
         let taken = self.wait_for(timeout, |core| {
             Some(core.groups.take(subscriber)).filter(|&taken| taken != Taken::Nothing)
         })?;
+        let interfaces =
+            if taken.is_none() { self.subscriber_interfaces(subscriber) } else { Vec::new() };
         taken.unwrap_or(Taken::Nothing).delivery(subscriber).ok_or_else(|| {
             Error::TimedOut(format!(
                 "nothing came within {timeout:?}; check that a publisher runs, with the same \
-                 group, key and link"
+                 group, key and link{}",
+                interface_advice(&interfaces)
             ))
         })
+    }
+
+    /// The network interfaces or RDMA ports on which the subscriber has joined its group.
+    pub fn subscriber_interfaces(&mut self, subscriber: &Subscriber) -> Vec<String> {
+        let found =
+            self.driver.core(|it| Some(it.groups.subscription(subscriber)?.interfaces().into()));
+        found.flatten().unwrap_or_default()
     }
 
     fn opener(&mut self) -> Result<Opener<'_>, Error> {

@@ -44,6 +44,19 @@ impl BroadcastWriter {
         Ok((Self { ring, tail: 0, zeroed: LINE, padded_below: 0 }, file))
     }
 
+    /// One whose file is not kept, so that it takes no descriptor and nobody can read it.
+    pub fn private(size: usize, lock: bool) -> Result<Self, MemoryError> {
+        Self::create(size, lock).map(|(writer, _)| writer).inspect(|writer| writer.ring.thin())
+    }
+
+    /// Goes on in the ring of `fresh`, which has the same size, and leaves the old one there.
+    pub fn move_into(&mut self, fresh: &mut Self) {
+        let used = self.zeroed.min(self.size()) as usize;
+        // SAFETY: as in `append`.
+        unsafe { &mut *bytes(&fresh.ring, 0, used) }.copy_from_slice(self.read(0, used));
+        std::mem::swap(&mut self.ring, &mut fresh.ring);
+    }
+
     #[inline(always)]
     pub fn size(&self) -> u64 {
         self.ring.size()

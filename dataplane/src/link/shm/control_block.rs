@@ -53,6 +53,11 @@ impl ControlBlock {
         Ok((block, file))
     }
 
+    /// One without slots, for a ring without readers.
+    pub fn private() -> Result<Self, MemoryError> {
+        SharedRegion::wiped_on_fork(FIRST_SLOT).map(Self)
+    }
+
     pub fn open(file: &OwnedFd, lock: bool) -> Result<Self, MemoryError> {
         SharedRegion::open(file, SIZE..=SIZE, lock).map(Self)
     }

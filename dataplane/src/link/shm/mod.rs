@@ -15,7 +15,7 @@ pub use claims::Claims;
 pub use connection::{Attachment, Connection};
 pub use control_block::{ControlBlock, SlotField};
 pub use doorbell::{Calls, Doorbell};
-pub use mailbox::Mailbox;
+pub use mailbox::{Mailbox, Waker};
 pub use remote::RemoteMemory;
 pub use ring::{Consumer, Corrupt, Producer};
 pub use segment::{RING_SIZES, Segment, Side};

@@ -11,5 +11,5 @@ mod transmit;
 pub use destination::Destination;
 pub use errors::mute;
 pub use receive::Receiver;
-pub use socket::{Handle, Options, datagram_within, largest_datagram, open};
+pub use socket::{Handle, Options, datagram_within, largest_datagram, open, share, transmitter};
 pub use transmit::Transmitter;

@@ -91,8 +91,7 @@ pub fn open(
     // The kernel doubles what it grants, to pay for its bookkeeping.
     let chargeable = socket.recv_buffer_size()?;
     let send_buffer = socket.send_buffer_size()? / 2;
-    // It refunds datagrams that have been read only once they add up to a quarter of the buffer.
-    let capacity = (chargeable / 4 * 3 / PACKET_CHARGE).max(1);
+    let capabilities = capabilities(chargeable);
 
     let connected = options
         .connect_busiest
@@ -101,16 +100,11 @@ pub fn open(
     let second = connected.as_ref().map(|it| it.socket.clone());
     let transmitter =
         Transmitter::new(socket.clone(), connected, options.offload, counters.clone());
-    let receiver = Receiver::new(socket.clone(), options, capacity, counters)?;
+    let receiver = Receiver::new(socket.clone(), options, capabilities.capacity, counters)?;
     let port = Port {
         transmitter: link::Transmitter::Udp(transmitter),
         receiver: link::Receiver::Udp(receiver),
-        capabilities: Capabilities {
-            kind: LinkKind::Udp,
-            capacity,
-            polls_by_system_call: true,
-            reads_remote_memory: false,
-        },
+        capabilities,
     };
     Ok((
         port,
@@ -122,6 +116,27 @@ pub fn open(
             send_buffer,
         },
     ))
+}
+
+fn capabilities(chargeable: usize) -> Capabilities {
+    Capabilities {
+        kind: LinkKind::Udp,
+        // It refunds datagrams that have been read only once they add up to a quarter of the buffer.
+        capacity: (chargeable / 4 * 3 / PACKET_CHARGE).max(1),
+        polls_by_system_call: true,
+        reads_remote_memory: false,
+    }
+}
+
+/// Sets up a bound socket that the caller reads, and that any number of [`transmitter`]s send from.
+pub fn share(socket: &Socket, options: &Options) -> io::Result<Capabilities> {
+    configure(socket, socket.local_addr()?.is_ipv6(), options)?;
+    errors::mute(socket);
+    socket.recv_buffer_size().map(capabilities)
+}
+
+pub fn transmitter(socket: Arc<Socket>, counters: Counters) -> link::Transmitter {
+    link::Transmitter::Udp(Transmitter::new(socket, None, true, counters))
 }
 
 pub(super) fn configure(socket: &Socket, ipv6: bool, options: &Options) -> io::Result<()> {

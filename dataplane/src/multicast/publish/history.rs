@@ -19,6 +19,8 @@ pub struct History {
     pub(super) takes_below: usize,
     /// Never empty. The first is the oldest message held.
     marks: VecDeque<Point>,
+    /// Where "now" is for those on the network who could not know of a publisher at rest.
+    pub(super) rested_at: Option<Point>,
 }
 
 impl History {
@@ -26,10 +28,28 @@ impl History {
     pub fn create(size: usize, lock: bool) -> Result<(Self, [OwnedFd; 2]), MemoryError> {
         let (ring, ring_file) = BroadcastWriter::create(size, lock)?;
         let (control, control_file) = ControlBlock::create(lock)?;
+        Ok((Self::of(ring, control), [ring_file, control_file]))
+    }
+
+    /// One that takes no descriptor until a subscriber on this host brings it [another](Self::create).
+    pub fn private(size: usize, lock: bool) -> Result<Self, MemoryError> {
+        Ok(Self::of(BroadcastWriter::private(size, lock)?, ControlBlock::private()?))
+    }
+
+    fn of(ring: BroadcastWriter, control: ControlBlock) -> Self {
         let mut marks = VecDeque::with_capacity(MARKS as usize + 2);
         marks.push_back(Point::FIRST);
         let (next, takes_below) = (Point::FIRST.sequence, Entry::longest(ring.size()) as usize + 1);
-        Ok((Self { ring, control, next, takes_below, marks }, [ring_file, control_file]))
+        Self { ring, control, next, takes_below, marks, rested_at: None }
+    }
+
+    /// Goes on in the memory of `fresh`, and leaves its own there.
+    pub(super) fn move_into(&mut self, fresh: &mut Self) {
+        self.ring.move_into(&mut fresh.ring);
+        std::mem::swap(&mut self.control, &mut fresh.control);
+        self.control.set_floor(self.floor().position);
+        self.control.set_resume(self.resume());
+        self.control.set_last(if self.has_ended() { self.next } else { 0 });
     }
 
     pub(super) fn has_ended(&self) -> bool {

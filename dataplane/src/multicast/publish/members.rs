@@ -65,6 +65,8 @@ pub struct LocalSubscriber {
     pub doorbell: Doorbell,
     /// It is gone before its slot is given to another.
     pub status: Arc<RingStatus>,
+    /// The one that it has been given, if the publisher's was [private](History::private).
+    pub history: Option<Box<History>>,
 }
 
 /// A part of a welcome or a certificate, under the key of the report that asked for it.
@@ -207,6 +209,16 @@ impl Members {
         heartbeat(self.liveness.timeout.min(self.summary.timeout))
     }
 
+    /// The pause between beacons, of at most `wanted`, that the members can bear. That is none while one
+    /// on the network has not answered the last.
+    pub fn bearable_pause(&self, wanted: Nanos) -> Nanos {
+        let timeouts = self.present().map(|it| it.timeout.min(self.liveness.timeout));
+        let pause = timeouts.map(|timeout| timeout / 5).fold(wanted, Nanos::min);
+        let is_overdue = |it: &Member| self.liveness.now() - it.heard_at > pause / 2 * 3;
+        let is_borne = !self.present().any(|it| it.remote().is_some() && is_overdue(it));
+        if is_borne && pause > self.heartbeat() { pause } else { 0 }
+    }
+
     /// Where `feed` sends without multicast: to the subscriber `to`, or else to each.
     pub fn addresses(&self, feed: usize, to: Option<u64>) -> impl Iterator<Item = &Destination> {
         let members = self.all.range(to.map_or(0..=u64::MAX, |id| id..=id));
@@ -301,7 +313,11 @@ impl Members {
         member.taken = report.taken.get().unwrap_or(Point::FIRST);
         if is_joining {
             let wanted = report.taken.sequence.get();
-            let fresh = history.start_for(wanted, is_early);
+            let rested_at = history.rested_at.filter(|it| it.position >= history.floor().position);
+            let fresh = match rested_at {
+                Some(start) if wanted >= FAR && !is_early => (start, 0),
+                _ => history.start_for(wanted, is_early),
+            };
             // "Now" is when it was first heard, however many answers are lost.
             let (start, flags) =
                 if wanted >= FAR { *remote.start.get_or_insert(fresh) } else { fresh };

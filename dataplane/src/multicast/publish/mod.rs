@@ -22,11 +22,12 @@ use sender::Sender;
 use zerocopy::FromZeros;
 
 use super::feeds::{FeedReceiver, split};
-use super::liveness::{Liveness, TICK};
+use super::liveness::{LIVELY, Liveness, TICK};
 use super::rejections::Rejections;
 use super::{FeedState, GroupControl, GroupKeys, Resources};
-use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, Nanos};
+use crate::base::{Clock, Counter, MICROSECOND, MILLISECOND, NEVER, Nanos, Request};
 use crate::link::group::Role;
+use crate::link::group::SharedPorts;
 use crate::link::shm::Mailbox;
 use crate::wire::group::{Beacon, Certificate, Entry, LONGEST_NAME};
 
@@ -46,6 +47,9 @@ const NEAR: u64 = 256;
 const DENSE: Nanos = 100;
 /// Nothing answers the last beacon, so it is repeated blindly.
 const LAST_BEACONS: usize = 3;
+/// Idle publishers on shared ports send one beacon in this time between them, up to the longest rest.
+const REST_EACH: Nanos = 4 * MILLISECOND;
+const LONGEST_REST: Nanos = 4000 * MILLISECOND;
 
 /// What a publisher does when its history is full of messages that a subscriber has yet to take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,9 +90,12 @@ pub struct PublisherInfo {
     pub listening: Vec<SocketAddr>,
     /// Its subscribers.
     pub subscribers: Vec<SubscriberInfo>,
+    /// The network interfaces or RDMA ports on which it multicasts.
+    pub interfaces: Vec<String>,
 }
 
 pub struct Publication {
+    pub(super) shared: Option<Arc<dyn SharedPorts>>,
     history: History,
     members: Members,
     receiver: FeedReceiver,
@@ -110,6 +117,10 @@ pub struct Publication {
     /// Whether the feeds may well hold more than was last read.
     has_unread: bool,
     is_winding_up: bool,
+    /// The next message, and since when it has been that and no subscriber has been awaited.
+    unchanged: (u64, Nanos),
+    /// When its last rest ended.
+    rested_until: Nanos,
 }
 
 impl Publication {
@@ -152,6 +163,9 @@ impl Publication {
             startup: STARTUP,
             has_unread: false,
             is_winding_up: false,
+            unchanged: (0, now),
+            rested_until: now,
+            shared: with.shared,
         }
     }
 
@@ -252,13 +266,17 @@ impl Publication {
         if is_rung || self.has_unread || now >= self.read_at + pause {
             self.members.liveness.advance(now);
             self.update_keys();
-            work += self.read_reports();
+            work += self.read_reports(None);
             self.startup = self.startup.saturating_sub(LONGEST_PAUSE.min(now - self.read_at));
             (self.read_at, self.has_unread) = (now, work > 0);
             self.sender.feeds.reap();
         }
         if is_rung || now >= self.reviewed_at + TICK {
-            while let Some(subscriber) = self.inbox.take() {
+            while let Some(mut subscriber) = self.inbox.take() {
+                if let Some(mut fresh) = subscriber.history.take() {
+                    self.history.move_into(&mut fresh);
+                    self.control.request(Request::Discard(fresh));
+                }
                 // Whoever had the slot before must be gone first.
                 self.review();
                 self.members.add_local(subscriber, &self.history);
@@ -274,20 +292,60 @@ impl Publication {
 
     pub fn state(&self) -> FeedState {
         let is_encrypted = (!self.sender.feeds.ports.is_empty()).then_some(!self.sender.is_clear);
-        FeedState { group: self.rejections.group.into(), role: Role::Publisher, is_encrypted }
+        FeedState { group: self.rejections.group, role: Role::Publisher, is_encrypted }
     }
 
-    /// Returns how many datagrams there were.
-    fn read_reports(&mut self) -> usize {
+    pub fn id(&self) -> u64 {
+        self.sender.epoch
+    }
+
+    /// Takes a datagram from a shared port, and says whether that counts as work.
+    pub fn on_datagram(&mut self, now: Nanos, datagram: &mut [u8]) -> bool {
+        self.sender.now = self.sender.now.max(now);
+        self.members.liveness.advance(self.sender.now);
+        self.read_reports(Some(datagram));
+        self.sender.pause == 0
+    }
+
+    /// Spaces out the beacons of one that is idle, and is one of `crowd` on shared ports.
+    pub fn rest_if_idle(&mut self, now: Nanos, crowd: usize) {
+        self.sender.now = self.sender.now.max(now);
+        self.members.liveness.advance(self.sender.now);
+        let history = &mut self.history;
+        if self.unchanged.0 != history.next || self.startup > 0 || history.has_ended() {
+            self.unchanged = (history.next, now);
+        }
+        self.sender.pause = 0;
+        if now >= self.unchanged.1 + LIVELY && self.sender.is_idle(history) {
+            self.sender.pause =
+                self.members.bearable_pause(LONGEST_REST.min(crowd as Nanos * REST_EACH));
+        }
+        if self.sender.pause != 0 {
+            (history.rested_at, self.rested_until) = (Some(history.head()), NEVER);
+        } else {
+            self.rested_until = self.rested_until.min(now);
+            history.rested_at.take_if(|_| now >= self.rested_until + STARTUP);
+        }
+    }
+
+    /// Reads `datagram`, or else those at its own ports. Returns how many there were.
+    fn read_reports(&mut self, datagram: Option<&mut [u8]>) -> usize {
         let Self { history, members, sender, reader, control, .. } = self;
         sender.skip_unheard(history, members);
-        let count = self.receiver.receive(|feed, datagram, from| {
+        let mut read = |feed, datagram: &mut [u8], from: Option<_>| {
             let (parts, from) =
                 ((&*history, &mut *members, &mut *sender), from.map(|it| (feed, it)));
             if let Err(rejection) = reader.read(parts, datagram, from, &**control) {
                 self.rejections.add(rejection, &sender.feeds.counters, &**control);
             }
-        });
+        };
+        let count = match datagram {
+            Some(datagram) => {
+                read(0, datagram, None);
+                1
+            }
+            None => self.receiver.receive(read),
+        };
         if count > 0 {
             members.sum_up(sender.now);
             sender.send_answers(&self.certificate, members);
@@ -352,7 +410,9 @@ impl Publication {
         self.members.events.pop_front()
     }
 
-    pub fn subscribers(&self) -> usize {
+    /// For a program that waits for more, and so must not rest.
+    pub fn subscribers(&mut self) -> usize {
+        self.unchanged.0 = 0;
         self.members.summary.locals + self.members.summary.remotes
     }
 
@@ -375,6 +435,7 @@ impl Publication {
             next: self.history.next,
             max_message: Entry::longest(self.history.ring.size()) as usize,
             listening: self.listening.clone(),
+            interfaces: self.control.interfaces().into(),
             subscribers: self.members.present().map(|it| it.info(self.history.head())).collect(),
         }
     }

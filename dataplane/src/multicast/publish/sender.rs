@@ -14,6 +14,7 @@ use crate::base::{Counter, MAX_PACKET, MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
 use crate::link::group::LONGEST_ADDRESS;
 use crate::multicast::feeds::{FeedSender, SMALLEST_MTU, charge};
+use crate::multicast::liveness::LIVELY;
 use crate::wire::group::{Admission, Beacon, Certificate, Header, Hole, Kind, OVERHEAD, Signature};
 
 /// Datagrams that one poll sends, of new data and again of repairs.
@@ -37,6 +38,8 @@ pub struct Sender {
     pub born_at: Nanos,
     pub traffic_at: Nanos,
     pub timer: BeaconTimer,
+    /// The time between beacons while it rests, and otherwise zero.
+    pub pause: Nanos,
     /// Whether a message has been refused since the last beacon.
     pub is_blocked: bool,
     /// Whether data has been sent since the timer was last told.
@@ -73,6 +76,7 @@ impl Sender {
             traffic_at: now,
             timer: BeaconTimer::default(),
             is_blocked: false,
+            pause: 0,
             has_sent: false,
             // A burst covers a timer that is 2 ms late.
             cap: (config.max_rate)
@@ -86,6 +90,17 @@ impl Sender {
 
     pub fn age(&self) -> Nanos {
         self.now - self.born_at
+    }
+
+    /// A pause begins only with a beacon that tells of it.
+    fn heartbeat(&self, members: &Members) -> Nanos {
+        members.heartbeat().max(self.pause.min(self.beacon.pause.get().into()))
+    }
+
+    /// Whether all that there is to send has been, a while ago.
+    pub fn is_idle(&self, history: &History) -> bool {
+        let is_done = self.sent == history.ring.tail() && !self.repairs.is_waiting();
+        is_done && self.now >= self.traffic_at + LIVELY
     }
 
     /// The bytes of the stream that one datagram takes.
@@ -120,14 +135,14 @@ impl Sender {
         }
         // Subscribers spread their requests by the size of the audience, so it must not be far out.
         let has_grown = members.summary.remotes as u32 > self.beacon.audience.get() / 2 * 3 + 8;
-        if has_grown || self.now >= self.timer.deadline(members.heartbeat()) {
+        if has_grown || self.now >= self.timer.deadline(self.heartbeat(members)) {
             self.send_beacon(history, members, 0);
         }
         work
     }
 
     pub fn deadline(&self, history: &History, members: &Members) -> Nanos {
-        let beacon = self.timer.deadline(members.heartbeat());
+        let beacon = self.timer.deadline(self.heartbeat(members));
         let data = (self.sent < history.ring.tail()).then(|| self.ready_at(members));
         let repair = self.repairs.next().map(|(_, at)| at.max(self.ready_at(members)));
         let send = data.into_iter().chain(repair).min().filter(|_| members.has_remotes());
@@ -295,7 +310,7 @@ impl Sender {
             }
         }
         self.feeds.flush();
-        self.timer.on_beacon(self.now, members.heartbeat());
+        self.timer.on_beacon(self.now, self.heartbeat(members));
     }
 
     /// Answers a subscriber that has called by unicast, and may know nothing of us yet. If `key` is
@@ -325,6 +340,7 @@ impl Sender {
             resume: resume.into(),
             next: history.next.into(),
             volume: self.volume.into(),
+            pause: (self.pause as u32).into(),
             flags: flags
                 | if self.waits { Beacon::WAITS } else { 0 }
                 | if history.has_ended() { Beacon::ENDED } else { 0 },

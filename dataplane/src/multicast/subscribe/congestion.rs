@@ -11,6 +11,8 @@ const SMALLEST: u64 = 2;
 const IDLE: u64 = 128;
 /// The window is kept to twice what this long has tried of it.
 const PERIOD: Nanos = 250 * MILLISECOND;
+/// A longer wait in a queue counts as a loss. A feed that filled a deep one would crowd TCP out of it.
+const LONGEST_WAIT: i64 = 60 * MILLISECOND as i64;
 
 #[derive(Default)]
 pub struct CongestionWindow {
@@ -25,6 +27,9 @@ pub struct CongestionWindow {
     intact: u64,
     /// When the period ends, and the volume at its start.
     period: (Nanos, u64),
+    /// The shortest trip of a beacon, with the offset between the clocks, and whether the last was late.
+    shortest_trip: Option<i64>,
+    was_late: bool,
 }
 
 impl CongestionWindow {
@@ -52,6 +57,19 @@ impl CongestionWindow {
         }
         self.intact = self.intact.saturating_sub(amount);
         self.size = self.threshold.min(self.intact).max(SMALLEST * self.unit);
+    }
+
+    /// A beacon was sent at the publisher's `age`, `pause` after the last, and came within `arrival`.
+    /// Says whether it shows a standing queue.
+    pub fn is_queueing(&mut self, age: Nanos, pause: Nanos, arrival: [Nanos; 2]) -> bool {
+        let [least, most] = arrival.map(|time| time as i64 - age as i64);
+        // The two clocks drift apart.
+        let shortest = self.shortest_trip.map_or(most, |it| most.min(it + pause as i64 / 2048));
+        let is_late = least - shortest > LONGEST_WAIT;
+        // With so little on its way, the queue is another's, or the route has grown longer.
+        let is_ours = self.size > 2 * SMALLEST * self.unit;
+        self.shortest_trip = Some(if is_late && !is_ours { least } else { shortest });
+        std::mem::replace(&mut self.was_late, is_late) && is_late && is_ours
     }
 
     /// A trickle says nothing of what a burst would meet.

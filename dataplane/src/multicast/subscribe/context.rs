@@ -1,6 +1,6 @@
 //! What a subscriber's dealings with all of its publishers have in common.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use zerocopy::FromZeros;
@@ -18,7 +18,7 @@ pub struct Context {
     pub feeds: FeedSender,
     pub id: u64,
     pub name: Arc<str>,
-    pub group: SocketAddrV4,
+    pub group: SocketAddr,
     pub keys: GroupKeys,
     pub key_changes: Mailbox<GroupKeys>,
     /// The body of a call.
@@ -31,9 +31,12 @@ pub struct Context {
     pub liveness: Liveness,
     pub now: Nanos,
     pub born_at: Nanos,
-    /// Of the last report, and of the last before the ports were found empty.
+    /// What is added to the wait for an answer to a join.
+    pub join_slack: Nanos,
+    /// When the ports were last found empty.
+    pub drained_at: Nanos,
+    /// Of the last report.
     pub count: u64,
-    pub drained_after: u64,
     /// The publishers that share the ports' queues.
     pub remotes: u32,
     pub rng: fastrand::Rng,
@@ -72,7 +75,8 @@ impl Context {
             now,
             born_at: now,
             count: 0,
-            drained_after: 0,
+            drained_at: now,
+            join_slack: 0,
             remotes: 0,
             rng: fastrand::Rng::with_seed(id),
         };

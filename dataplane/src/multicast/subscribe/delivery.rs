@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::{Cause, Failure, new_failure};
-use crate::link::shm::Doorbell;
+use crate::link::shm::Waker;
 use crate::wire::group::FAR;
 
 /// Messages up to this size never make the buffer grow.
@@ -124,11 +124,11 @@ pub struct Subscriber {
     notification: Notification,
     /// The subscription lasts as long as this.
     alive: Option<Arc<()>>,
-    doorbell: Doorbell,
+    waker: Waker,
 }
 
 impl Subscriber {
-    pub(super) fn new(alive: Arc<()>, doorbell: Doorbell) -> Self {
+    pub(super) fn new(alive: Arc<()>, waker: Waker) -> Self {
         Self {
             handle: 0,
             epoch: 0,
@@ -138,7 +138,7 @@ impl Subscriber {
             name: "".into(),
             notification: Notification::Ended,
             alive: Some(alive),
-            doorbell,
+            waker,
         }
     }
 
@@ -203,8 +203,8 @@ impl Taken {
 impl Drop for Subscriber {
     fn drop(&mut self) {
         self.alive = None;
-        if !self.doorbell.is_inherited() {
-            self.doorbell.ring_for_mail();
+        if !self.waker.doorbell.is_inherited() {
+            self.waker.wake();
         }
     }
 }

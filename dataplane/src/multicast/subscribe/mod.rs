@@ -28,10 +28,13 @@ use super::{FeedState, Resources};
 use crate::base::{MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
 use crate::link::group::Role;
+use crate::link::group::SharedPorts;
 use crate::wire::group::{Header, Kind};
 
 /// The longest that a publisher's address goes uncalled while nothing is heard from there.
 const CALL_EVERY: Nanos = 20 * MILLISECOND;
+/// Each try to join costs a publisher a signature, so a worker's subscribers make one in this time between them.
+const JOIN_SLACK_EACH: Nanos = 2 * MILLISECOND;
 
 /// What is made for a subscriber off its polling core.
 pub enum Prepared {
@@ -41,6 +44,7 @@ pub enum Prepared {
 }
 
 pub struct Subscription {
+    pub(super) shared: Option<Arc<dyn SharedPorts>>,
     publishers: Publishers,
     receiver: FeedReceiver,
     cx: Context,
@@ -57,6 +61,7 @@ pub struct Subscription {
 
 impl Subscription {
     pub fn new(with: Resources<Prepared>, start: Start) -> Self {
+        let shared = with.shared.clone();
         let (cx, receiver) = Context::new(with);
         let calls = cx.feeds.ports.iter().any(|port| port.to.is_some());
         Self {
@@ -64,7 +69,8 @@ impl Subscription {
             receiver,
             alive: Weak::new(),
             rejections: Rejections::new(cx.group),
-            ticked_at: cx.now,
+            shared,
+            ticked_at: cx.now.saturating_sub(TICK),
             hot_until: 0,
             call_at: if calls { cx.now } else { NEVER },
             traffic_at: cx.now,
@@ -76,7 +82,7 @@ impl Subscription {
     pub fn subscriber(&mut self) -> Subscriber {
         let alive = Arc::new(());
         self.alive = Arc::downgrade(&alive);
-        Subscriber::new(alive, self.cx.inbox.doorbell().clone())
+        Subscriber::new(alive, self.cx.inbox.waker.clone())
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -87,7 +93,7 @@ impl Subscription {
         let remotes = self.publishers.streams.iter_mut().filter_map(|it| it.source.remote());
         let each =
             remotes.filter_map(|it| it.is_encrypted.or(self.cx.wants_encryption.then_some(true)));
-        FeedState { group: self.cx.group.into(), role: Role::Subscriber, is_encrypted: each.min() }
+        FeedState { group: self.cx.group, role: Role::Subscriber, is_encrypted: each.min() }
     }
 
     /// Puts the next delivery into `to`.
@@ -115,23 +121,49 @@ impl Subscription {
             }
         }
         if is_tick || self.wants_polls() {
-            let count = self.receive();
+            let count = self.receive(None);
             if count > 0 || self.hot_until == NEVER {
                 self.hot_until = self.cx.now + if count > 0 { TICK } else { 0 };
             }
             if count == 0 {
-                self.cx.drained_after = self.cx.count;
+                self.cx.drained_at = self.cx.now;
             }
             work += count;
         }
         work + self.publishers.advance_joins(&mut self.cx)
     }
 
-    /// Returns how many datagrams there were. Each may be anything at all.
+    pub fn id(&self) -> u64 {
+        self.cx.id
+    }
+
+    pub fn interfaces(&self) -> &[String] {
+        self.cx.control.interfaces()
+    }
+
+    pub fn set_others_joining(&mut self, count: u64) {
+        self.cx.join_slack = count * JOIN_SLACK_EACH;
+    }
+
+    /// A publisher on this host admits it without a word.
+    pub fn is_joining(&self) -> bool {
+        self.publishers.is_joining()
+    }
+
+    /// Takes a datagram from a shared port, and says whether that counts as work.
+    pub fn on_datagram(&mut self, now: Nanos, feed: usize, datagram: &mut [u8]) -> bool {
+        self.cx.now = self.cx.now.max(now);
+        self.cx.liveness.advance(self.cx.now);
+        self.receive(Some((feed, datagram)));
+        self.traffic_at == self.cx.now
+    }
+
+    /// Reads `given`, or else its own ports, and returns how many datagrams those had. Each may be
+    /// anything at all.
     #[inline]
-    fn receive(&mut self) -> usize {
+    fn receive(&mut self, given: Option<(usize, &mut [u8])>) -> usize {
         let Self { publishers, cx, .. } = self;
-        self.receiver.receive(|feed, datagram, _| {
+        let mut deliver = |feed, datagram: &mut [u8], _| {
             let mut read = || {
                 let parts = Header::parse(datagram).ok_or_else(|| Rejection::of_header(datagram));
                 let header = *parts?.0;
@@ -158,7 +190,9 @@ impl Subscription {
             if let Err(rejection) = read() {
                 self.rejections.add(rejection, &cx.feeds.counters, &*cx.control);
             }
-        })
+        };
+        given.into_iter().for_each(|(feed, datagram)| deliver(feed, datagram, None));
+        if self.shared.is_some() { 0 } else { self.receiver.receive(deliver) }
     }
 
     fn tick(&mut self) -> usize {
@@ -194,7 +228,12 @@ impl Subscription {
 
     pub fn deadline(&self) -> Nanos {
         let tick = (self.ticked_at + self.publishers.heartbeat(&self.cx)).min(self.call_at);
-        self.publishers.deadline().min(tick.max(self.ticked_at + TICK))
+        let rest = match self.publishers.review_by(&self.cx, self.ticked_at) {
+            NEVER => self.call_at,
+            review_by if self.shared.is_some() => review_by,
+            _ => 0,
+        };
+        self.publishers.deadline().min(tick.max(self.ticked_at + TICK).max(rest))
     }
 
     pub fn traffic_at(&self) -> Nanos {

@@ -107,11 +107,29 @@ impl Publishers {
     }
 
     pub fn heartbeat(&self, cx: &Context) -> Nanos {
+        heartbeat(self.timeout(cx))
+    }
+
+    pub fn is_joining(&self) -> bool {
+        !self.candidates.is_empty()
+    }
+
+    /// When to [review](Self::review) next, at the latest, if that was last done at `reviewed_at`.
+    pub fn review_by(&self, cx: &Context, reviewed_at: Nanos) -> Nanos {
+        let is_steady = |it: &Stream| !it.is_over() && it.replaced_at.is_none();
+        match self.streams.len() {
+            _ if self.is_joining() || !self.streams.iter().all(is_steady) => 0,
+            0 => NEVER,
+            _ => reviewed_at + self.timeout(cx) / 20,
+        }
+    }
+
+    fn timeout(&self, cx: &Context) -> Nanos {
         let timeouts = self.streams.iter().map(|stream| match &stream.source {
             Source::Local(local) => local.publisher.timeout,
             Source::Remote(remote) => remote.reception.beacon.timeout.get(),
         });
-        heartbeat(timeouts.fold(cx.liveness.timeout, Nanos::min))
+        timeouts.fold(cx.liveness.timeout, Nanos::min)
     }
 
     pub fn deadline(&self) -> Nanos {
@@ -347,7 +365,8 @@ impl Publishers {
                 // It may have come and gone, and left its messages behind.
                 Source::Local(it) => it.is_gone() && it.admission(cx.id).is_none(),
                 Source::Remote(it) => {
-                    it.trust.is_refused || cx.liveness.now() - it.heard_at >= CANDIDATE_PATIENCE
+                    let patience = CANDIDATE_PATIENCE + 8 * cx.join_slack;
+                    it.trust.is_refused || cx.liveness.now() - it.heard_at >= patience
                 }
             };
             if is_lost || self.streams.iter().any(|stream| stream.epoch == candidate.epoch()) {
@@ -383,7 +402,8 @@ fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool
     };
     let is_refused = stream.source.is_refused();
     let is_gone = is_gone || is_refused;
-    let is_quiet = cx.liveness.now() - heard_at >= short_patience;
+    let pause = stream.source.remote().map_or(0, |it| Nanos::from(it.reception.beacon.pause.get()));
+    let is_quiet = cx.liveness.now() - heard_at >= short_patience + pause / 4 * 5;
     // What it sent just before it died may come in after its successor's welcome.
     stream.replaced_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
     if is_refused {

@@ -67,9 +67,9 @@ pub struct Remote {
     /// Until a beacon shows that the publisher is older than the subscriber.
     may_be_early: bool,
     timers: Timers,
-    /// The position taken and the volume in the last report, and its count.
+    /// The position taken and the volume in the last report, and its time.
     told: (u64, u64),
-    count: u64,
+    told_at: Nanos,
     /// Whether something has come since.
     is_reached: bool,
     /// The first message that the program has yet to acknowledge, if it acknowledges any.
@@ -101,7 +101,7 @@ impl Remote {
             timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
             unacknowledged: None,
-            count: 0,
+            told_at: 0,
             is_reached: false,
             asked: 0,
             asked_until: 0,
@@ -255,13 +255,17 @@ impl Remote {
         self.reception.see(feed, header.position.get(), cx.now);
         if is_newer {
             let (reception, full) = (&mut self.reception, beacon.mtu.into());
-            let is_lost = self.count != 0 && beacon.volume > reception.volume;
+            let is_lost = self.told_at != 0 && beacon.volume > reception.volume;
             let is_missing = is_lost || self.timers.ask_at != NEVER;
             reception.path.on_beacon(reception.received(), is_missing, full, cx.liveness.now());
             reception.window.unit = cx.unit(beacon);
+            let (age, arrival) = (beacon.age.get(), [cx.drained_at, cx.clock.now()]);
+            if reception.window.is_queueing(age, age - latest.age.get(), arrival) {
+                reception.window.on_loss(0, reception.volume, cx.room());
+            }
         }
         self.reception.count(cx, feed, beacon.volume.get(), 0);
-        if beacon.has(Beacon::ASKS) {
+        if beacon.has(Beacon::ASKS) || latest.pause != 0 {
             self.report_soon(cx);
         }
         let (port, state) = (&cx.feeds.ports[feed], &mut self.reception.feeds[feed]);
@@ -311,7 +315,7 @@ impl Remote {
         } else if cx.now >= self.deadline() {
             self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, 0, &[]);
             // Many may be joining at once, of whom the audience says nothing yet.
-            let retry = self.next_retry(cx);
+            let retry = self.next_retry(cx) + cx.join_slack / 2;
             self.timers.report_at = cx.now + retry + cx.rng.u64(..=retry);
         }
     }
@@ -402,9 +406,10 @@ impl Remote {
         }
         self.reception.window.validate(self.reception.volume, cx.now);
         self.send(cx, 0, at, missed, &holes[..count]);
-        let heartbeat = self.heartbeat(cx);
+        // One that rests is answered at each beacon.
+        let heartbeat = self.heartbeat(cx).max(4 * Nanos::from(self.reception.beacon.pause.get()));
         self.timers.report_at = cx.now + cx.rng.u64(heartbeat / 2..=heartbeat);
-        (self.told, self.count) = ((at.position, self.reception.volume), cx.count);
+        (self.told, self.told_at) = ((at.position, self.reception.volume), cx.now);
         self.is_reached = false;
     }
 
@@ -442,7 +447,7 @@ impl Remote {
         let Reception { beacon, feeds, seen, volume, path, .. } = &self.reception;
         let age = if self.may_be_early { cx.now - cx.born_at + LONGEST_TRIP } else { 0 };
         let taken = Point { sequence: self.unacknowledged.unwrap_or(taken.sequence), ..taken };
-        let is_drained = self.is_reached && cx.drained_after >= self.count;
+        let is_drained = self.is_reached && cx.drained_at >= self.told_at;
         let report = Report {
             beacon_age: beacon.age,
             age: age.into(),

@@ -59,6 +59,16 @@ fn a_publisher_that_waits_slows_to_its_slowest_path() {
 }
 
 #[test]
+fn a_deep_queue_is_kept_short() {
+    let mut arena = audience(roomy(), 1);
+    narrow(&mut arena, 1, 20, 4 << 20);
+    arena.publish(0, 2000, LEN);
+    arena.run_for(2000 * MILLISECOND);
+    let wait = arena.network.bottlenecks[&1].free_at - arena.now;
+    assert!(wait < 100 * MILLISECOND && arena.account(1, 0).messages > 1150, "{wait}");
+}
+
+#[test]
 fn a_burst_after_a_trickle_does_not_flood_the_path() {
     let mut arena = audience(roomy(), 1);
     arena.speaker(0).spacing = 10 * MILLISECOND;
