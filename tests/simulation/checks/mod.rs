@@ -7,6 +7,7 @@ mod figures;
 mod hostile;
 mod lanes;
 mod multicast;
+mod overload;
 mod rails;
 mod reno;
 mod repair;

@@ -1,6 +1,7 @@
 //! A connection's packets that are not yet acknowledged: freeing them, and finding those that are lost.
 
 use super::credit::{ALLOWANCE, MAX_CREDIT};
+use super::lateness::Lateness;
 use super::path::Path;
 use super::resend::{ResendRing, Slot, State};
 use crate::base::{NEVER, Nanos};
@@ -26,6 +27,7 @@ pub struct Flight {
     pub waiting_since: Nanos,
     /// Probes since then.
     pub probes: u8,
+    pub lateness: Lateness,
     /// Counts the signs that what we send arrives.
     pub progress: u64,
     /// As of the last [review](Self::review): each lane's first packet, the count of messages handled,
@@ -43,6 +45,7 @@ impl Flight {
             is_waiting: false,
             waiting_since: now,
             probes: 0,
+            lateness: Lateness::default(),
             progress: 0,
             reviewed: (first, 0, true),
         }
@@ -78,6 +81,10 @@ impl Flight {
         let (acked_before, handled_before, was_idle) =
             std::mem::replace(&mut self.reviewed, (acked, handled, is_idle));
         self.progress += u64::from(acked != acked_before);
+        if self.lateness.patience | u64::from(self.probes) != 0 && acked != acked_before {
+            let since = if was_idle { heard_at } else { self.waiting_since };
+            self.lateness.on_answer(since, heard_at, self.probes != 0 && !was_idle);
+        }
         if acked != acked_before || handled != handled_before || was_idle && !is_idle {
             let firsts =
                 self.lanes.iter().filter_map(|lane| Some(lane.outstanding().next()?.sent_at));

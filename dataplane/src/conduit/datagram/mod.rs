@@ -11,6 +11,7 @@ mod dormant;
 mod flight;
 mod inbound;
 mod keys;
+mod lateness;
 mod migration;
 mod network;
 mod outbound;

@@ -222,7 +222,8 @@ impl Outbound {
     /// Sends lost packets again as far as the window allows, and each lane's first in any case.
     #[cold]
     pub fn resend_lost(&mut self, rail: usize, path: &mut Path, io: &mut Io) {
-        let Flight { lanes, lost, .. } = &mut self.flight;
+        let Flight { lanes, lost, lateness, .. } = &mut self.flight;
+        lateness.on_asking(io.now, path.rails[rail].round_trip.patience());
         for lane in lanes.iter_mut().rev() {
             for sequence in lane.sent() {
                 if *lost == 0 || sequence != lane.acked && path.rails[rail].room() == 0 {

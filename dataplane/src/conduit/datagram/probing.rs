@@ -6,12 +6,16 @@ use super::outbound::Outbound;
 use super::path::{Path, Trailer};
 use super::rail::SLOWEST_PROBE;
 use super::round_trip::ACK_DELAY;
-use crate::base::{Blockage, Counter, MILLISECOND, NEVER, Nanos};
+use crate::base::{Blockage, Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::conduit::Io;
 use crate::wire::{Flags, HEADER, PacketNumber};
 
 /// How soon we ask whether acknowledged messages were handled, if nobody is waiting to know.
 const IDLE_INQUIRY: Nanos = MILLISECOND;
+/// With more connections than this waiting, each further one adds so much to the patience of all. They
+/// queue at our port or the peer's, and this also bounds the rate of the worker's probes.
+const CROWD: usize = 32;
+const PATIENCE_EACH: Nanos = 10 * MICROSECOND;
 /// A packet this small is not lost for its size.
 const SURELY_SMALL: usize = 512;
 /// Probes that must pass before the lack of an answer is worth reporting.
@@ -69,8 +73,9 @@ impl Prober<'_> {
         let Some((since, least)) = awaited else { return (NEVER, check_due()) };
         // Doubling at first, then a share of the wait so far: a peer that is not polling is asked
         // rarely, yet a link that heals is noticed within a quarter of its outage.
-        let (since, doubled) =
-            (since.max(rail.checked_at), rail.round_trip.patience() << flight.probes.min(3));
+        let crowd = self.io.network.timed.len().saturating_sub(CROWD) as Nanos * PATIENCE_EACH;
+        let patience = (rail.round_trip.patience() + crowd).max(flight.lateness.patience);
+        let (since, doubled) = (since.max(rail.checked_at), patience << flight.probes.min(3));
         let pause = doubled.max(since.saturating_sub(flight.waiting_since) / 4).max(least);
         (
             since + pause.min(SLOWEST_PROBE),
@@ -84,6 +89,7 @@ impl Prober<'_> {
     fn probe(&mut self, index: usize) {
         let Self { outbound, path, io, .. } = self;
         path.count_trouble(Counter::Probes, io);
+        outbound.flight.lateness.on_asking(io.now, path.rails[index].round_trip.patience());
         let is_lone = path.rails[index].in_flight == 1 && outbound.flight.probes == 0;
         outbound.flight.probes = outbound.flight.probes.saturating_add(1);
         if is_lone {
