@@ -171,7 +171,7 @@ local HEADER = layout("", [[
     form:1x flags:1x sequence:2 packet_number:4 connection:8x main_ack:2 side_ack:2 credit:2 handled:2
 ]], { form = FORMS, flags = { "ping", "resent", "credit_blocked", "rescued", "wide", skip = 3 } })
 local ACK_FIELDS = layout("ack.", "largest_received:4 flags:4x handled:8", {
-    flags = { "reordered", "no_room", "main_bitmap", "side_bitmap" },
+    flags = { "reordered", "no_room", "main_bitmap", "side_bitmap", "mtu_probe", "piece" },
 })
 local BITMAPS = {
     { flag = 4, size = 64, field = field("ack.main_bitmap", ProtoField.bytes) },

@@ -1,11 +1,6 @@
 //! Ends and paths that take packets of different sizes, over IPv4 and IPv6.
 
-use spinwire::Cause;
-
-use crate::TIMEOUT;
 use crate::host::Host;
-use crate::support::until;
-use crate::talker::{Talker, says};
 
 #[test]
 #[ignore = "needs root"]
@@ -25,36 +20,34 @@ fn the_smaller_mtu_is_used_and_no_packet_is_fragmented() {
     }
 }
 
-/// Sends until the path's MTU has been named.
-fn meet_the_limit(near: &mut Talker, far: &mut Talker) {
-    let (to_far, to_near) = near.converse(far, 3);
-    near.set_peer_timeout(to_far, TIMEOUT).unwrap();
-    until(|| {
-        near.offer(to_far, 20);
-        near.turn();
-        far.turn();
-        !near.failures(to_far).is_empty()
-    });
-    let failure = near.down(to_far);
-    assert_eq!(failure.cause(), Cause::Unreachable);
-    says(failure, &["small datagrams pass", "MTU", "lower the mtu setting"]);
-    says(far.down(to_near), &["mtu"]);
+#[test]
+#[ignore = "needs root"]
+fn a_black_hole_that_opens_in_mid_transfer_loses_nothing() {
+    for addresses in [["10.9.0.1/24", "10.9.0.2/24"], ["fd09::1/64", "fd09::2/64"]] {
+        let hosts = [Host::new(), Host::new()];
+        hosts[0].cable(&hosts[1], "eth0", addresses);
+        let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));
+        let (to_far, _) = near.converse(&mut far, 100);
+        near.offer(to_far, 200);
+        hosts.iter().for_each(|host| host.filter("meta length > 1300 drop"));
+        near.converse(&mut far, 300);
+        assert_eq!(hosts.each_ref().map(Host::fragments_made), [0, 0]);
+    }
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_black_hole_is_named_as_an_mtu_problem_and_the_remedy_works() {
+fn an_interface_whose_mtu_is_lowered_loses_nothing() {
     let hosts = Host::pair();
-    hosts.iter().for_each(|host| host.filter("meta length > 1300 drop"));
     let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));
-    meet_the_limit(&mut near, &mut far);
-    drop(near);
-    hosts[0].start(&[("mtu", "1272")]).converse(&mut far, 100);
+    near.converse(&mut far, 100);
+    hosts.iter().for_each(|host| _ = host.run("ip link set eth0 mtu 1000"));
+    near.converse(&mut far, 300);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_narrow_hop_that_a_router_reports_is_named_and_then_avoided() {
+fn a_narrow_hop_that_a_router_reports_loses_nothing() {
     let [left, first, second, right] = [(); 4].map(|()| Host::new());
     left.cable(&first, "eth0", ["10.9.0.1/24", "10.9.0.9/24"]);
     first.cable(&second, "hop", ["10.9.1.1/24", "10.9.1.2/24"]);
@@ -67,7 +60,6 @@ fn a_narrow_hop_that_a_router_reports_is_named_and_then_avoided() {
         router.run("ip link set hop mtu 1300; echo 1 >/proc/sys/net/ipv4/ip_forward");
     }
     let (mut near, mut far) = (hosts[0].start(&[]), hosts[3].start(&[]));
-    meet_the_limit(&mut near, &mut far);
     near.converse(&mut far, 100);
     assert_eq!(hosts.each_ref().map(Host::fragments_made), [0; 4]);
 }

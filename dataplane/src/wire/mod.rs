@@ -12,8 +12,8 @@ mod signals;
 
 pub use cipher::{Key, Nonce, TAG};
 pub use packet::{
-    Ack, CHECKSUM, ConnectionId, Flags, Form, HEADER, Header, MAIN_WINDOW, Packet, SIDE_WINDOW,
-    VERSION, checksum,
+    Ack, CHECKSUM, ConnectionId, Flags, Form, HEADER, Header, MAIN_WINDOW, Packet, Piece,
+    SIDE_WINDOW, VERSION, checksum,
 };
 pub use queue::RecordQueue;
 pub use read::{PairEnd, PairTerms, PartKey, PartRequest};

@@ -165,6 +165,12 @@ impl Ack {
     /// For the main and the side lane: a bit for each packet of the window that has arrived, at its
     /// sequence modulo the window.
     pub const BITMAPS: [(u32, usize); 2] = [(1 << 2, MAIN_WINDOW / 8), (1 << 3, SIDE_WINDOW / 8)];
+    /// These two acknowledge nothing. Zeros follow, which show that the path carries this size.
+    pub const PROBE: u32 = 1 << 4;
+    /// A [`Piece`] follows, and its bytes.
+    pub const PIECE: u32 = 1 << 5;
+    /// From this bit on, the flags hold the largest payload of a probe since the last acknowledgement.
+    pub const PROBED_SHIFT: u32 = 16;
 
     /// The fields and each lane's bitmap, which is empty if it was left out.
     pub fn parse(payload: &[u8]) -> Option<(&Self, [&[u8]; 2])> {
@@ -177,6 +183,14 @@ impl Ack {
     pub fn has(&self, flag: u32) -> bool {
         self.flags.get() & flag != 0
     }
+}
+
+/// A part of a whole datagram that the path has turned out too narrow for.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Piece {
+    pub offset: U32,
+    pub total: U32,
 }
 
 #[inline]

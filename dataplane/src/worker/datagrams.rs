@@ -113,6 +113,10 @@ fn on_any_packet(
     let packet = Packet::new(header, payload);
     let arrival = connection.on_packet(packet, &mut core.cx.io);
     let (mut records, was_resent) = (packet.payload, packet.has(Flags::RESENT));
+    if arrival == Arrival::Whole {
+        let mut datagram = connection.take_whole();
+        return on_datagram(core, &mut datagram, &mut handler);
+    }
     let has_records = !matches!(arrival, Arrival::Nothing | Arrival::Dropped);
     // A message shows as well as an answer does that the peer is there, and must come second.
     if !session.is_up && (has_records || connection.is_proven()) {
@@ -120,7 +124,7 @@ fn on_any_packet(
         core.cx.announce(session.up());
     }
     match arrival {
-        Arrival::Nothing | Arrival::Dropped => return,
+        Arrival::Nothing | Arrival::Dropped | Arrival::Whole => return,
         Arrival::Main if session.inbox.is_plain() => {
             return deliver(core, peer, records, was_resent, &mut handler);
         }

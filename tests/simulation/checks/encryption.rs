@@ -58,7 +58,7 @@ fn keys_are_renewed_each_minute_through_loss_and_reordering() {
 fn a_packet_that_is_stuck_for_minutes_arrives_under_a_later_key() {
     let mut traffic = pair(modest(), Weather::FAIR);
     traffic.world.heal();
-    traffic.world.network.weather.path_mtu = 1000;
+    traffic.world.network.weather.path_mtu = 200;
     traffic.start(0, 1, 20, 3000);
     traffic.run_for(200 * SECOND);
     assert!(traffic.flows[0].arrivals.is_empty() && traffic.total(Counter::KeysRenewed) >= 4);

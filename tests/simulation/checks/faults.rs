@@ -139,9 +139,9 @@ fn no_datagram_exceeds_the_agreed_mtu() {
 }
 
 #[test]
-fn a_path_that_drops_large_packets_is_named_as_such() {
+fn a_path_that_drops_even_the_smallest_mtu_is_named_as_such() {
     for (len, with_small) in [(FULL, false), (FULL, true), (1 << 20, false), (1 << 20, true)] {
-        let weather = Weather { path_mtu: 1500, ..Weather::FAIR };
+        let weather = Weather { path_mtu: 200, ..Weather::FAIR };
         let mut traffic = Traffic::star(&[modest(); 2], Terms::default(), weather);
         traffic.start(0, 1, 3, len);
         traffic.start(0, 1, if with_small { 100 } else { 0 }, 8);

@@ -8,6 +8,7 @@ mod hostile;
 mod lanes;
 mod multicast;
 mod overload;
+mod path_mtu;
 mod rails;
 mod reno;
 mod repair;

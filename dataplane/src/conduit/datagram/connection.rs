@@ -8,6 +8,7 @@ use super::keys::{Keys, Phase};
 use super::migration::Candidate;
 use super::outbound::Outbound;
 use super::path::{Path, Trailer, Unchecked};
+use super::path_mtu::Pieces;
 use super::probing::{self, Inquiry, Prober};
 use super::rail::{Rail, Rails};
 use super::reorder::Held;
@@ -51,6 +52,7 @@ pub struct Connection {
     /// The packets sent and received that the link's totals include.
     counted: [u64; 2],
     pub(super) candidate: Option<Box<Candidate>>,
+    pieces: Pieces,
 }
 
 impl Connection {
@@ -100,6 +102,7 @@ impl Connection {
             checked_at: 0,
             counted: [0; 2],
             candidate: None,
+            pieces: Pieces::default(),
         }
     }
 
@@ -276,11 +279,15 @@ impl Connection {
     #[inline(never)]
     fn on_ack(&mut self, packet: Packet, io: &mut Io) -> Arrival {
         let Some((ack, bitmaps)) = Ack::parse(packet.payload) else {
-            return self.drop_as(Counter::DroppedMalformed, io);
+            let arrival = self.on_probe_or_piece(packet, io);
+            return arrival.unwrap_or_else(|| self.drop_as(Counter::DroppedMalformed, io));
         };
         self.on_handled(ack.handled.get());
         if self.is_moving() {
             self.move_if_answered(ack.largest_received.into());
+        }
+        if let len @ 1.. = ack.flags.get() >> Ack::PROBED_SHIFT {
+            self.outbound.mtu.on_passed(len as usize, &self.path, io.now);
         }
         let (flight, path, index) = (&mut self.outbound.flight, &mut self.path, packet.rail());
         let named = PacketNumber::from(ack.largest_received);
@@ -323,6 +330,27 @@ impl Connection {
         }
         self.review(io.now);
         Arrival::Nothing
+    }
+
+    /// Nothing if it is neither.
+    #[cold]
+    fn on_probe_or_piece(&mut self, packet: Packet, io: &mut Io) -> Option<Arrival> {
+        let (ack, body) = Ack::ref_from_prefix(packet.payload).ok()?;
+        if ack.flags == Ack::PIECE {
+            let is_whole = self.pieces.add(packet, body)?;
+            return Some(if is_whole { Arrival::Whole } else { Arrival::Nothing });
+        }
+        (ack.flags == Ack::PROBE).then_some(())?;
+        let flags = &mut self.path.rails[packet.rail()].ack_flags;
+        let others = *flags % (1 << Ack::PROBED_SHIFT);
+        *flags = (*flags).max((packet.payload.len() as u32) << Ack::PROBED_SHIFT | others);
+        ack_soon(packet.rail(), &mut self.path, io);
+        Some(Arrival::Nothing)
+    }
+
+    /// The datagram of an [`Arrival::Whole`].
+    pub fn take_whole(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.pieces.bytes)
     }
 
     /// Keeps the records of an [`Arrival::Main`] that were not taken.
@@ -431,6 +459,10 @@ impl Connection {
         self.is_flushing &= self.confirmed < self.sent;
         if self.path.is_key_due(io.now) {
             self.prober(io).renew_key();
+        }
+        // Only a connection that sends has any use for larger packets.
+        if io.now >= self.outbound.mtu.raise_at && self.path.rails.in_flight() != 0 {
+            self.outbound.mtu.probe_up(&mut self.path, io);
         }
         let inquiry = match self.confirmed < self.sent {
             true if self.is_flushing => Inquiry::Urgent,

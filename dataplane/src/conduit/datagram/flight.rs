@@ -128,7 +128,7 @@ impl Flight {
         let (is_side, is_prompt) = (packet.is(Form::Side), !packet.has(Flags::RESCUED));
         let is_sample = move |slot: &Slot| {
             let is_due = || slot.number.0.is_multiple_of(SAMPLE_EVERY) || is_side;
-            answers.map_or_else(|| is_due() && !slot.is_resent, |number| slot.number == number)
+            answers.map_or_else(|| is_due() && slot.resends == 0, |number| slot.number == number)
                 && is_prompt
         };
         let (acks, [main, side]) =
@@ -196,7 +196,7 @@ impl Flight {
                     rail.loss_deadline = rail.loss_deadline.min(due);
                 }
                 // Whatever follows a packet on its first trip was sent later.
-                if !slot.is_resent {
+                if slot.resends == 0 {
                     break;
                 }
             }

@@ -23,6 +23,8 @@ pub enum Arrival {
     Side,
     /// It was copied, and held records may be ready.
     Held,
+    /// It was the last piece of a datagram, to be [taken](super::Connection::take_whole) as if it had come.
+    Whole,
     Nothing,
     /// Nothing, and it will come again.
     Dropped,

@@ -16,6 +16,7 @@ mod migration;
 mod network;
 mod outbound;
 mod path;
+mod path_mtu;
 mod probing;
 mod rail;
 mod reorder;

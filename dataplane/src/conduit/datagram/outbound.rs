@@ -3,9 +3,10 @@
 use super::credit::ALLOWANCE;
 use super::flight::{Flight, MAIN, SIDE};
 use super::path::Path;
+use super::path_mtu::{self, PathMtu};
 use super::resend::{Slot, State};
 use super::round_trip::ACK_DELAY;
-use crate::base::{Counter, PacketId};
+use crate::base::{Counter, MAX_PACKET, PacketId};
 use crate::conduit::{Chunks, Io};
 use crate::wire::{
     CHUNK_HEADER, Flags, Form, HEADER, Kind, Record, RecordHeader, SIDE_WINDOW, Sequence,
@@ -18,8 +19,7 @@ const STRIPE: usize = 65_000;
 
 pub struct Outbound {
     pub flight: Flight,
-    /// Bytes of records that fit in a packet.
-    room: usize,
+    pub mtu: PathMtu,
     /// Whether the credit has held data back since the last packet left.
     is_credit_blocked: bool,
     /// Whether all but chunks go on a second rail too.
@@ -31,14 +31,14 @@ impl Outbound {
     pub fn new(first: [Sequence; 2], path: &Path, io: &mut Io) -> Self {
         let (flight, mirrors) =
             (Flight::new(first, io.read_clock()), io.limits.mirror && path.rails.len() > 1);
-        Self { flight, room: path.room(), is_credit_blocked: false, mirrors, packets_sent: 0 }
+        Self { flight, mtu: PathMtu::new(path), is_credit_blocked: false, mirrors, packets_sent: 0 }
     }
 
     /// Whether a record of `size` bytes can leave at once, in a packet of its own on the first rail.
     #[inline(always)]
     pub fn is_clear(&self, size: usize, io: &Io) -> bool {
         self.flight.lanes[MAIN].len() < self.flight.send_limit
-            && size <= self.room
+            && size <= self.mtu.room
             && !io.network.corked
             && io.network.has_plenty()
     }
@@ -73,18 +73,18 @@ impl Outbound {
         path: &mut Path,
         io: &mut Io,
     ) -> bool {
-        if size <= self.room {
+        if size <= self.mtu.room {
             let Some(record) = self.place::<MAIN>(size, path, io) else { return false };
             fill(record);
         } else {
             let (network, holding) = (&mut io.network, || self.flight.holding(path));
             if self.flight.lanes[MAIN].queued() >= BACKLOG
-                || !network.can_spare(size.div_ceil(self.room), holding)
+                || !network.can_spare(size.div_ceil(self.mtu.room), holding)
             {
                 return false;
             }
             fill(&mut network.staging[..size]);
-            for piece in network.staging[..size].chunks(self.room) {
+            for piece in network.staging[..size].chunks(self.mtu.room) {
                 let packet =
                     self.flight.lanes[MAIN].queue(Form::Fragment, piece.len(), &mut network.pool);
                 network.pool.bytes_mut(packet)[HEADER..][..piece.len()].copy_from_slice(piece);
@@ -102,7 +102,7 @@ impl Outbound {
     #[inline]
     pub fn extend<'a>(&mut self, size: usize, io: &'a mut Io) -> Option<&'a mut [u8]> {
         let lane = Some(&mut self.flight.lanes[MAIN]).filter(|lane| lane.queued() != 0)?;
-        let (packet, place) = lane.extend(size, self.room)?;
+        let (packet, place) = lane.extend(size, self.mtu.room)?;
         Some(&mut io.network.pool.bytes_mut(packet)[place])
     }
 
@@ -117,7 +117,7 @@ impl Outbound {
         let (network, flight) = (&mut io.network, &mut self.flight);
         let queued = flight.lanes[LANE].queued();
         if queued != 0
-            && let Some((packet, place)) = flight.lanes[LANE].extend(size, self.room)
+            && let Some((packet, place)) = flight.lanes[LANE].extend(size, self.mtu.room)
         {
             return Some(&mut network.pool.bytes_mut(packet)[place]);
         }
@@ -194,7 +194,7 @@ impl Outbound {
             path.rails.iter().enumerate().filter(|(it, twin)| *it != rail && !twin.is_down);
         if let Some((twin, _)) = others.min_by_key(|(_, twin)| !twin.is_healthy())
             && let slot = self.flight.lanes[lane].slot(sequence)
-            && let Some(copy) = send_copy(slot, sequence, twin as u8, path, io)
+            && let Some(copy) = send_copy(slot, (sequence, twin as u8), self.mtu.room, path, io)
         {
             io.network.pool.release(copy);
             io.counters.bump(Counter::PacketsMirrored);
@@ -229,15 +229,20 @@ impl Outbound {
                 if *lost == 0 || sequence != lane.acked && path.rails[rail].room() == 0 {
                     break;
                 }
-                let (slot, flags) = (lane.slot(sequence), rail as u8 | Flags::RESENT | Flags::PING);
-                if slot.state == State::Lost
-                    && let Some(copy) = send_copy(slot, sequence, flags, path, io)
-                {
+                let (is_first, slot) = (sequence == lane.acked, lane.slot(sequence));
+                if slot.state != State::Lost {
+                    continue;
+                }
+                let on_lost = || self.mtu.on_lost(slot.len.into(), slot.resends, path, io.now);
+                let suspect = is_first.then(on_lost).flatten();
+                let flags = rail as u8 | Flags::RESENT | Flags::PING;
+                if let Some(copy) = send_copy(slot, (sequence, flags), self.mtu.room, path, io) {
                     // The copy is under the latest key, so a packet that is stuck holds no old one back.
                     io.network.pool.release(std::mem::replace(&mut slot.packet, copy));
-                    (slot.is_resent, *lost) = (true, *lost - 1);
+                    (slot.resends, *lost) = (slot.resends.wrapping_add(1).max(1), *lost - 1);
                     put_in_flight(slot, rail, path, io);
                     path.count_trouble(Counter::PacketsResent, io);
+                    suspect.into_iter().for_each(|len| path_mtu::probe_down(len, rail, path, io));
                 }
             }
         }
@@ -254,7 +259,8 @@ impl Outbound {
             self.pump(path, io);
         }
         (0..path.rails.len()).for_each(|rail| path.rails[rail].grow_window());
-        let (stripe, most) = (STRIPE / path.mtu, self.room - RecordHeader::size_for(CHUNK_HEADER));
+        let (stripe, most) =
+            (STRIPE / path.mtu, self.mtu.room - RecordHeader::size_for(CHUNK_HEADER));
         let (mut sent, mut rail, unacked) = (0, path.best, self.flight.unacked(path));
         while sent < 2 * stripe && chunks.left() > 0 && self.flight.lanes[SIDE].queued() == 0 {
             // The last place in each window is kept for a small message.
@@ -307,11 +313,12 @@ fn put_in_flight(slot: &mut Slot, index: usize, path: &mut Path, io: &mut Io) {
     path.wake_by(io.now + 2 * ACK_DELAY, io);
 }
 
-/// Sends a packet in a buffer of its own: a device may still be reading the original.
+/// Sends a packet in a buffer of its own: a device may still be reading the original. One that no longer
+/// fits the `room` goes in pieces.
 fn send_copy(
     slot: &Slot,
-    sequence: Sequence,
-    flags: u8,
+    (sequence, flags): (Sequence, u8),
+    room: usize,
     path: &mut Path,
     io: &mut Io,
 ) -> Option<PacketId> {
@@ -323,7 +330,18 @@ fn send_copy(
         pool.release(copy);
         return None;
     }
+    // It is numbered after its pieces, so that it overtakes none and none overtakes it.
+    let (before, rail) = (path.packet_number, (flags & Flags::RAIL).into());
+    path.packet_number += if len > room { path_mtu::count_pieces(len, room, path) } else { 0 };
     path.stamp(pool.bytes_mut(copy), slot.form, sequence, flags | io.network.flags);
-    path.queue(copy, (len, None), (flags & Flags::RAIL).into(), io);
+    if len <= room {
+        path.queue(copy, (len, None), rail, io);
+        return Some(copy);
+    }
+    let (mut datagram, len) = ([0; MAX_PACKET], path.seal(pool.bytes_mut(copy), len, None));
+    datagram[..len].copy_from_slice(&pool.bytes(copy)[..len]);
+    let number = std::mem::replace(&mut path.packet_number, before);
+    path_mtu::send_pieces(&datagram[..len], room, rail, path, io);
+    path.packet_number = number;
     Some(copy)
 }

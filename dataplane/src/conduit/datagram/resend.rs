@@ -25,14 +25,15 @@ pub struct Slot {
     pub form: Form,
     pub rail: u8,
     pub state: State,
-    pub is_resent: bool,
+    /// How often it has been sent again. It never comes back to zero.
+    pub resends: u8,
 }
 
 impl Slot {
     #[inline(always)]
     pub fn new(packet: PacketId, form: Form, len: usize) -> Self {
         let (number, len, state) = (PacketNumber(0), len as u16, State::Queued);
-        Self { sent_at: 0, number, packet, len, form, rail: 0, state, is_resent: false }
+        Self { sent_at: 0, number, packet, len, form, rail: 0, state, resends: 0 }
     }
 }
 

@@ -149,10 +149,16 @@ pub(super) fn configure(socket: &Socket, ipv6: bool, options: &Options) -> io::R
     errors::report(socket, true);
     // An IPv6 socket obeys the IPv4 options when it sends to an IPv4 address.
     socket.set_tos_v4(options.traffic_class.into())?;
-    sys::set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+    // Nothing is fragmented, and the path's MTU is found by probes: the kernel would keep a low one for minutes.
+    sys::set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
     if ipv6 {
         socket.set_tclass_v6(options.traffic_class.into())?;
-        sys::set_option(socket, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        sys::set_option(
+            socket,
+            libc::SOL_IPV6,
+            libc::IPV6_MTU_DISCOVER,
+            libc::IPV6_PMTUDISC_PROBE,
+        )?;
     }
     Ok(())
 }
