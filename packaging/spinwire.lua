@@ -297,6 +297,7 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "certificate", "signature:64b signed_epoch:8x name:64b" },
     { "call", "" },
     { "probe", "" },
+    { "keepalive", "subscriber:8x age:8" },
 }, 1, {
     beacon = { flags = { "waits", "asks", "ended", "closed", skip = 1 } },
     report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption", "drained", "unreachable" } },

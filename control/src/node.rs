@@ -18,7 +18,7 @@ use crate::notices::Notices;
 use crate::ports::{Context, Ports, Rdma, SharedPort, interfaces, udp};
 use crate::protocol::message::VERSIONS;
 use crate::protocol::{Directory, Engine, Profile};
-use crate::record::Recorder;
+use crate::record::{Recorder, has_dead_record};
 use crate::settings::{Origin, Values, format_size};
 use crate::text::printable;
 use crate::thread::{
@@ -240,6 +240,11 @@ impl Node {
     pub fn first_device(&self) -> Option<&str> {
         let rdma = self.0.rdma.devices().first().map(|device| device.name());
         rdma.or(self.0.values.device.first().map(String::as_str))
+    }
+
+    /// Whether the node of `address` ran on this host, and has left the record of one that died.
+    pub fn knows_dead(&self, address: &Address) -> bool {
+        has_dead_record(&self.0.values.stat_dir, &address.identity().node.to_string())
     }
 
     /// Where the control socket is bound.

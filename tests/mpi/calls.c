@@ -506,7 +506,7 @@ static void closing_delivers_all_that_was_accepted(void) {
 static struct victim {
     pid_t pid;
     char name[NAME], pid_text[16];
-} victims[3];
+} victims[4];
 
 /* Forks an endpoint that only polls. It comes first, while this process has one thread. */
 static void start_victim(struct victim *victim) {
@@ -589,6 +589,19 @@ static void a_multi_receive_or_a_peek_alone_notices_a_death(void) {
     close_end(&multi), close_end(&peeks);
 }
 
+static void a_peer_that_died_before_any_contact_fails_receives(void) {
+    struct end end;
+    open_end(&end, FI_AV_TABLE);
+    signal_victim(&victims[3], SIGKILL);
+    introduce(&end, victims[3].name);
+    for (int i = 0; i < 2; i++) {
+        OK(fi_trecv(end.ep, incoming, 8, NULL, end.peer, 8, 0, &first));
+        expect(&end, &first, FI_EHOSTUNREACH);
+    }
+    expect_printed("peer", "");
+    close_end(&end);
+}
+
 /* That the default is to wait takes over ten seconds to show: see `paused` in programs.c. */
 static void a_stopped_peer_fails_if_the_user_sets_a_timeout(void) {
     struct victim *victim = &victims[2];
@@ -643,6 +656,7 @@ int main(void) {
         closing_delivers_all_that_was_accepted,
         a_dead_peer_fails_all_that_waits_on_it,
         a_multi_receive_or_a_peek_alone_notices_a_death,
+        a_peer_that_died_before_any_contact_fails_receives,
         a_stopped_peer_fails_if_the_user_sets_a_timeout,
         there_is_one_libfabric,
     };
@@ -651,7 +665,7 @@ int main(void) {
     report = fdopen(dup(STDERR_FILENO), "w");
     setbuf(report, NULL);
     CHECK(dup2(memfd_create("stderr", 0), STDERR_FILENO) == STDERR_FILENO);
-    for (int i = 0; i < 3; i++) start_victim(&victims[i]);
+    for (int i = 0; i < 4; i++) start_victim(&victims[i]);
     open_end(&a, FI_AV_TABLE);
     open_end(&b, FI_AV_MAP);
     introduce(&a, b.name), introduce(&b, a.name);

@@ -265,3 +265,41 @@ fn a_publisher_that_exits_has_ended_unless_its_status_is_a_failure() {
         }
     });
 }
+
+#[test]
+fn neither_end_is_taken_for_dead_while_it_is_inside_a_batch() {
+    let linger = |worker: &mut Worker| {
+        let batch = worker.batch(|_| {
+            std::thread::sleep(TIMEOUT + TIMEOUT / 2);
+            Ok(())
+        });
+        batch.unwrap();
+    };
+    // After a few other groups, ends share their sockets.
+    let check = |venue: Venue, others: usize| {
+        let [mut near, mut far] = [(); 2].map(|()| worker(venue.settings().peer_timeout(TIMEOUT)));
+        let open = |other: Venue| {
+            (
+                near.publisher(other.publishing()).unwrap(),
+                far.subscribe(other.subscribing()).unwrap(),
+            )
+        };
+        let others = Vec::from_iter((0..others).map(|_| Venue::new(venue.way)).map(open));
+        let mut hearer = Hearer::new(far, venue.subscribing());
+        let publisher = near.publisher(venue.publishing()).unwrap();
+        hearer.until(|hearer| hearer.next > 0);
+        linger(&mut hearer.worker);
+        publish_all(&mut near, publisher, 10);
+        linger(&mut near);
+        hearer.until(|hearer| hearer.next == 11);
+        assert_eq!(hearer.told, [JOINED]);
+        near.poll();
+        let events = Vec::from_iter(std::iter::from_fn(|| near.next_event()));
+        let are_arrivals = events.iter().all(|it| matches!(it, Event::Subscribed { .. }));
+        assert!(are_arrivals && events.len() == others.len() + 1, "{events:?}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| check(Venue::new(Way::Multicast), 4));
+        on_each_way(|venue| check(venue, 0));
+    });
+}

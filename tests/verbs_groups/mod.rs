@@ -68,3 +68,23 @@ fn either_of_two_feeds_on_two_devices_is_enough() {
         assert!(!run("nft list table ip feeds").contains("packets 0 "));
     }
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn neither_end_is_taken_for_dead_while_it_is_inside_a_batch() {
+    let timeout = std::time::Duration::from_secs(4);
+    let [mut near, far] = ["rxe1", "rxe0"].map(|it| worker(keyed(it).peer_timeout(timeout)));
+    let publisher = near.publisher(group(6)).unwrap();
+    let mut hearers = [Hearer::new(far, group(6).into())];
+    carry(&mut near, publisher, &mut hearers);
+    for worker in [&mut near, &mut hearers[0].worker] {
+        let batch = worker.batch(|_| {
+            std::thread::sleep(timeout + timeout / 4);
+            Ok(())
+        });
+        batch.unwrap();
+    }
+    carry(&mut near, publisher, &mut hearers);
+    let has_left = |event| matches!(event, spinwire::Event::Unsubscribed { .. });
+    assert!(!std::iter::from_fn(|| near.next_event()).any(has_left));
+}

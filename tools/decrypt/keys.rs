@@ -36,7 +36,8 @@ impl KeyId {
         }
         // No stream has come as far as the top byte of its position.
         let (header, _) = group::Header::parse(bytes)?;
-        let is_feed = (1..=group::Kind::CALL).contains(&header.kind()) && header.position < 1 << 56;
+        let is_feed =
+            (1..=group::Kind::KEEPALIVE).contains(&header.kind()) && header.position < 1 << 56;
         is_feed.then_some(Self::Feed(header.epoch()))
     }
 }

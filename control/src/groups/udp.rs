@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use socket2::{SockFilter, SockRef, Socket};
-use spinwire_dataplane::base::MAX_PACKET;
+use spinwire_dataplane::base::{MAX_PACKET, Pool};
 use spinwire_dataplane::link::group::{Feed, Listener, Membership, Reach, Role};
-use spinwire_dataplane::link::{Destination, udp};
+use spinwire_dataplane::link::{Destination, Transmitter, udp};
 use spinwire_dataplane::wire::group::Header;
 
 use super::rails::{Rail, cannot_join, unspecified};
@@ -66,7 +66,7 @@ pub fn join(
         capabilities: share.capabilities,
         mtu,
         reach,
-        membership: Arc::new(UdpMembership { _share: Some(share), ..membership }),
+        membership: Arc::new(UdpMembership { share: Some(share), ..membership }),
     })
 }
 
@@ -153,7 +153,7 @@ impl Listener for Callers {
 struct UdpMembership {
     /// It has a socket of its own, or a share in one.
     handle: Option<udp::Handle>,
-    _share: Option<Share>,
+    share: Option<Share>,
     announced: Option<SocketAddr>,
     rail: Option<Rail>,
 }
@@ -200,6 +200,11 @@ impl Membership for UdpMembership {
             epochs.iter().flat_map(drop_if_from).chain([step(BPF_RET, 0, u32::MAX)]).collect();
         // Without it the subscriber drops the same datagrams itself.
         _ = self.handle.as_ref().map(|handle| SockRef::from(handle).attach_filter(&program));
+    }
+
+    fn spare_transmitter(&self, _: &Pool) -> Option<Transmitter> {
+        let shared = || self.share.as_ref().map(|share| udp::second_transmitter(&share.socket));
+        self.handle.as_ref().map(udp::Handle::transmitter).or_else(shared)
     }
 
     fn tidy(&self) {

@@ -6,9 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
+use spinwire_dataplane::base::Pool;
 use spinwire_dataplane::link::group::{Feed, Membership, Reach, Role};
 use spinwire_dataplane::link::verbs::{Endpoint, Handle, Network};
-use spinwire_dataplane::link::{Destination, Port};
+use spinwire_dataplane::link::{Destination, Port, Transmitter};
 
 use super::paths::{Paths, Remote};
 use super::{Context, Obstacle};
@@ -113,6 +114,10 @@ impl Membership for Member {
         self.handle.endpoint().reach(&remote.endpoint)?;
         self.paths.wait_for(&remote)?;
         self.paths.resolve(&remote).map(|(to, _)| Destination::Verbs(to))
+    }
+
+    fn spare_transmitter(&self, pool: &Pool) -> Option<Transmitter> {
+        self.handle.adapter().open_transmitter(pool).ok()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -37,6 +37,14 @@ pub fn is_held(file: &File) -> bool {
     file.try_lock_shared().is_err()
 }
 
+/// Whether the node has left its record behind, as only one that dies does.
+pub fn has_dead_record(folder: &Path, id: &str) -> bool {
+    let is_its =
+        |path: &PathBuf| pid_in(path).is_some_and(|pid| path.ends_with(file_name(pid, id)));
+    let record = list(folder).ok().and_then(|mut all| open(&all.find(is_its)?).ok());
+    record.is_some_and(|file| file.metadata().is_ok_and(|it| is_ours(&it)) && !is_held(&file))
+}
+
 pub fn is_ours(file: &Metadata) -> bool {
     file.uid() == rustix::process::geteuid().as_raw()
 }

@@ -14,5 +14,6 @@ mod writer;
 
 pub use content::{About, Column, Columns, Duty, Feed, Line, Link, Peer, State, Wait, Worker};
 pub use folder::clear_dead;
+pub(crate) use folder::has_dead_record;
 pub use reader::{Life, Problem, Reading, Record, pid_namespace};
 pub(crate) use recorder::Recorder;

@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::{Capabilities, Destination, Port, Receiver, Transmitter};
+use crate::base::Pool;
 
 /// The most feeds of one publisher or subscriber.
 pub const MAX_FEEDS: usize = 8;
@@ -78,6 +79,11 @@ pub trait Membership: Send + Sync {
 
     /// Spares the port the datagrams of these publishers, where the link can.
     fn ignore(&self, _epochs: &[u64]) {}
+
+    /// Another way to the feed's destinations, for the control thread, which sends from `pool`.
+    fn spare_transmitter(&self, _pool: &Pool) -> Option<Transmitter> {
+        None
+    }
 
     /// The control thread calls this about twice a second.
     fn tidy(&self) {}

@@ -38,6 +38,7 @@ macro_rules! links {
 macro_rules! ports {
     ($($Link:ident: $module:ident $(if $built:meta)?,)*) => {
         /// Another port, resolved off the polling core into all that a send needs.
+        #[derive(Clone)]
         #[repr(u8)]
         pub enum Destination {
             $($(#[cfg($built)])? $Link(super::$module::Destination),)*

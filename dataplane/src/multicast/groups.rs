@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::liveness::{LIVELY, TICK};
 use super::slots::Slots;
-use super::{Publication, Subscriber, SubscriberEvent, SubscriberInfo, Subscription, Taken};
+use super::{
+    Keepalives, Publication, Subscriber, SubscriberEvent, SubscriberInfo, Subscription, Taken,
+};
 use crate::base::{Control, NEVER, Nanos, Request};
 use crate::link::group::Role;
 use crate::link::group::SharedPorts;
@@ -36,6 +38,7 @@ pub struct FeedState {
 
 #[derive(Default)]
 pub struct Groups {
+    pub keepalives: Keepalives,
     publications: Slots<Publication>,
     subscriptions: Slots<Subscription>,
     shared: Option<Arc<dyn SharedPorts>>,
@@ -61,12 +64,14 @@ impl Groups {
 
     pub fn add_publication(&mut self, publication: Publication) -> Publisher {
         (self.is_hot, self.is_used) = (true, true);
+        self.keepalives.add(&publication.targets);
         self.shared = self.shared.take().or(publication.shared.clone());
         Publisher(self.publications.add(publication.id(), publication))
     }
 
     pub fn add_subscription(&mut self, mut subscription: Subscription) -> Subscriber {
         (self.is_hot, self.is_used) = (true, true);
+        self.keepalives.add(&subscription.targets);
         let mut subscriber = subscription.subscriber();
         self.shared = self.shared.take().or(subscription.shared.clone());
         subscriber.handle = self.subscriptions.add(subscription.id(), subscription);

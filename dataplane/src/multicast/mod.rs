@@ -6,6 +6,7 @@
 
 mod feeds;
 mod groups;
+mod keepalive;
 mod keys;
 mod liveness;
 mod publish;
@@ -15,6 +16,7 @@ mod slots;
 mod subscribe;
 
 pub use groups::{FeedState, Groups, Publisher};
+pub use keepalive::Keepalives;
 pub use keys::{GroupKey, GroupKeys};
 pub use publish::{
     History, LocalSubscriber, Policy, Publication, PublisherConfig, PublisherInfo, SubscriberEvent,

@@ -42,6 +42,8 @@ impl Kind {
     pub const CALL: u8 = 7;
     /// Zeros, which show how long a datagram can be and still arrive.
     pub const PROBE: u8 = 8;
+    /// A [`Keepalive`](super::Keepalive), in either direction.
+    pub const KEEPALIVE: u8 = 9;
     /// A bit beside the kind: the body is authenticated, but not encrypted.
     pub const CLEAR: u8 = 1 << 7;
 }
@@ -98,6 +100,16 @@ impl Header {
         bytes[..6].copy_from_slice(&self.epoch);
         u64::from_le_bytes(bytes)
     }
+}
+
+/// A sign of life from an end whose worker is occupied.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Keepalive {
+    /// Zero from a publisher.
+    pub subscriber: U64,
+    /// The sender's. Only one that is higher than any before counts.
+    pub age: U64,
 }
 
 /// The ids of the keys that the sender of a beacon or a call accepts, and the rest of its body.

@@ -30,9 +30,14 @@ impl Driver {
     pub fn new(parts: Parts) -> Result<(Self, Box<dyn Rescue>), MemoryError> {
         let engine = Engine::new(parts);
         let (activity, doorbell) = (engine.activity.clone(), engine.mailbox.doorbell().clone());
+        let keepalives = engine.core.groups.keepalives.clone();
         let (owner, visitor) = gate(engine)?;
-        let rescuer =
-            Rescuer { engine: visitor, activity: activity.clone(), doorbell: doorbell.clone() };
+        let rescuer = Rescuer {
+            engine: visitor,
+            activity: activity.clone(),
+            doorbell: doorbell.clone(),
+            keepalives,
+        };
         let handlers = Box::new([const { None }; 256]);
         Ok((
             Self { engine: owner, handlers, doorbell, activity, refusal: SendError::Unusable },

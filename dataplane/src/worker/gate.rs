@@ -237,6 +237,10 @@ impl<T> Visitor<T> {
         Some(result)
     }
 
+    pub fn is_alive(&self) -> bool {
+        self.0.words().life.load(Relaxed) == ALIVE
+    }
+
     /// Whether the owner waits to come in.
     pub fn is_wanted(&self) -> bool {
         self.0.words().busy.load(Relaxed) != 0

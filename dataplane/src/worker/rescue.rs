@@ -11,6 +11,7 @@ use super::gate::Visitor;
 use super::{Core, Departure, Rescue, Rescued};
 use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
 use crate::link::shm::Doorbell;
+use crate::multicast::Keepalives;
 
 /// Polls in one visit, so that heartbeats are not held up.
 const POLLS: usize = 8;
@@ -44,6 +45,7 @@ pub struct Rescuer {
     pub engine: Visitor<Engine>,
     pub activity: Arc<OwnerActivity>,
     pub doorbell: Doorbell,
+    pub keepalives: Keepalives,
 }
 
 impl Rescue for Rescuer {
@@ -55,6 +57,9 @@ impl Rescue for Rescuer {
         let answered_at = self.activity.answered_at.load(Relaxed);
         let answered = self.activity.answered.swap(false, Relaxed);
         self.doorbell.ring_for_mail();
+        if answered {
+            self.keepalives.tend(false);
+        }
         answered.then_some(answered_at)
     }
 
@@ -64,7 +69,10 @@ impl Rescue for Rescuer {
         let visit = AssertUnwindSafe(|| gate.visit(|engine| visit(engine, &|| gate.is_wanted())));
         let rescued =
             catch_unwind(visit).inspect_err(|_| activity.has_panicked.store(true, Relaxed));
-        rescued.ok().flatten().unwrap_or(Rescued::Occupied)
+        let rescued = rescued.ok().flatten();
+        // One that is shut for good will never take another message.
+        self.keepalives.tend(rescued.is_none() && self.engine.is_alive());
+        rescued.unwrap_or(Rescued::Occupied)
     }
 
     fn seize(&mut self, has_failed: bool) -> Option<Departure> {

@@ -168,7 +168,7 @@ impl Endpoint {
         while self.departed.forget_if_spent(worker, peer) {
             peer = worker.peer(address)?;
         }
-        self.peers.insert(index, peer, self.departed.failure(peer));
+        self.peers.insert(index, *address, peer, self.departed.failure(peer));
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use spinwire::{Cause, Event, Failure, Peer, SendError};
+use spinwire::{Address, Cause, Event, Failure, Peer, SendError, Worker};
 
 use crate::log;
 use crate::sys::*;
@@ -26,8 +26,10 @@ impl Known {
 pub struct Peers {
     /// By `fi_addr_t`. Empty until the endpoint is enabled.
     known: Vec<Option<Known>>,
+    /// The same, apart so that those stay dense in the cache.
+    addresses: Vec<Option<Address>>,
     connected: HashSet<Peer>,
-    /// Of those that were gone before any contact, and so may have closed in good order.
+    /// Of those that were gone before any contact, and may have closed in good order.
     absent: Vec<(Peer, Failure)>,
     /// Whether the user has set a timeout.
     times_out: bool,
@@ -35,11 +37,14 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(times_out: bool) -> Self {
-        Self { known: Vec::new(), connected: HashSet::new(), absent: Vec::new(), times_out }
+        let (known, addresses, connected, absent) = Default::default();
+        Self { known, addresses, connected, absent, times_out }
     }
 
-    pub fn insert(&mut self, index: usize, peer: Peer, failure: Option<Failure>) {
+    pub fn insert(&mut self, index: usize, address: Address, peer: Peer, failure: Option<Failure>) {
         self.known.resize_with(self.known.len().max(index + 1), || None);
+        self.addresses.resize(self.known.len(), None);
+        self.addresses[index] = Some(address);
         self.known[index] = Some(Known { peer, last_injected: 0, failure, is_watched: false });
     }
 
@@ -68,7 +73,7 @@ impl Peers {
     }
 
     /// Returns the failure if it puts injected messages in doubt.
-    pub fn note(&mut self, event: Event) -> Option<Failure> {
+    pub fn note(&mut self, event: Event, worker: &Worker) -> Option<Failure> {
         let (peer, failure, handled) = match event {
             Event::Down { peer, failure, handled, .. } => (peer, failure, handled),
             Event::Up { peer, .. } => {
@@ -80,8 +85,10 @@ impl Peers {
         let was_connected = self.connected.remove(&peer);
         let is_gone = matches!(failure.cause(), Cause::Dead | Cause::Restarted);
         let is_absent = is_gone && !was_connected && !self.times_out;
-        let mut last_injected = None;
-        for known in self.known.iter_mut().flatten().filter(|it| it.peer == peer) {
+        let (mut last_injected, mut its_address) = (None, None);
+        for (known, address) in self.known.iter_mut().zip(&self.addresses) {
+            let Some(known) = known.as_mut().filter(|it| it.peer == peer) else { continue };
+            its_address = address.as_ref();
             known.failure = Some(failure.clone());
             last_injected = last_injected.max(Some(known.last_injected));
         }
@@ -89,7 +96,7 @@ impl Peers {
             return None;
         }
         log::warn(&failure);
-        if is_absent && last_injected.is_some() {
+        if is_absent && its_address.is_some_and(|address| !worker.has_died(address)) {
             self.absent.push((peer, failure.clone()));
         }
         (last_injected? > handled).then_some(failure)

@@ -93,7 +93,7 @@ impl Endpoint {
                 self.departed.note(&mut self.operations.worker, peer, failure.clone(), untaken);
             }
             // An injected message has no operation to fail, so its loss is an entry without a context.
-            if let Some(failure) = self.peers.note(event) {
+            if let Some(failure) = self.peers.note(event, &self.operations.worker) {
                 let entry = Entry { flags: FI_SEND, ..Entry::default() };
                 self.completions.fail(entry, CompletionError::Peer(failure));
             }

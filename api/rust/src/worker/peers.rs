@@ -139,6 +139,12 @@ impl Worker {
         self.link.describe(peer)
     }
 
+    /// For a peer that was gone before any contact: whether it is known to have died, and not closed.
+    /// That can be known only on its host, by the file that it leaves for `spinwire stat`.
+    pub fn has_died(&self, address: &Address) -> bool {
+        self.link.node().knows_dead(address)
+    }
+
     /// Gives one peer its own timeout, from 10 ms up, and watches it even while it is idle.
     pub fn set_peer_timeout(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
         // A peer that is watched is kept ready.

@@ -11,5 +11,8 @@ mod transmit;
 pub use destination::Destination;
 pub use errors::mute;
 pub use receive::Receiver;
-pub use socket::{Handle, Options, datagram_within, largest_datagram, open, share, transmitter};
+pub use socket::{
+    Handle, Options, datagram_within, largest_datagram, open, second_transmitter, share,
+    transmitter,
+};
 pub use transmit::Transmitter;

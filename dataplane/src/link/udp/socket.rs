@@ -67,6 +67,11 @@ impl Handle {
         std::iter::once(&self.socket).chain(&self.connected).map(|socket| socket.as_fd())
     }
 
+    /// A second transmitter on the port's socket.
+    pub fn transmitter(&self) -> link::Transmitter {
+        second_transmitter(&self.socket)
+    }
+
     /// Has drops in the queueing discipline counted again, if an error has stopped that.
     pub fn tidy(&self) {
         errors::report(&self.socket, true);
@@ -77,6 +82,11 @@ impl AsFd for Handle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+/// For another thread than the one that has the socket's port.
+pub fn second_transmitter(socket: &Arc<Socket>) -> link::Transmitter {
+    link::Transmitter::Udp(Transmitter::new(socket.clone(), None, false, Counters::default()))
 }
 
 /// Makes a port of a bound socket. One bound to `[::]` also reaches IPv4 destinations.

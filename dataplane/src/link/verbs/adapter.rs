@@ -144,6 +144,15 @@ impl Adapter {
         self.open_port_with(&Options { direct, ..self.options.clone() }, pool, counters)
     }
 
+    /// The sending half of a port alone.
+    pub fn open_transmitter(&self, pool: &Pool) -> Result<link::Transmitter, Error> {
+        let (options, mtu) =
+            (Options { direct: false, ..self.options.clone() }, self.endpoint().mtu);
+        Transmitter::new(&self.domain, &self.state, &options, mtu.into(), pool, Counters::default())
+            .map(link::Transmitter::Verbs)
+            .map_err(|error| error.at(&self.name))
+    }
+
     pub(super) fn open_port_with(
         self: &Arc<Self>,
         options: &Options,

@@ -15,6 +15,7 @@ use crate::link::{self, Transmit};
 const POLLS_UNTIL_REAP: u32 = 4;
 
 /// A queue pair of another port. It is for ports of the adapter that resolved it.
+#[derive(Clone)]
 pub struct Destination {
     target: Target,
 }

@@ -15,7 +15,7 @@ use crate::link::{Destination, LinkKind};
 use crate::multicast::RingStatus;
 use crate::multicast::feeds::SMALLEST_MTU;
 use crate::multicast::liveness::{Liveness, heartbeat};
-use crate::wire::group::{Admission, FAR, Header, Kind, Point, Report, name_from};
+use crate::wire::group::{Admission, FAR, Header, Keepalive, Kind, Point, Report, name_from};
 
 /// The most subscribers of one publisher. None is admitted either while this many events wait.
 pub const MOST_MEMBERS: usize = 1 << 14;
@@ -80,6 +80,8 @@ pub struct Answer {
 #[derive(Default)]
 pub struct RemoteSubscriber {
     count: u64,
+    /// The age in its latest keepalive.
+    keepalive_age: Nanos,
     /// The id of the key of its latest report, and whether that has been dropped since.
     key: u32,
     has_lost_key: bool,
@@ -105,7 +107,7 @@ pub struct Member {
     name: Arc<str>,
     link: LinkKind,
     pub taken: Point,
-    timeout: Nanos,
+    pub timeout: Nanos,
     heard_at: Nanos,
     /// One that is absent holds nobody. It is remembered while it has a slot, or while its reports
     /// could be played again.
@@ -339,6 +341,15 @@ impl Members {
         self.events.extend(member.join(head));
         self.events.extend(member.check_overrun(head, is_out, missed));
         true
+    }
+
+    pub fn on_keepalive(&mut self, Keepalive { subscriber, age }: Keepalive) {
+        if let Some(member) = self.all.get_mut(&subscriber.get()).filter(|it| it.is_present)
+            && let Path::Remote(remote) = &mut member.path
+            && age.get() > remote.keepalive_age
+        {
+            (remote.keepalive_age, member.heard_at) = (age.get(), self.liveness.now());
+        }
     }
 
     /// One whose key is no longer accepted may have another, and has until its timeout to show that.

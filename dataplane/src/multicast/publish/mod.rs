@@ -22,6 +22,7 @@ use sender::Sender;
 use zerocopy::FromZeros;
 
 use super::feeds::{FeedReceiver, split};
+use super::keepalive::Targets;
 use super::liveness::{LIVELY, Liveness, TICK};
 use super::rejections::Rejections;
 use super::{FeedState, GroupControl, GroupKeys, Resources};
@@ -96,6 +97,7 @@ pub struct PublisherInfo {
 
 pub struct Publication {
     pub(super) shared: Option<Arc<dyn SharedPorts>>,
+    pub(super) targets: Targets,
     history: History,
     members: Members,
     receiver: FeedReceiver,
@@ -130,6 +132,7 @@ impl Publication {
         config: PublisherConfig,
     ) -> Self {
         let now = with.clock.now();
+        let targets = Targets::new(&with, 0, now);
         let (receiver, feeds) = split(with.feeds, with.pool, &with.seed, with.counters);
         let mut certificate = Certificate { epoch: with.id.into(), name: [0; LONGEST_NAME] };
         certificate.name[..with.name.len()].copy_from_slice(with.name.as_bytes());
@@ -144,6 +147,7 @@ impl Publication {
         sender.is_clear = !with.wants_encryption;
         sender.send_beacon(&history, &members, 0);
         Self {
+            targets,
             history,
             members,
             receiver,
@@ -346,6 +350,8 @@ impl Publication {
             }
             None => self.receiver.receive(read),
         };
+        let has_joins = !members.answers.is_empty();
+        self.targets.relist(sender.now, has_joins, |targets| sender.list_targets(members, targets));
         if count > 0 {
             members.sum_up(sender.now);
             sender.send_answers(&self.certificate, members);

@@ -1,5 +1,7 @@
 //! What a publisher makes of the datagrams at its port. Each may be anything at all.
 
+use zerocopy::FromBytes;
+
 use super::History;
 use super::members::{MOST_MEMBERS, Members};
 use super::repairs::Moment;
@@ -7,7 +9,7 @@ use super::sender::{Requester, Sender};
 use crate::base::{Control, MILLISECOND, Nanos, Request};
 use crate::link::Destination;
 use crate::multicast::rejections::Rejection;
-use crate::wire::group::{CALL_LEN, Header, Kind, Report, key_list, open};
+use crate::wire::group::{CALL_LEN, Header, Keepalive, Kind, Report, key_list, open};
 
 /// Holes of one report that are looked at.
 const MOST_HOLES: usize = 64;
@@ -33,7 +35,7 @@ impl ReportReader {
         let len = datagram.len();
         let (&header, body) = Header::parse(datagram).ok_or(Rejection::of_header(datagram))?;
         let is_call = header.kind() == Kind::CALL && len >= CALL_LEN;
-        if !is_call && header.kind() != Kind::REPORT {
+        if !is_call && !matches!(header.kind(), Kind::REPORT | Kind::KEEPALIVE) {
             return Err(Rejection::Malformed);
         }
         let (id, is_ours) = (header.key.get(), header.epoch() == sender.epoch);
@@ -55,7 +57,11 @@ impl ReportReader {
         let key =
             if is_ours { entry.epoch_key.key } else { entry.group_key.epoch_key(header.epoch()) };
         let body = open(&key, datagram).ok_or(Rejection::Forged)?;
-        if is_call || !is_ours {
+        if header.kind() == Kind::KEEPALIVE {
+            let keepalive = Keepalive::read_from_bytes(body).map_err(|_| Rejection::Malformed)?;
+            (is_ours && is_accepted).then(|| members.on_keepalive(keepalive));
+            return Ok(());
+        } else if is_call || !is_ours {
             answer(sender);
             return Ok(());
         }

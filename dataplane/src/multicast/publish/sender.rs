@@ -14,6 +14,7 @@ use crate::base::{Counter, MAX_PACKET, MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
 use crate::link::group::LONGEST_ADDRESS;
 use crate::multicast::feeds::{FeedSender, SMALLEST_MTU, charge};
+use crate::multicast::keepalive::Target;
 use crate::multicast::liveness::LIVELY;
 use crate::wire::group::{Admission, Beacon, Certificate, Header, Hole, Kind, OVERHEAD, Signature};
 
@@ -311,6 +312,18 @@ impl Sender {
         }
         self.feeds.flush();
         self.timer.on_beacon(self.now, self.heartbeat(members));
+    }
+
+    /// Adds where our keepalives go, as beacons do, and returns the shortest timeout.
+    pub fn list_targets(&self, members: &Members, targets: &mut Vec<Target>) -> Nanos {
+        for (feed, port) in self.feeds.ports.iter().enumerate() {
+            for to in port.to.iter().chain(members.addresses(feed, None)) {
+                let keys = self.keys.entries.iter().filter(|entry| entry.is_accepted());
+                let (epoch, keys) = (self.epoch, keys.map(|entry| entry.epoch_key));
+                targets.extend(keys.map(|key| Target { epoch, key, feed, to: to.clone() }));
+            }
+        }
+        members.present().map(|member| member.timeout).fold(members.liveness.timeout, Nanos::min)
     }
 
     /// Answers a subscriber that has called by unicast, and may know nothing of us yet. If `key` is

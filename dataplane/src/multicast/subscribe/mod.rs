@@ -22,6 +22,7 @@ use publishers::Publishers;
 use stream::Source;
 
 use super::feeds::FeedReceiver;
+use super::keepalive::Targets;
 use super::liveness::TICK;
 use super::rejections::{Rejection, Rejections};
 use super::{FeedState, Resources};
@@ -45,6 +46,7 @@ pub enum Prepared {
 
 pub struct Subscription {
     pub(super) shared: Option<Arc<dyn SharedPorts>>,
+    pub(super) targets: Targets,
     publishers: Publishers,
     receiver: FeedReceiver,
     cx: Context,
@@ -62,9 +64,11 @@ pub struct Subscription {
 impl Subscription {
     pub fn new(with: Resources<Prepared>, start: Start) -> Self {
         let shared = with.shared.clone();
+        let targets = Targets::new(&with, with.id, with.clock.now());
         let (cx, receiver) = Context::new(with);
         let calls = cx.feeds.ports.iter().any(|port| port.to.is_some());
         Self {
+            targets,
             publishers: Publishers::new(start),
             receiver,
             alive: Weak::new(),
@@ -184,6 +188,10 @@ impl Subscription {
                         Some(remote) => remote.on_certificate(cx, &header, datagram),
                         None => Ok(()),
                     },
+                    (Kind::KEEPALIVE, _) => match publishers.remote(header.epoch()) {
+                        Some(remote) => remote.on_keepalive(cx, &header, datagram),
+                        None => Ok(()),
+                    },
                     _ => Err(Rejection::Malformed),
                 }
             };
@@ -209,6 +217,11 @@ impl Subscription {
             }
         }
         self.publishers.review(cx);
+        // Each publisher's address and buffer come by mail, before it can admit us.
+        self.targets.relist(cx.now, work > 0, |targets| {
+            let timeouts = self.publishers.remotes().map(|remote| remote.list_targets(cx, targets));
+            timeouts.fold(cx.liveness.timeout, Nanos::min)
+        });
         cx.feeds.reap();
         // Where there is no multicast, a publisher sends only to those who have called.
         if cx.now >= self.call_at {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use zerocopy::little_endian::U32;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Prepared;
 use super::buffer::ReceiveBuffer;
@@ -15,11 +15,14 @@ use super::reception::Reception;
 use super::trust::Trust;
 use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::multicast::feeds::charge;
+use crate::multicast::keepalive::Target;
 use crate::multicast::keys::SealingKey;
 use crate::multicast::liveness::heartbeat;
 use crate::multicast::rejections::Rejection;
 use crate::wire::Key;
-use crate::wire::group::{Beacon, FAR, Header, Hole, Kind, OVERHEAD, Point, Report, open};
+use crate::wire::group::{
+    Beacon, FAR, Header, Hole, Keepalive, Kind, OVERHEAD, Point, Report, open,
+};
 
 /// Up to this many subscribers answer at once. Each further one spreads the answers by this much.
 const FEW: u64 = 8;
@@ -61,6 +64,8 @@ pub struct Remote {
     pub epoch: u64,
     pub reception: Reception,
     pub heard_at: Nanos,
+    /// The age in its latest keepalive.
+    keepalive_age: Nanos,
     pub trust: Trust,
     /// Of the last data.
     pub is_encrypted: Option<bool>,
@@ -95,6 +100,7 @@ impl Remote {
             epoch,
             reception: Reception::new(beacon, cx),
             heard_at: cx.liveness.now(),
+            keepalive_age: 0,
             trust: Trust::new(key, cx),
             is_encrypted: None,
             may_be_early: is_first_contact,
@@ -202,6 +208,35 @@ impl Remote {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    pub fn on_keepalive(
+        &mut self,
+        cx: &Context,
+        header: &Header,
+        datagram: &mut [u8],
+    ) -> Result<(), Rejection> {
+        let Some(body) = self.open(header, datagram)? else { return Ok(()) };
+        let keepalive = Keepalive::read_from_bytes(body).map_err(|_| Rejection::Malformed)?;
+        let (age, latest) = (keepalive.age.get(), self.reception.beacon.age.get());
+        if keepalive.subscriber == 0
+            && age > self.keepalive_age.max(latest)
+            && self.trust.is_certified()
+        {
+            (self.keepalive_age, self.heard_at) = (age, cx.liveness.now());
+        }
+        Ok(())
+    }
+
+    /// Adds where our keepalives go, and returns the publisher's timeout.
+    pub fn list_targets(&self, cx: &Context, targets: &mut Vec<Target>) -> Nanos {
+        for (feed, state) in self.reception.feeds.iter().enumerate() {
+            let to = cx.feeds.ports[feed].to.as_ref().or(state.destination.as_ref());
+            let target = |to| Target { epoch: self.epoch, key: self.trust.key, feed, to };
+            targets.extend(to.filter(|_| !self.trust.is_refused).cloned().map(target));
+        }
+        self.reception.beacon.timeout.get()
     }
 
     fn log_keys(&self, cx: &Context) {
