@@ -12,7 +12,7 @@ const IDLE: u64 = 128;
 /// The window is kept to twice what this long has tried of it.
 const PERIOD: Nanos = 250 * MILLISECOND;
 /// A longer wait in a queue counts as a loss. A feed that filled a deep one would crowd TCP out of it.
-const LONGEST_WAIT: i64 = 60 * MILLISECOND as i64;
+const LONGEST_WAIT: i64 = 25 * MILLISECOND as i64;
 
 #[derive(Default)]
 pub struct CongestionWindow {
