@@ -173,6 +173,7 @@ local HEADER = layout("", [[
 local ACK_FIELDS = layout("ack.", "largest_received:4 flags:4x handled:8", {
     flags = { "reordered", "no_room", "main_bitmap", "side_bitmap", "mtu_probe", "piece" },
 })
+local HAS_PIECE, PIECE = 32, layout("ack.piece.", "offset:4 total:4")
 local BITMAPS = {
     { flag = 4, size = 64, field = field("ack.main_bitmap", ProtoField.bytes) },
     { flag = 8, size = 128, field = field("ack.side_bitmap", ProtoField.bytes) },
@@ -245,6 +246,7 @@ local function show_ack(tree, tvb, at, limit)
             rest = rest + bitmap.size
         end
     end
+    if has_bit(ack.flags or 0, HAS_PIECE) then show(PIECE, tree, tvb, rest, limit) end
 end
 
 -- A sequence comes round again, but never within 16,384 packet numbers.

@@ -125,6 +125,7 @@ fn group_datagrams() -> Vec<(Vec<u8>, String)> {
         (group::Kind::REPORT, vec![report, sample::<Hole>(), sample::<Hole>()]),
         (group::Kind::CERTIFICATE, vec![signature, sample::<Certificate>(), sample::<Admission>()]),
         (group::Kind::CALL, vec![key_list]),
+        (group::Kind::KEEPALIVE, vec![sample::<group::Keepalive>()]),
     ];
     let join = |(kind, parts): (u8, Vec<(Vec<u8>, String)>)| {
         let header = group::Header::new(kind, 0x0605_0403_0201, 4096);
@@ -204,6 +205,16 @@ fn an_acknowledgement_is_shown_with_its_bitmap_and_a_burst_packet_by_packet() {
 
 #[test]
 #[ignore = "needs tshark: tests/lab/run"]
+fn a_piece_of_a_datagram_is_shown_with_its_place() {
+    let (header, ack) = (header(Form::Ack), Ack { flags: Ack::PIECE.into(), ..ack() });
+    let (piece, printed) = sample::<Piece>();
+    let datagram = [header.as_bytes(), ack.as_bytes(), &piece, &[5; 64]].concat();
+    let packets = dissect_datagrams(&[datagram], usize::MAX);
+    assert_shows(&packets[0], 0, &format!("{header:?} {ack:?} {printed}"));
+}
+
+#[test]
+#[ignore = "needs tshark: tests/lab/run"]
 fn packets_that_are_cut_short_or_garbled_raise_no_error_and_noise_is_left_alone() {
     let (mut random, sound) = (fastrand::Rng::with_seed(1), datagrams());
     assert_eq!(dissect_datagrams(&sound, HEADER + 10).len(), sound.len());
@@ -263,7 +274,10 @@ fn no_kind_flag_or_layout_of_the_code_is_missing() {
         Some((value.parse::<u8>().ok()? << shift.parse::<u8>().ok()?, name.to_owned()))
     };
     let tested = bodies().into_iter().map(|(_, body)| body).chain(group_datagrams());
-    let tested = tested.map(|(_, printed)| printed).chain([format!("{:?}", ack())]).join(" ");
+    let tested = tested
+        .map(|(_, printed)| printed)
+        .chain([format!("{:?}", ack()), sample::<Piece>().1])
+        .join(" ");
     let mut lists = 0;
     for file in fs::read_dir(checkout("dataplane/src/wire")).unwrap() {
         let source = read(&file.unwrap().path());
