@@ -7,7 +7,6 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::hint::black_box;
 use std::net::Ipv4Addr;
-use std::process::exit;
 use std::time::Duration;
 
 use spinwire::{LinkKind, Node, Peer, Selector, Settings, Worker};
@@ -69,6 +68,14 @@ fn receive_all(end: &mut End, receive: fn(&mut End) -> usize, mut count: usize) 
         count -= arrived;
     }
     count
+}
+
+/// The clocks stand still, so the workers must not wait for acknowledgements as they do at a normal exit.
+fn exit(status: i32) -> ! {
+    unsafe extern "C" {
+        safe fn _exit(status: i32) -> !;
+    }
+    _exit(status)
 }
 
 fn staged(name: &CStr) -> extern "C" fn() {
@@ -154,6 +161,5 @@ fn main() {
         (from, to) = (to, from);
     }
     assert_eq!(from.worker.link(from.peer), Some(link));
-    // The clocks stand still, so nothing may wait for them.
     exit(0);
 }
