@@ -4,6 +4,7 @@
 //! its number, and the control socket all else.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
@@ -41,8 +42,7 @@ impl SharedPort {
             step(BPF_RET | BPF_A, 0, 0),
             step(BPF_RET, 0, 0),
         ];
-        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        setsockopt(control, sockopt::AttachReusePortCbpf, &program)?;
+        attach(control, &mut steps)?;
         Ok(this)
     }
 
@@ -64,4 +64,14 @@ impl SharedPort {
         }
         Ok(Some((number, sockets[free].1.clone())))
     }
+}
+
+/// The program's padding is zeroed, or valgrind would report it in every program that listens.
+#[allow(unsafe_code)]
+fn attach(socket: &UdpSocket, steps: &mut [libc::sock_filter]) -> io::Result<()> {
+    let mut program = MaybeUninit::<libc::sock_fprog>::zeroed();
+    // SAFETY: zeros are a valid length and a valid raw pointer.
+    let program = unsafe { program.assume_init_mut() };
+    (program.len, program.filter) = (steps.len() as u16, steps.as_mut_ptr());
+    Ok(setsockopt(socket, sockopt::AttachReusePortCbpf, program)?)
 }
