@@ -69,9 +69,12 @@ impl SharedPort {
 /// The program's padding is zeroed, or valgrind would report it in every program that listens.
 #[allow(unsafe_code)]
 fn attach(socket: &UdpSocket, steps: &mut [libc::sock_filter]) -> io::Result<()> {
-    let mut program = MaybeUninit::<libc::sock_fprog>::zeroed();
-    // SAFETY: zeros are a valid length and a valid raw pointer.
-    let program = unsafe { program.assume_init_mut() };
+    let mut program = MaybeUninit::<libc::sock_fprog>::uninit();
+    // SAFETY: zeros are a valid length and a valid raw pointer. In place, since a move drops padding.
+    let program = unsafe {
+        program.as_mut_ptr().write_bytes(0, 1);
+        program.assume_init_mut()
+    };
     (program.len, program.filter) = (steps.len() as u16, steps.as_mut_ptr());
     Ok(setsockopt(socket, sockopt::AttachReusePortCbpf, program)?)
 }
