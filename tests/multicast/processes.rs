@@ -288,13 +288,21 @@ fn neither_end_is_taken_for_dead_while_it_is_inside_a_batch() {
         let mut hearer = Hearer::new(far, venue.subscribing());
         let publisher = near.publisher(venue.publishing()).unwrap();
         hearer.until(|hearer| hearer.next > 0);
+        // Nobody joins while either end lingers, so all must have done so before.
+        let mut events = Vec::new();
+        until(|| {
+            near.poll();
+            hearer.worker.poll();
+            events.extend(near.next_event());
+            events.len() > others.len()
+        });
         linger(&mut hearer.worker);
         publish_all(&mut near, publisher, 10);
         linger(&mut near);
         hearer.until(|hearer| hearer.next == 11);
         assert_eq!(hearer.told, [JOINED]);
         near.poll();
-        let events = Vec::from_iter(std::iter::from_fn(|| near.next_event()));
+        events.extend(std::iter::from_fn(|| near.next_event()));
         let are_arrivals = events.iter().all(|it| matches!(it, Event::Subscribed { .. }));
         assert!(are_arrivals && events.len() == others.len() + 1, "{events:?}");
     };
