@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use slab::Slab;
-use spinwire::{Address, Node, Origin, Settings};
+use spinwire::{Address, Node};
 
 use crate::address_vector::AddressVector;
 use crate::attributes::Attributes;
@@ -34,13 +34,7 @@ pub enum ReadResult {
 
 impl Domain {
     pub fn open() -> Result<Self> {
-        let settings = Settings::load().map_err(spinwire::Error::from)?;
-        let setting =
-            |name| settings.entries().find(|it| it.name == name && it.origin != Origin::Default);
-        // A rank that is held in a debugger is silent too, so only the user can make silence fatal.
-        let times_out = setting("fail_on_timeout")
-            .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
-        let node = Node::start(settings.fail_on_timeout(times_out))?;
+        let (node, times_out) = spinwire_mpi::start_node()?;
         let (endpoints, queues, vectors) = Default::default();
         Ok(Self { endpoints, queues, vectors, node, times_out, notices_logged: 0 })
     }

@@ -4,7 +4,6 @@
 //! queue or a counter. [`ffi`] turns libfabric's calls and pointers into safe values; the other
 //! modules hold the rules, and import nothing from it.
 
-mod adaptive_yield;
 mod address_vector;
 mod attributes;
 #[allow(unsafe_code)]

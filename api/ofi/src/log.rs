@@ -3,13 +3,12 @@
 //! The log's functions are looked up in the libfabric that is already loaded. One that is built into an
 //! MPI library hides them, and then nothing is logged.
 
-use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fmt::Display;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::Write as _;
 use std::mem::transmute;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
+
+pub use spinwire_mpi::fatal;
 
 use crate::sys::*;
 
@@ -31,12 +30,8 @@ type Define = unsafe extern "C" fn(
     ...
 ) -> c_int;
 
-/// Printed lines that are remembered, so as not to repeat them.
-const MAX_REMEMBERED: usize = 1 << 16;
-
 /// With the address of the provider.
 static LOG: OnceLock<(Enabled, Write, usize)> = OnceLock::new();
-static PRINTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// Finds the log, reports panics, and lists our parameter for `fi_info -e`.
 ///
@@ -44,8 +39,7 @@ static PRINTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 ///
 /// `provider` stays valid for good.
 pub unsafe fn start(provider: *mut fi_provider) {
-    // This library has a standard library of its own, so the hook is not the program's.
-    std::panic::set_hook(Box::new(|panic| fatal(format_args!("a bug in Spinwire: {panic}"))));
+    spinwire_mpi::report_panics();
     // SAFETY: nothing new is loaded, and each function is given the type that its header declares.
     unsafe {
         let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
@@ -63,21 +57,6 @@ pub unsafe fn start(provider: *mut fi_provider) {
             define(provider, c"counters_dir".as_ptr(), FI_PARAM_STRING, help.as_ptr());
         }
         // The reference is kept, so that the functions outlive any thread of ours.
-    }
-}
-
-/// Prints one line, once, for an error that will end the job: MPI shows only the error's number.
-#[cold]
-pub fn fatal(text: impl Display) {
-    let text = text.to_string();
-    let line = format!("spinwire: {}\n", text.lines().collect::<Vec<_>>().join(" "));
-    let mut printed = PRINTED.lock().unwrap_or_else(PoisonError::into_inner);
-    if printed.len() == MAX_REMEMBERED {
-        printed.clear();
-    }
-    if printed.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&line)) {
-        // In one write, as the ranks of a job share the stream.
-        let _ = std::io::stderr().write_all(line.as_bytes());
     }
 }
 

@@ -14,7 +14,6 @@ mod request;
 mod send;
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use spinwire::{Address, Claim, Worker};
@@ -191,19 +190,9 @@ impl Endpoint {
         else {
             return;
         };
-        let (address, pid) = (self.address().to_string(), std::process::id());
-        let counters: serde_json::Value = self.operations.worker.counters().iter().collect();
-        let text = serde_json::json!({
-            "version": 1, "pid": pid, "address": address, "counters": counters,
-        });
-        // Process ids recur among the hosts that share a folder, and an address starts with a random id.
-        let id = address.split(' ').next().unwrap_or_default().replace('/', "-");
-        let path = Path::new(&folder).join(format!("{pid}-{id}.json"));
-        if let Err(error) = std::fs::write(&path, format!("{text}\n")) {
-            log::warn(format_args!(
-                "cannot write {}: {error}; have {COUNTERS_VARIABLE} name a writable folder",
-                path.display()
-            ));
+        if let Err(why) = spinwire_mpi::save_counters(&mut self.operations.worker, folder.as_ref())
+        {
+            log::warn(format_args!("{why}; have {COUNTERS_VARIABLE} name a writable folder"));
         }
     }
 }

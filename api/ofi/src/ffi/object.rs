@@ -5,7 +5,8 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::adaptive_yield::AdaptiveYield;
+use spinwire_mpi::AdaptiveYield;
+
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::errno::{Errno, Result};

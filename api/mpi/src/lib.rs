@@ -1,0 +1,64 @@
+//! What the libfabric provider and the Open MPI component share, so that a rank behaves alike on both.
+
+mod adaptive_yield;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Write;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+pub use adaptive_yield::AdaptiveYield;
+use spinwire::{Error, Node, Origin, Settings, Worker};
+
+/// Printed lines that are remembered, so as not to repeat them.
+const MAX_REMEMBERED: usize = 1 << 16;
+
+static PRINTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+/// A rank's node, and whether it takes a silent peer for dead.
+pub fn start_node() -> Result<(Node, bool), Error> {
+    let settings = Settings::load()?;
+    let setting =
+        |name| settings.entries().find(|it| it.name == name && it.origin != Origin::Default);
+    // A rank that is held in a debugger is silent too, so only the user can make silence fatal.
+    let times_out = setting("fail_on_timeout")
+        .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
+    Ok((Node::start(settings.fail_on_timeout(times_out))?, times_out))
+}
+
+/// Prints one line, once, for an error that will end the job: MPI shows only the error's number.
+#[cold]
+pub fn fatal(text: impl Display) {
+    let text = text.to_string();
+    let line = format!("spinwire: {}\n", text.lines().collect::<Vec<_>>().join(" "));
+    let mut printed = PRINTED.lock().unwrap_or_else(PoisonError::into_inner);
+    if printed.len() == MAX_REMEMBERED {
+        printed.clear();
+    }
+    if printed.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(&line)) {
+        // In one write, as the ranks of a job share the stream.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Has a panic print such a line. Each library has a standard library of its own, so the hook is
+/// not the program's.
+pub fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| fatal(format_args!("a bug in Spinwire: {panic}"))));
+}
+
+/// Writes the worker's counters to a file of their own in `folder`. The error names that file.
+pub fn save_counters(worker: &mut Worker, folder: &Path) -> Result<(), String> {
+    let (address, pid) = (worker.address().to_string(), std::process::id());
+    let counters: serde_json::Value = worker.counters().iter().collect();
+    let text = serde_json::json!({
+        "version": 1, "pid": pid, "address": address, "counters": counters,
+    });
+    // Process ids recur among the hosts that share a folder, and an address starts with a random id.
+    let id = address.split(' ').next().unwrap_or_default().replace('/', "-");
+    let path = folder.join(format!("{pid}-{id}.json"));
+    std::fs::write(&path, format!("{text}\n"))
+        .map_err(|error| format!("cannot write {}: {error}", path.display()))
+}
