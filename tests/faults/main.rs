@@ -23,6 +23,7 @@ mod killed;
 mod late_receivers;
 mod limits;
 mod paused;
+mod regions;
 mod relay;
 mod restarts;
 mod rotation;

@@ -5,7 +5,9 @@ mod support;
 
 mod active;
 mod handles;
+mod rma;
 mod runtime;
+mod shared;
 mod tagged;
 
 use spinwire::Settings;

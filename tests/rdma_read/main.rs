@@ -8,6 +8,7 @@ mod calls;
 mod faults;
 mod keys;
 mod rails;
+mod regions;
 #[path = "../support/mod.rs"]
 mod support;
 mod transfers;

@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use spinwire_dataplane::base::{Cause, Limits, MICROSECOND, Nanos, SharedRegion, new_failure};
 use spinwire_dataplane::link::shm::RING_SIZES;
+use spinwire_dataplane::memory::{AtomicOp, Atomics, Datatype};
+use spinwire_dataplane::protocol::rma::{RegionKey, Rights};
 use spinwire_dataplane::protocol::{Envelope, Selector, TimeSource};
 use spinwire_dataplane::wire::{Drain, HEADER, MAX_RECORD};
 
@@ -23,6 +25,7 @@ use crate::world::{Terms, World};
 /// Steps of the world for which the workers run after each line of a script.
 const STEPS: usize = 6;
 const LINES: usize = 200;
+const KEY: RegionKey = RegionKey::from_bits(1);
 
 struct Script<'a>(&'a [u8]);
 
@@ -122,6 +125,13 @@ pub fn rings(script: &[u8]) {
 
 fn follow(world: &mut World, mut script: Script, mut tamper: impl FnMut(&mut World, &mut Script)) {
     let mut refuses = [false; 2];
+    let _regions = [0, 1].map(|index| {
+        world.hosts[index].core(|core| {
+            let mut region = core.cx.regions.register(vec![0; 64 << 10].into()).expect("one piece");
+            core.cx.regions.grant(&mut region, Rights::ALL, Some(KEY));
+            region
+        })
+    });
     run(world, refuses, 10 * MICROSECOND);
     for _ in 0..LINES {
         if script.0.is_empty() {
@@ -130,7 +140,7 @@ fn follow(world: &mut World, mut script: Script, mut tamper: impl FnMut(&mut Wor
         let line = script.byte();
         let index = usize::from(line & 1);
         match line >> 1 & 15 {
-            call @ 0..7 => {
+            call @ (0..7 | 8) => {
                 make_call(&mut world.hosts[index], 1 - index, call, &mut script);
                 world.collect(index);
             }
@@ -169,7 +179,18 @@ fn make_call(host: &mut Host, other: usize, call: u8, script: &mut Script) {
                 .driver
                 .batch(|it| (0..20).all(|_| it.send(peer, 1, payload(0, data.len() % 300)).is_ok()))
         }
-        _ => host.core(|it| it.inquire(peer, Drain::Copies)),
+        6 => host.core(|it| it.inquire(peer, Drain::Copies)),
+        _ => {
+            let (how, at) = (script.byte(), KEY.at(script.size() as u64));
+            let at = if how & 4 != 0 { at.notify(0, 0) } else { at };
+            let add = Atomics::new(AtomicOp::Add, Datatype::U32, data, &[]);
+            host.sender(|it| match how & 3 {
+                0 => _ = it.put(peer, at, data),
+                1 => _ = it.post_put(peer, at, data.to_vec()),
+                2 => _ = it.post_get(peer, at, data.to_vec()),
+                _ => _ = it.post_atomics(peer, at, add, data.to_vec()),
+            });
+        }
     }
 }
 

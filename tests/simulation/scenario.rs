@@ -37,7 +37,7 @@ pub fn run(seed: u64) -> Vec<u64> {
     counters.chain([scenario.world.now]).collect()
 }
 
-fn random_setup(rng: &mut Rng, rails: usize, eager_limit: usize, mtu: usize) -> Setup {
+pub(crate) fn random_setup(rng: &mut Rng, rails: usize, eager_limit: usize, mtu: usize) -> Setup {
     let limits = Limits {
         eager_limit,
         unexpected_bytes: pick(rng, &[0, 4 << 10, 1 << 20]),
@@ -57,7 +57,7 @@ fn random_setup(rng: &mut Rng, rails: usize, eager_limit: usize, mtu: usize) -> 
     Setup { limits, buffers, rails, port_room: pick(rng, &[8, 64, 256]), pace }
 }
 
-fn random_faults(rng: &mut Rng, fair: Weather, protection: Protection) -> Weather {
+pub(crate) fn random_faults(rng: &mut Rng, fair: Weather, protection: Protection) -> Weather {
     let lateness = spread(rng, MICROSECOND, 2 * MILLISECOND);
     let path_mtu = if rng.u8(..20) == 0 { rng.usize(256..4096) } else { usize::MAX };
     let mut chance = |most: f64| pick(rng, &[0.0, 0.0, most / 10.0, most]);

@@ -1,6 +1,6 @@
 //! The error of every call that is not a plain send.
 
-use crate::{Absence, Failure, Operation, Rejected, SendError, SetupError};
+use crate::{Absence, Denial, Failure, Operation, Rejected, SendError, SetupError, Unsent};
 
 /// What went wrong. The text names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -15,6 +15,14 @@ pub enum Error {
     /// A message or an operation was not accepted, for a reason other than a failed peer.
     #[error(transparent)]
     Send(SendError),
+    /// A peer did not allow an access to its memory.
+    #[error(transparent)]
+    Denied(#[from] Denial),
+    /// The chosen key already opens a region of the worker.
+    #[error(
+        "the key already opens a region of this worker; choose another, or deregister that region"
+    )]
+    KeyInUse,
     /// The time ran out. The text says what was still awaited.
     #[error("{0}")]
     TimedOut(String),
@@ -65,5 +73,11 @@ impl From<SendError> for Error {
 impl From<Rejected> for Error {
     fn from(rejected: Rejected) -> Self {
         rejected.error.into()
+    }
+}
+
+impl From<Unsent> for Error {
+    fn from(unsent: Unsent) -> Self {
+        unsent.error.into()
     }
 }

@@ -4,7 +4,8 @@
 //! calling [`Worker::poll`], or a pinned [`Poller`]. Workers exchange **active messages**, which go
 //! to a handler, and **tagged messages**, which are matched with receives as in MPI. Both are
 //! reliable and ordered on every link. So is **multicast**, from a [publisher](Worker::publisher) to
-//! the [subscribers](Worker::subscribe) of a group.
+//! the [subscribers](Worker::subscribe) of a group. A worker can also [put](Worker::put) to,
+//! [get](Worker::get) from and [change atomically](Worker::atomic) a peer's [`Region`].
 //!
 //! ```
 //! use std::time::Duration;
@@ -53,13 +54,19 @@ pub use spinwire_control::{
 };
 pub use spinwire_dataplane::base::{Cause, Failure, Peer};
 pub use spinwire_dataplane::link::LinkKind;
-pub use spinwire_dataplane::memory::Buffer;
+pub use spinwire_dataplane::memory::{
+    Atomic, AtomicOp, Atomics, Buffer, Datatype, Integer, Number, Region, Served, SharedBuffer,
+    SharedPool,
+};
 pub use spinwire_dataplane::multicast::{
     Delivery, Policy, Publisher, PublisherInfo, Start, Subscriber, SubscriberInfo,
 };
+pub use spinwire_dataplane::protocol::rma::{
+    Denial, DenialReason, Notification, RegionKey, Remote, Rights,
+};
 pub use spinwire_dataplane::protocol::{
     Claim, Completion, Envelope, Event, Message, Operation, Outcome, Rejected, Selector, SendError,
-    Status, TimeSource, Timing,
+    Status, TimeSource, Timing, Unsent,
 };
 pub use spinwire_dataplane::worker::{Progress, Sender};
 pub use worker::Worker;

@@ -72,6 +72,13 @@ counters! {
     UnexpectedBytes "unexpected_bytes" "Bytes now held for tagged messages that wait for a receive.",
     UnexpectedHeaviestPeer "unexpected_heaviest_peer" "Index of the peer with most waiting when a cap was last reached.",
 
+    // Remote memory access
+    AccessesSent "accesses_sent" "Puts, gets and atomics that a peer was asked to do.",
+    AccessesMapped "accesses_mapped" "Puts, gets and atomics done in place, in a peer's region that is mapped here.",
+    AccessesServed "accesses_served" "Puts, gets and atomics done for peers.",
+    AccessesDenied "accesses_denied" "Requests of peers denied for a wrong key, range, right or alignment.",
+    MessagesLent "messages_lent" "Messages lent to a peer on this host, in place of a copy.",
+
     // Links
     LinkSendErrors "link_send_errors" "Datagrams that a link failed to send; they are sent again.",
     LinkBacklogs "link_backlogs" "Times that datagrams had to wait for room in a send queue.",

@@ -194,6 +194,11 @@ pub(super) fn memory_file(name: &str, len: usize) -> Result<OwnedFd, MemoryError
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&most| most < len as u64) {
         return Err(MemoryError::FileLimit { needed: len, limit });
     }
+    // The kernel would go on reserving until it had to kill something.
+    let host = rustix::system::sysinfo();
+    if len as u64 > host.totalram * u64::from(host.mem_unit) {
+        return Err(MemoryError::reserve(len, rustix::io::Errno::NOMEM));
+    }
     let reserve = || {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;

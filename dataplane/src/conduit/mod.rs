@@ -96,6 +96,27 @@ impl Conduit {
         }
     }
 
+    /// As [`Self::send`], for a record that the peer does not count as a message.
+    #[inline]
+    pub fn send_unnumbered(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        io: &mut Io,
+    ) -> bool {
+        match self {
+            Self::Datagram(_, connection) => connection.send_unnumbered(kind, label, len, fill, io),
+            _ => self.send(kind, label, len, fill, io),
+        }
+    }
+
+    /// The length of a body that moves many bytes best: it fills a packet, or a good part of a ring.
+    pub fn best_len(&self) -> usize {
+        self.datagram().map_or(RING_CHUNK, datagram::Connection::longest_body)
+    }
+
     /// Whether a small message is likely to be taken.
     pub fn has_room(&mut self) -> bool {
         match self {

@@ -107,6 +107,12 @@ impl Buffer {
         Some(std::ptr::slice_from_raw_parts_mut(self.start.cast(), count))
     }
 
+    /// Where the bytes start, if they lie in one piece.
+    #[inline(always)]
+    pub(super) fn start(&self) -> Option<*mut u8> {
+        self.pieces().is_none().then_some(self.start)
+    }
+
     /// The bytes, if they lie in one piece.
     #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<&[u8]> {
@@ -145,6 +151,29 @@ impl Buffer {
             None => self.each_piece(offset, from.len(), |piece, part| {
                 // SAFETY: as above; only a receive's buffer is written.
                 unsafe { piece.copy_from_nonoverlapping(from[part.clone()].as_ptr(), part.len()) }
+            }),
+        }
+    }
+
+    /// Shows `visit` each piece, and its offset in the whole.
+    #[inline]
+    pub(super) fn each_slice(&self, mut visit: impl FnMut(usize, &[u8])) {
+        match self.contiguous() {
+            Some(bytes) => visit(0, bytes),
+            None => self.each_piece(0, self.len, |piece, part| {
+                // SAFETY: the lender's promise, for one piece.
+                visit(part.start, unsafe { std::slice::from_raw_parts(piece, part.len()) })
+            }),
+        }
+    }
+
+    #[inline]
+    pub(super) fn each_slice_mut(&mut self, mut visit: impl FnMut(usize, &mut [u8])) {
+        match self.contiguous_mut() {
+            Some(bytes) => visit(0, bytes),
+            None => self.each_piece(0, self.len, |piece, part| {
+                // SAFETY: as above; only a receive's buffer is written.
+                visit(part.start, unsafe { std::slice::from_raw_parts_mut(piece, part.len()) })
             }),
         }
     }

@@ -34,8 +34,11 @@ impl Parts {
     }
 }
 
+/// What the claims call a large get. No message's transfer has it.
+pub const INVITED: u32 = 1;
+
 /// What the claims call the transfer of a message. It is never zero.
-fn serial(message: u64) -> u32 {
+pub fn serial(message: u64) -> u32 {
     message as u32 | 1 << 31
 }
 
@@ -43,12 +46,12 @@ fn serial(message: u64) -> u32 {
 /// be left: after an error the receiver copies the rest.
 pub fn help(
     remote: &mut RemoteMemory,
-    (message, address): (u64, u64),
+    (serial, address): (u32, u64),
     bytes: &[u8],
     now: Nanos,
 ) -> io::Result<bool> {
     let parts = Parts::of(bytes.len());
-    let Some(part) = remote.claims_out.claim(serial(message), parts.count()) else {
+    let Some(part) = remote.claims_out.claim(serial, parts.count()) else {
         return Ok(false);
     };
     let range = parts.range(part);
@@ -89,6 +92,12 @@ impl Copying {
         let first = remote.claims_in.claim(serial, 1);
         let mine = first.is_some().into();
         Self::Shared(Sharing { serial, first, mine, claimed: None, error: None })
+    }
+
+    /// Leaves every part to the peer.
+    pub fn invited(remote: &RemoteMemory) -> Self {
+        remote.claims_in.open(INVITED);
+        Self::Shared(Sharing { serial: INVITED, first: None, mine: 0, claimed: None, error: None })
     }
 
     /// Copies one part. After an error, the sender writes no more either.

@@ -6,7 +6,7 @@ use std::io;
 use zerocopy::IntoBytes;
 
 use super::Buffer;
-use super::cross_memory::{self, Copied, Copying, PendingWrite, SHARE_FROM};
+use super::cross_memory::{self, Copied, Copying, INVITED, PendingWrite, SHARE_FROM};
 use super::rdma_read::{Pin, Reading, Reads};
 use super::tiling::Tiling;
 use crate::base::{Counter, Peer, Request};
@@ -47,6 +47,8 @@ pub struct Transfer {
     stage: Stage,
     pub buffer: Buffer,
     pub was_resent: bool,
+    /// Whether it is copied or read by this end alone, or else not at all.
+    is_direct: bool,
 }
 
 /// What can still reach a buffer whose transfer is over. Dropping this waits for the device, but not
@@ -86,7 +88,25 @@ pub enum Turn {
 
 impl Transfer {
     pub fn new(message: u64, address: u64, len: usize, buffer: Buffer) -> Self {
-        Self { message, address, len, buffer, was_resent: false, stage: Stage::Start }
+        Self {
+            message,
+            address,
+            len,
+            buffer,
+            was_resent: false,
+            is_direct: false,
+            stage: Stage::Start,
+        }
+    }
+
+    /// One for an access, which has its own way to move bytes through the conduit.
+    pub fn direct(id: u64, address: u64, buffer: Buffer) -> Self {
+        Self { is_direct: true, ..Self::new(id, address, buffer.len(), buffer) }
+    }
+
+    /// Whether a direct one has landed, once it has ended.
+    pub fn outcome(&self) -> Option<bool> {
+        matches!(self.stage, Stage::Landed | Stage::Asking).then(|| self.has_landed())
     }
 
     pub fn has_landed(&self) -> bool {
@@ -120,6 +140,53 @@ impl Mover {
         Self { remote: Some(remote), ..Self::default() }
     }
 
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    pub fn remote_memory(&self) -> Option<RemoteMemory> {
+        self.remote.clone()
+    }
+
+    /// The peer's process, if it is on this host and in our PID namespace.
+    pub fn pid(&self) -> Option<i32> {
+        self.remote.as_ref()?.pid().ok()
+    }
+
+    /// Whether `buffer` is worth a direct copy or an RDMA READ, and may have one.
+    pub fn is_direct(&self, buffer: &Buffer, conduit: &Conduit, io: &Io) -> bool {
+        let least =
+            if self.is_local() { io.limits.direct_threshold } else { io.limits.read_threshold };
+        buffer.len() >= least.max(1) && Self::address_of(buffer, conduit, io) != 0
+    }
+
+    /// Lets a peer on this host write all of a transfer, unless another has the claims.
+    pub fn invite(&mut self, transfer: &mut Transfer, io: &Io) -> bool {
+        let Some(remote) = self.remote.as_mut().filter(|_| !self.is_sharing) else { return false };
+        // As in `choose`, a peer that we cannot read must not write.
+        self.is_sharing = remote.confirm_identity(io.now).is_ok();
+        self.is_sharing.then(|| transfer.stage = Stage::Copying(Copying::invited(remote))).is_some()
+    }
+
+    /// For a transfer that the peer has not heard of, or says that it is through with.
+    pub fn end_invitation(&mut self, transfer: Transfer) -> Buffer {
+        if let (Stage::Copying(_), Some(remote)) = (transfer.stage, &self.remote) {
+            remote.claims_in.close();
+            self.is_sharing = false;
+        }
+        transfer.buffer
+    }
+
+    /// The other end of an invitation: writes one part. Says whether all was written, once none is left.
+    pub fn write_part(&mut self, address: u64, bytes: &[u8], io: &mut Io) -> Option<bool> {
+        let Some(remote) = self.remote.as_mut().filter(|_| io.limits.direct_copy) else {
+            return Some(false);
+        };
+        let helped = cross_memory::help(remote, (INVITED, address), bytes, io.read_clock());
+        helped.map_or(Some(false), |has_more| (!has_more).then_some(true))
+    }
+
     /// The address to tell the peer, or zero if it is not to fetch the bytes itself.
     pub fn address_of(buffer: &Buffer, conduit: &Conduit, io: &Io) -> u64 {
         let is_in_reach =
@@ -150,7 +217,8 @@ impl Mover {
                 None => transfer.stage = Stage::Asking,
             }
         }
-        if matches!(transfer.stage, Stage::Asking) && transfer.ask(0, means) {
+        if matches!(transfer.stage, Stage::Asking) && !transfer.is_direct && transfer.ask(0, means)
+        {
             transfer.stage = Stage::Chunks(Tiling::default());
             means.io.counters.bump(Counter::TransfersPipelined);
             if self.cannot_read && transfer.len >= means.io.limits.direct_threshold {
@@ -170,6 +238,7 @@ impl Mover {
             Some(remote) if is_direct && !self.cannot_read && len >= limits.direct_threshold => {
                 // A sender that we cannot read must not write: we could never see that it has gone.
                 if self.is_sharing
+                    || transfer.is_direct
                     || len < SHARE_FROM
                     || remote.confirm_identity(means.io.now).is_err()
                 {
@@ -252,7 +321,7 @@ impl Mover {
             let read = |offset, to: &mut [u8]| buffer.read(offset, to);
             return conduit.send_chunks(&mut Chunks { message, offset, end, read, contiguous }, io);
         }
-        let target = (request.message.get(), address);
+        let target = (cross_memory::serial(request.message.get()), address);
         let helped = self.remote.as_mut().zip(buffer.contiguous()).map(|(remote, bytes)| {
             cross_memory::help(remote, target, &bytes[..end], io.read_clock())
         });

@@ -2,6 +2,8 @@
 
 use super::event::Events;
 use super::quarantine::Quarantine;
+use super::rma::{Regions, Unreported};
+use super::shared::OpenLoans;
 use super::{Event, Operations, SendError};
 use crate::base::Counter;
 use crate::conduit::Io;
@@ -21,6 +23,9 @@ pub struct Context {
     pub backlog_bytes: usize,
     pub deferred_bytes: usize,
     pub quarantine: Quarantine,
+    pub regions: Regions,
+    pub unreported: Unreported,
+    pub open_loans: OpenLoans,
 }
 
 impl Context {
@@ -34,6 +39,9 @@ impl Context {
             backlog_bytes: 0,
             deferred_bytes: 0,
             quarantine: Quarantine::default(),
+            regions: Regions::default(),
+            unreported: Unreported::default(),
+            open_loans: OpenLoans::default(),
             io,
         }
     }

@@ -99,6 +99,24 @@ impl Endpoint {
         Ok(self.sent)
     }
 
+    /// Sends a record that is no message, and so heeds no pause, unless the conduit is full.
+    #[inline]
+    pub fn send_unnumbered(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        io: &mut Io,
+    ) -> bool {
+        let is_sent = self.conduit.send_unnumbered(kind, label, len, fill, io);
+        // A ring that has found room would let messages pass the backlog.
+        if !self.backlog.is_empty() {
+            self.conduit.restrict(true);
+        }
+        is_sent
+    }
+
     fn may_wait(&self, is_reply: bool, cx: &Context) -> bool {
         let free = cx.io.limits.copy_bytes.saturating_sub(cx.backlog_bytes);
         match self.conduit {

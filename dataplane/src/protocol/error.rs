@@ -34,6 +34,9 @@ pub enum SendError {
         /// The largest size allowed.
         limit: usize,
     },
+    /// The arguments do not fit each other. The text says how.
+    #[error("{0}")]
+    Invalid(&'static str),
     /// The connection has ended, or the publisher is closed.
     #[error(transparent)]
     Failed(#[from] Failure),

@@ -1,5 +1,5 @@
-//! Active messages, tag matching and rendezvous. Each owns its state, and sees a conduit and a mover
-//! but no link.
+//! Active messages, tag matching, rendezvous and remote memory access. Each owns its state, and sees a
+//! conduit and a mover but no link.
 
 mod context;
 mod endpoint;
@@ -11,6 +11,8 @@ mod operation;
 mod outgoing;
 mod quarantine;
 pub mod rendezvous;
+pub mod rma;
+mod shared;
 pub mod tagged;
 
 pub use context::Context;
@@ -22,4 +24,5 @@ pub(crate) use message::Payload;
 pub use message::{Message, TimeSource, Timing};
 pub use operation::{Completion, Operation, Operations, Outcome};
 pub use outgoing::Outgoing;
+pub use shared::{Borrowed, SharedPools, Unsent, unsent};
 pub use tagged::{Claim, Envelope, Selector, Status};

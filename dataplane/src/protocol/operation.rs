@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Status;
+use super::rma::Denial;
 use crate::base::{Failure, Fifo};
 use crate::memory::Buffer;
 
@@ -53,6 +54,11 @@ pub enum Outcome {
     Cancelled,
     /// The peer's connection ended first.
     Failed(Failure),
+    /// The put, get or atomic has taken effect, and what it fetched is in the buffer. Of a flush: so
+    /// have all before it that have no completion.
+    Accessed,
+    /// The peer did not allow the access. Of a flush: one before it that has no completion.
+    Denied(Denial),
 }
 
 /// The end of an operation.
@@ -71,13 +77,14 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// The part of `buffer` that a receive filled.
+    /// The part of `buffer` that a receive or an access filled.
     #[inline]
     pub fn data(&self) -> &[u8] {
         match self.outcome {
             Outcome::Received(status) | Outcome::Truncated(status) => {
                 &self.buffer[..status.len.min(self.buffer.len())]
             }
+            Outcome::Accessed => &self.buffer,
             _ => &[],
         }
     }
@@ -194,8 +201,13 @@ impl Operations {
     /// A send whose buffer is free at once.
     #[inline(always)]
     pub fn sent(&mut self, buffer: Buffer) -> Operation {
+        self.ended(buffer, Outcome::Sent)
+    }
+
+    #[inline(always)]
+    pub fn ended(&mut self, buffer: Buffer, outcome: Outcome) -> Operation {
         let operation = self.start(State::Moving, buffer);
-        self.complete(operation, Outcome::Sent);
+        self.complete(operation, outcome);
         operation
     }
 

@@ -5,9 +5,11 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::rendezvous::RendezvousSends;
 use super::tagged::INLINE;
-use super::{Context, Endpoint, Envelope, Operation, Rejected, SendError, TimeSource};
+use super::{
+    Context, Endpoint, Envelope, Operation, Rejected, SendError, TimeSource, Unsent, unsent,
+};
 use crate::conduit::Io;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, SharedBuffer};
 use crate::wire::{Kind, Stream, TagHeader, copy_bytes};
 
 #[derive(Clone, Copy)]
@@ -104,6 +106,24 @@ impl Outgoing {
             Ok(_) => Ok(cx.operations.sent(buffer)),
             Err(error) => Err(error.rejecting(buffer)),
         }
+    }
+
+    /// Sends a buffer of a pool that the peer has not mapped.
+    pub fn send_shared(
+        &self,
+        buffer: SharedBuffer,
+        endpoint: &mut Endpoint,
+        sends: &mut RendezvousSends,
+        cx: &mut Context,
+    ) -> Result<u64, Unsent> {
+        let sent = match self.is_eager(buffer.len(), endpoint, cx) {
+            Ok(false) => return sends.send_shared(self, buffer, endpoint, cx),
+            Ok(true) => {
+                self.send_eagerly(buffer.len(), &mut |to| copy_bytes(to, &buffer), endpoint, cx)
+            }
+            Err(error) => Err(error),
+        };
+        sent.map_err(|error| unsent(error, buffer))
     }
 
     fn is_eager(&self, len: usize, endpoint: &Endpoint, cx: &Context) -> Result<bool, SendError> {

@@ -1,5 +1,6 @@
 //! Packet and record formats: checked views over bytes. `docs/protocol.md` describes them.
 
+mod access;
 mod cipher;
 pub mod group;
 mod packet;
@@ -10,6 +11,10 @@ mod replay;
 mod sequence;
 mod signals;
 
+pub use access::{
+    ATOMIC_PIECE, AccessDenial, AccessHeader, AccessNotification, FileOffer, GET_PIECE,
+    SharedMessage, Verb,
+};
 pub use cipher::{Key, Nonce, TAG};
 pub use packet::{
     Ack, CHECKSUM, ConnectionId, Flags, Form, HEADER, Header, MAIN_WINDOW, Packet, Piece,

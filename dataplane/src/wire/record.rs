@@ -40,6 +40,22 @@ impl Kind {
     pub const READ_KEY: u8 = 14;
     /// A [`SignalRecord`](super::SignalRecord).
     pub const SIGNALS: u8 = 15;
+    /// A [`SharedMessage`](super::SharedMessage). The label is its channel.
+    pub const SHARED: u8 = 16;
+    /// An active message that is void if the access just before it was denied.
+    pub const NOTIFICATION: u8 = 17;
+    /// An [`AccessHeader`](super::AccessHeader), and what its [`Verb`](super::Verb) needs. This kind and
+    /// those after it keep their order on the main lane, but are not numbered as messages are.
+    pub const ACCESS: u8 = 18;
+    /// Bytes that were asked for, if any. The label of each answer counts the requests that it passes over.
+    pub const ACCESS_REPLY: u8 = 19;
+    /// An [`AccessDenial`](super::AccessDenial).
+    pub const ACCESS_DENIAL: u8 = 20;
+    /// A [`FileOffer`](super::FileOffer), labelled as an answer is.
+    pub const REGION_OFFER: u8 = 21;
+    /// A [`FileOffer`](super::FileOffer), and the pool's identity in answer, labelled 1 if it is mapped.
+    pub const POOL_OFFER: u8 = 22;
+    pub const POOL_ANSWER: u8 = 23;
 }
 
 /// One word, so that a single store publishes a record: kind, padding, length in words, label.

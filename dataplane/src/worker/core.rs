@@ -165,14 +165,16 @@ impl Core {
             flushed: progress
                 .handled
                 .min(session.sends.first_tagged_copy().map_or(u64::MAX, |it| it - 1)),
-            is_delivered: session.sends.most_handled.is_none()
+            is_delivered: !session.has_lost()
                 && if failure.is_some() {
                     progress.handled == progress.sent
                 } else {
                     session.is_settled()
                 },
             is_closing: drain >= Drain::Closing,
-            is_moving: session.sends.has_work() || session.receives.is_moving(),
+            is_moving: session.sends.has_work()
+                || session.receives.is_moving()
+                || session.rma.as_ref().is_some_and(|it| !it.is_settled()),
             failure,
             was_up: session.is_up || conduit.is_proven(),
             is_known: true,

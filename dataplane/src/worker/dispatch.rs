@@ -4,11 +4,13 @@ use zerocopy::FromBytes;
 
 use super::lifecycle::cut_off;
 use super::session::{Session, Violation};
-use super::{Core, Sender};
+use super::{Core, Sender, one_sided};
 use crate::base::Peer;
 use crate::protocol::rendezvous::Landing;
 use crate::protocol::tagged::Tagged;
-use crate::protocol::{Context, Deferred, Event, Message, Payload, Refusal, TimeSource, Timing};
+use crate::protocol::{
+    Borrowed, Context, Deferred, Event, Message, Payload, Refusal, TimeSource, Timing,
+};
 use crate::wire::{Drain, Kind, Record, RequestToSend, Stream, TagHeader};
 
 /// Bytes of one stream's waiting messages that one poll offers: more than can join them meanwhile.
@@ -85,6 +87,9 @@ pub fn take(
 
 pub fn after_taking(core: &mut Core, peer: Peer) {
     let session = core.peers.session(peer).expect("delivery removes no session");
+    if let Session { rma: Some(rma), ending: None, endpoint, .. } = session {
+        rma.target.replies.flush(endpoint, &mut core.cx.io);
+    }
     session.report_handled();
     session.review_headers_only(&mut core.tagged, &mut core.cx);
     core.schedule(peer);
@@ -98,11 +103,20 @@ fn try_take(
     handler: &mut Handler,
 ) -> Result<bool, Violation> {
     let (is_rescue, Record { header, body }) = (core.cx.io.is_rescue(), record);
-    let Session { inbox, endpoint, .. } = session(core, peer);
+    if (Kind::ACCESS..=Kind::POOL_ANSWER).contains(&header.kind()) {
+        return one_sided::on_record(core, peer, record).map(|()| true);
+    }
+    let has_regions = !core.cx.regions.is_empty();
+    let Session { inbox, endpoint, rma, .. } = session(core, peer);
     let (number, channel) = (inbox.received + 1, header.label() as u8);
     let stream = match header.kind() {
         _ if inbox.is_discarding => return Ok(true),
+        Kind::NOTIFICATION if rma.as_ref().is_some_and(|it| it.target.was_denied) => {
+            inbox.received = number;
+            return Ok(true);
+        }
         Kind::ACTIVE | Kind::TIMED_ACTIVE | Kind::ACTIVE_REQUEST => Stream::of(channel),
+        Kind::SHARED | Kind::NOTIFICATION => Stream::of(channel),
         Kind::TAGGED | Kind::TAGGED_REQUEST => Stream::TAGGED,
         _ => return Err("a record of no known kind".into()),
     };
@@ -110,8 +124,9 @@ fn try_take(
     let is_next = !is_large && !inbox.holds(stream);
     if is_next {
         if is_rescue && stream != Stream::TAGGED {
-            // The owner will find it where it is, unless its sender cannot wait for that.
-            if endpoint.conduit.peer_signals().drain == Drain::None {
+            // The owner will find it where it is, unless its sender or an access cannot wait for that.
+            if endpoint.conduit.peer_signals().drain == Drain::None && !has_regions && rma.is_none()
+            {
                 return Ok(false);
             }
         } else if offer(core, (peer, number), record, was_resent, handler)?.is_ok() {
@@ -156,7 +171,17 @@ fn offer(
         if taken { Ok(()) } else { Err(core.refusal) }
     };
     Ok(match header.kind() {
-        Kind::ACTIVE => hand_over(core, Payload::InPlace(body), was_resent, 0),
+        Kind::ACTIVE | Kind::NOTIFICATION => hand_over(core, Payload::InPlace(body), was_resent, 0),
+        Kind::SHARED => {
+            let pools =
+                std::mem::take(&mut session(core, peer).pools.get_or_insert_default().borrowed);
+            let outcome = Borrowed::find(body, &pools).map(|message| {
+                hand_over(core, Payload::InPlace(message.data), false, 0)
+                    .map(|()| message.give_back())
+            });
+            session(core, peer).pools.get_or_insert_default().borrowed = pools;
+            outcome.ok_or("a message that lies in no pool")?
+        }
         Kind::TIMED_ACTIVE => {
             let (sent_ns, data) = body.split_first_chunk().ok_or_else(too_short)?;
             hand_over(core, Payload::InPlace(data), was_resent, u64::from_le_bytes(*sent_ns))

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Core;
 use super::peers::InactivePeer;
 use super::session::{Ending, Progress, Session, Violation};
+use super::{Core, one_sided};
 use crate::base::{
     Cause, Counter, Failure, MILLISECOND, Nanos, Peer, Request, Vitals, new_failure,
 };
 use crate::conduit::Conduit;
 use crate::conduit::datagram::{Connection, Dormant, NetworkRoute};
 use crate::link::shm::{self, Attachment, Consumer};
-use crate::memory::Mover;
+use crate::memory::{Memory, Mover};
 use crate::protocol::Event;
 use crate::wire::{Drain, Stream};
 
@@ -169,6 +169,12 @@ pub fn end(
         // Before any buffer is given back, so that a peer which is reading one can tell.
         session.endpoint.close(failure.cause() == Cause::Closed, cx);
         session.sends.fail(peer, &failure, cx);
+        if session.rma.is_some() {
+            let (rma, mut via) = session.rma(cx);
+            rma.target.cancel(true, &mut via);
+            // Otherwise its last answers may yet be read.
+            rma.origin.is_moving().then(|| rma.origin.fail(&failure, &mut via));
+        }
         cx.reads.end(peer, &cx.io);
         let (failure, last_word) = (failure.clone(), last_word.unwrap_or(0));
         session.ending =
@@ -221,19 +227,25 @@ pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
     if (is_over || is_overdue) && !std::mem::replace(&mut ending.is_announced, true) {
         cx.announce(Event::Down { peer, failure: failure.clone(), handled, sent, untaken });
     }
+    if (is_spent || is_overdue) && session.rma.is_some() {
+        let (rma, mut via) = session.rma(cx);
+        rma.origin.fail(&failure, &mut via);
+    }
+    session.pools.iter_mut().for_each(|pools| cx.open_loans.add(pools, &session.mover));
     if !is_over {
         return None;
     }
     let mut session = core.peers.close(peer).expect("it was found above");
     session.count(&mut cx.io);
     session.receives.discard(cx);
+    session.endpoint.conduit.rings().into_iter().for_each(|it| it.release_loans());
     tagged.unexpected.forget_last_requests(peer);
     session.endpoint.conduit.datagram_mut().into_iter().for_each(|it| it.discard_held(&mut cx.io));
     let ended = InactivePeer::Ended {
         failure: failure.clone(),
         progress: Progress { sent, handled },
         was_up: session.is_up,
-        is_delivered: handled == sent && session.sends.most_handled.is_none(),
+        is_delivered: handled == sent && !session.has_lost(),
     };
     core.peers.set_inactive(peer, ended);
     let ports = ports_of(&session);
@@ -264,10 +276,10 @@ pub fn wind_up(core: &mut Core, is_orderly: bool) {
 }
 
 fn close_settled(core: &mut Core, peer: Peer, is_orderly: bool) {
-    let Session { endpoint, sends, .. } = core.peers.session(peer).expect("it is awake");
+    let session = core.peers.session(peer).expect("it is awake");
+    let (is_whole, endpoint) = (is_orderly && !session.has_lost(), &mut session.endpoint);
     let has_left = endpoint.conduit.peer_signals().drain == Drain::Leaving
         || endpoint.conduit.rings().is_some_and(|it| it.is_closed());
-    let is_whole = is_orderly && sends.most_handled.is_none();
     let trouble =
         if has_left { Some(endpoint.left()) } else { (!is_whole).then(|| dropped(Cause::Aborted)) };
     let is_quiet = trouble.is_none();
@@ -290,7 +302,14 @@ pub fn end_loans(core: &mut Core) {
             session.endpoint.conduit.rings().into_iter().for_each(|it| it.withdraw_memory());
             session.sends.fail_from(first, peer, &failure, &mut core.cx);
         }
+        if session.rma.as_ref().is_some_and(|it| it.origin.has_loans()) {
+            session.endpoint.conduit.rings().into_iter().for_each(|it| it.withdraw_memory());
+            let (rma, mut via) = session.rma(&mut core.cx);
+            rma.origin.fail(&failure, &mut via);
+        }
     }
+    core.cx.regions.close(Memory::is_lent);
+    one_sided::cancel_closed(core);
 }
 
 /// Ends every connection that is left. A peer is told that it was closed only if the worker leaves in

@@ -11,6 +11,7 @@ pub mod handoff;
 mod idle;
 mod lifecycle;
 mod mail;
+pub mod one_sided;
 mod peers;
 mod ports;
 mod rescue;

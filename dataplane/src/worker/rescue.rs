@@ -9,12 +9,15 @@ use super::dispatch::Handler;
 use super::engine::Engine;
 use super::gate::Visitor;
 use super::{Core, Departure, Rescue, Rescued};
-use crate::base::{Counter, MILLISECOND, NEVER, Nanos};
+use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::link::shm::Doorbell;
 use crate::multicast::Keepalives;
 
 /// Polls in one visit, so that heartbeats are not held up.
 const POLLS: usize = 8;
+/// For so long after a peer's access, visits come this often.
+const ATTENTIVE_FOR: Nanos = 50 * MILLISECOND;
+const ATTENTIVE_EVERY: Nanos = 100 * MICROSECOND;
 
 /// Signs of the owner's life that cost a poll nothing: the rescuer rings, and a poll answers.
 #[derive(Default)]
@@ -105,9 +108,14 @@ pub fn visit(engine: &mut Engine, is_wanted: &dyn Fn() -> bool) -> Rescued {
     let Core { busy, peers, cx, .. } = &mut engine.core;
     if busy.iter().any(|&peer| {
         let is_receiving = peers.session(peer).is_some_and(|it| it.receives.is_moving());
-        cx.reads.is_busy(peer) || is_receiving && cx.reads.is_open(peer)
+        let is_one_sided = peers.session(peer).is_some_and(|it| it.has_one_sided_work());
+        cx.reads.is_busy(peer) || is_one_sided || is_receiving && cx.reads.is_open(peer)
     }) {
         deadline = deadline.min(cx.io.now + MILLISECOND);
+    }
+    // Nor does a request in a ring, and one access is seldom alone.
+    if cx.regions.accessed_at.is_some_and(|at| cx.io.now < at + ATTENTIVE_FOR) {
+        deadline = deadline.min(cx.io.now + ATTENTIVE_EVERY);
     }
     if !exhausted {
         Rescued::Busy(Duration::ZERO)

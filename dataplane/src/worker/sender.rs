@@ -1,11 +1,13 @@
 //! Sending: the short way for a message that needs no thought, and the long way for any other.
 
-use super::Core;
+use super::{Core, one_sided};
 use crate::base::{Cause, Failure, Peer, new_failure};
-use crate::memory::Buffer;
+use crate::memory::{Atomic, Atomics, Buffer, Number, SharedBuffer};
 use crate::multicast::Publisher;
+use crate::protocol::rma::{Action, Remote};
 use crate::protocol::{
-    Envelope, Message, Operation, Outgoing, Refusal, Rejected, SendError, TimeSource,
+    Envelope, Message, Operation, Outcome, Outgoing, Refusal, Rejected, SendError, TimeSource,
+    Unsent,
 };
 use crate::wire::{Kind, TagHeader, copy_bytes};
 
@@ -137,6 +139,105 @@ impl<'a> Sender<'a> {
             return Ok(self.core.cx.operations.sent(buffer));
         }
         post(self.core, peer, &Outgoing::tagged(envelope, self.is_reply), buffer)
+    }
+
+    /// Sends `buffer` as an active message, and returns its number. A peer on this host that has mapped
+    /// the pool gets the buffer itself. It goes back to its pool when the peer is done with it, or dead.
+    #[inline]
+    pub fn send_shared(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        buffer: SharedBuffer,
+    ) -> Result<u64, Unsent> {
+        let outgoing = Outgoing::active(channel, self.is_reply);
+        let sent = one_sided::send_shared(self.core, peer, &outgoing, buffer);
+        after_send(self.core, peer, &outgoing, sent.as_ref().err().map(|unsent| &unsent.error));
+        sent
+    }
+
+    /// Writes a copy of `data` to a peer's region. It has no completion: a flush says how it ended.
+    #[inline(always)]
+    pub fn put(&mut self, peer: Peer, at: Remote, data: &[u8]) -> Result<(), SendError> {
+        self.access(peer, at, Action::Put(data))
+    }
+
+    /// Changes a number in a peer's region. It has no completion: a flush says how it ended.
+    #[inline(always)]
+    pub fn atomic<T: Number>(
+        &mut self,
+        peer: Peer,
+        at: Remote,
+        atomic: Atomic<T>,
+    ) -> Result<(), SendError> {
+        self.access(peer, at, Action::Atomics(atomic.as_array()))
+    }
+
+    /// Writes `buffer` to a peer's region, and completes when that has taken effect.
+    #[inline]
+    pub fn post_put(
+        &mut self,
+        peer: Peer,
+        at: Remote,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        self.post_access(peer, at, Action::PutBuffer, buffer.into())
+    }
+
+    /// Fills `buffer` from a peer's region.
+    #[inline]
+    pub fn post_get(
+        &mut self,
+        peer: Peer,
+        at: Remote,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        self.post_access(peer, at, Action::Get, buffer.into())
+    }
+
+    /// Changes an array of numbers in a peer's region, and fills `buffer` with their old values unless
+    /// it is empty. The operands are copied.
+    #[inline]
+    pub fn post_atomics(
+        &mut self,
+        peer: Peer,
+        at: Remote,
+        atomics: Atomics<'_>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        self.post_access(peer, at, Action::Atomics(atomics), buffer.into())
+    }
+
+    /// Completes when every access to `peer` so far has ended. It reports the first that has no
+    /// completion of its own and was denied or lost, if there was one since the last flush.
+    pub fn post_flush(&mut self, peer: Peer, user_data: u64) -> Result<Operation, SendError> {
+        one_sided::post_flush(self.core, peer, user_data)
+    }
+
+    #[inline(always)]
+    fn access(&mut self, peer: Peer, at: Remote, action: Action) -> Result<(), SendError> {
+        if one_sided::access_in_place(self.core, (peer, at, action), &mut Buffer::default()) {
+            return Ok(());
+        }
+        let started = one_sided::access(self.core, (peer, at, action), (Buffer::default(), false));
+        started.map(drop).map_err(|rejected| rejected.error)
+    }
+
+    #[inline(always)]
+    fn post_access(
+        &mut self,
+        peer: Peer,
+        at: Remote,
+        action: Action,
+        mut buffer: Buffer,
+    ) -> Result<Operation, Rejected> {
+        if self.core.cx.operations.has_room()
+            && one_sided::access_in_place(self.core, (peer, at, action), &mut buffer)
+        {
+            return Ok(self.core.cx.operations.ended(buffer, Outcome::Accessed));
+        }
+        let started = one_sided::access(self.core, (peer, at, action), (buffer, true))?;
+        Ok(started.expect("it has a completion"))
     }
 
     /// Replaces the [word](Buffer::user_data) that the completion of `operation` will have. False if the

@@ -8,8 +8,9 @@ use crate::base::{Counter, Failure, Flow, Nanos, Peer, Vitals};
 use crate::conduit::{Conduit, Io};
 use crate::memory::Mover;
 use crate::protocol::rendezvous::{RendezvousReceives, RendezvousSends};
+use crate::protocol::rma::{Rma, Via};
 use crate::protocol::tagged::Tagged;
-use crate::protocol::{Context, Endpoint, Event, Inbox};
+use crate::protocol::{Context, Endpoint, Event, Inbox, SharedPools};
 use crate::wire::{ChunkHeader, ClearToSend, Done, Drain, Kind, Record};
 
 /// Bytes read from a side ring in one poll.
@@ -53,6 +54,9 @@ pub struct Session {
     pub sends: RendezvousSends,
     pub receives: RendezvousReceives,
     pub mover: Mover,
+    /// These two are made when they are first used.
+    pub rma: Option<Box<Rma>>,
+    pub pools: Option<Box<SharedPools>>,
     pub ending: Option<Ending>,
     /// Whether a posted receive may name the peer. Keeping an exact count would slow every match.
     pub is_named: bool,
@@ -76,6 +80,8 @@ impl Session {
             sends,
             receives,
             mover,
+            rma: None,
+            pools: None,
             ending: None,
             is_named: false,
             is_up: false,
@@ -86,6 +92,13 @@ impl Session {
         })
     }
 
+    /// The peer's accesses and ours, and what they need.
+    #[inline]
+    pub fn rma<'a>(&'a mut self, cx: &'a mut Context) -> (&'a mut Rma, Via<'a>) {
+        let via = Via { endpoint: &mut self.endpoint, mover: &mut self.mover, cx };
+        (self.rma.get_or_insert_default(), via)
+    }
+
     pub fn progress(&self) -> Progress {
         let last_word = self.ending.as_ref().map_or(0, |ending| ending.last_word);
         let most = self.sends.most_handled.unwrap_or(u64::MAX).min(self.endpoint.sent);
@@ -93,9 +106,17 @@ impl Session {
         Progress { sent: self.endpoint.sent, handled }
     }
 
-    /// Whether no message that was accepted needs this worker any more.
+    /// Whether no message or access that was accepted needs this worker any more.
     pub fn is_settled(&self) -> bool {
-        self.endpoint.is_drained() && self.sends.is_empty()
+        self.endpoint.is_drained()
+            && self.sends.is_empty()
+            && self.rma.as_ref().is_none_or(|it| it.is_settled())
+    }
+
+    /// Whether a message or an access that was accepted has been given up.
+    pub fn has_lost(&self) -> bool {
+        self.sends.most_handled.is_some()
+            || self.rma.as_ref().is_some_and(|it| it.origin.has_failed)
     }
 
     /// Whether a poll would find something to do or to look for.
@@ -109,9 +130,14 @@ impl Session {
             || self.sends.has_work()
             || !self.receives.is_empty()
             || cx.reads.is_busy(self.endpoint.peer);
-        let has_backlog =
-            self.endpoint.backlog_bytes() != 0 && !matches!(conduit, Conduit::Connecting);
+        let has_backlog = (self.endpoint.backlog_bytes() != 0 || self.has_one_sided_work())
+            && !matches!(conduit, Conduit::Connecting);
         has_arrivals || self.ending.is_none() && (transfers || has_backlog)
+    }
+
+    pub fn has_one_sided_work(&self) -> bool {
+        self.rma.as_ref().is_some_and(|it| it.has_work())
+            || self.pools.as_ref().is_some_and(|it| it.has_work())
     }
 
     /// Moves the backlog and every transfer on by one bounded step.
@@ -120,10 +146,12 @@ impl Session {
             return Ok(0);
         }
         let mut work = self.read_side_ring(tagged, cx)?;
-        let Self { endpoint, sends, receives, mover, .. } = self;
+        let Self { endpoint, sends, receives, mover, rma, pools, .. } = self;
         work += endpoint.send_backlog(cx);
         work += receives.advance(mover, tagged, endpoint, cx) + sends.advance(mover, endpoint, cx);
-        let bytes_of = |message| sends.bytes_of(message);
+        work += rma.as_mut().map_or(0, |it| it.advance(&mut Via { endpoint, mover, cx }));
+        work += pools.as_mut().map_or(0, |it| it.advance(endpoint, &mut cx.io));
+        let bytes_of = |id| sends.bytes_of(id).or_else(|| rma.as_ref()?.bytes_of(id));
         Ok(work + cx.reads.advance(endpoint.peer, bytes_of, &mut endpoint.conduit, &mut cx.io))
     }
 
@@ -249,8 +277,10 @@ impl Session {
     /// Writes down what the control thread judges the peer by.
     pub fn record_vitals(&mut self, io: &mut Io) {
         let Progress { sent, handled } = self.progress();
-        let is_awaited =
-            handled < sent || self.is_named || !self.is_settled() || self.receives.pending() != 0;
+        let is_awaited = handled < sent || self.is_named || !self.is_settled() || self.receives.pending() != 0
+            // An access in place would go on succeeding after the peer's death.
+            || self.rma.as_ref().is_some_and(|it| !it.origin.mappings.is_empty())
+            || self.pools.as_ref().is_some_and(|it| it.is_awaiting());
         let Some(vitals) = &self.vitals else { return };
         let Some(connection) = self.endpoint.conduit.datagram_mut() else {
             return vitals.record(self.inbox.received + handled, handled, is_awaited, None);

@@ -30,6 +30,7 @@ impl Upkeep {
         self.due = now + EVERY;
         readers.cool_silent(now);
         core.cx.quarantine.review(&mut core.cx.operations);
+        core.cx.open_loans.review();
         while let Some((peer, transfer)) =
             core.tagged.discard_dropped_claim(&mut core.cx.operations)
         {
@@ -61,6 +62,14 @@ pub fn examine(core: &mut Core, readers: &mut RingReaders, peer: Peer) {
     session.count(&mut core.cx.io);
     session.record_vitals(&mut core.cx.io);
     session.review_headers_only(&mut core.tagged, &mut core.cx);
+    if let Some(rma) = &mut session.rma {
+        rma.origin.mappings.sweep(&core.cx.io, || true);
+    }
+    if let Some(pools) = &mut session.pools {
+        // A pool is closed after its last message was written.
+        let is_read = || session.inbox.is_plain() && !readers.has_records(peer.index());
+        pools.borrowed.sweep(&core.cx.io, is_read);
+    }
     // A peer can clear our doorbell, so nothing may depend on that alone.
     heed_signals(core, peer);
     if readers.has_records(peer.index()) {
@@ -109,10 +118,14 @@ fn trim(core: &mut Core) {
     for spare in pools.into_iter().filter_map(|pool| pool.trim()) {
         cx.io.control.request(Request::Discard(Box::new(spare)));
     }
+    for dropped in cx.regions.sweep() {
+        cx.io.control.request(Request::Discard(Box::new(dropped)));
+    }
     core.last_named = Peer::NOBODY;
     let are_few = tagged.posted.len() <= 4096;
     core.peers.for_each_session(|session| {
         session.inbox.trim();
+        session.rma.iter_mut().for_each(|it| it.target.replies.trim());
         session.is_named &= !are_few;
     });
     for peer in tagged.posted.sources().take_while(|_| are_few) {

@@ -12,6 +12,7 @@ mod path_mtu;
 mod rails;
 mod reno;
 mod repair;
+mod rma;
 mod scale;
 mod seeds;
 mod shares;

@@ -3,6 +3,8 @@
 mod active;
 mod groups;
 mod peers;
+mod rma;
+mod shared;
 mod tagged;
 
 use std::time::{Duration, Instant};
@@ -16,8 +18,8 @@ use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler, give_way};
 use crate::cores::Placement;
 use crate::topology::Topology;
 use crate::{
-    Address, Cause, Completion, Counters, Error, Event, Failure, Idle, Message, RingReader,
-    RingWriter, SendError, Sender, SetupError,
+    Address, Cause, Completion, Counters, Error, Event, Failure, Idle, Message, Operation,
+    Rejected, RingReader, RingWriter, SendError, Sender, SetupError,
 };
 
 /// Polls between two looks at the clock in a blocking call.
@@ -39,6 +41,8 @@ pub struct Worker {
     idler: Idler,
     placement: Option<Placement>,
     link: WorkerLink,
+    /// Room for what a blocking call fetches.
+    spare: Vec<u8>,
 }
 
 impl Worker {
@@ -56,7 +60,7 @@ impl Worker {
             Idle::Park => IdlePolicy::Park,
             _ => IdlePolicy::Spin,
         });
-        Ok(Self { driver, idler, placement: None, link })
+        Ok(Self { driver, idler, placement: None, link, spare: Vec::new() })
     }
 
     /// What another worker needs to reach this one. It holds a secret: whoever has it may send here.
@@ -161,11 +165,20 @@ impl Worker {
     /// As dropping the worker, and says whether all that it accepted was delivered.
     ///
     /// The error is the first loss of which the program has not collected the event: a peer or a
-    /// subscriber failed or left, and may lack messages. Peers that were aborted do not count.
+    /// subscriber failed or left, and may lack messages. So is an access that was denied or lost, if no
+    /// flush has reported it. Peers that were aborted do not count.
     pub fn finish(mut self) -> Result<(), Error> {
         self.wind_up();
-        let loss = |core: &mut Core| std::iter::from_fn(|| core.next_event()).find_map(loss_in);
-        self.driver.core(loss).ok_or(SendError::Unusable)?.map_or(Ok(()), |loss| Err(loss.into()))
+        let loss = |core: &mut Core| {
+            let message =
+                std::iter::from_fn(|| core.next_event()).find_map(loss_in).map(Error::from);
+            let mut accesses =
+                std::iter::from_fn(|| core.cx.unreported.pop()).filter_map(rma::error_in);
+            message.or_else(|| {
+                accesses.find(|it| !matches!(it, Error::Failed(it) if it.cause() == Cause::Aborted))
+            })
+        };
+        self.driver.core(loss).ok_or(SendError::Unusable)?.map_or(Ok(()), Err)
     }
 
     fn wind_up(&mut self) {
@@ -227,6 +240,34 @@ impl Worker {
             self.idler.idle(work, &mut self.driver, deadline.flatten());
         }
         Ok(None)
+    }
+
+    /// Polls through back-pressure until `post` accepts `buffer`. Also returns the time that is left.
+    fn post_patiently(
+        &mut self,
+        buffer: Vec<u8>,
+        timeout: Duration,
+        mut post: impl FnMut(&mut Core, Vec<u8>) -> Result<Operation, Rejected>,
+    ) -> Result<(Operation, Duration), Error> {
+        let is_busy = |posted: &_| matches!(posted, Err(Rejected { error: SendError::Busy, .. }));
+        let (mut posted, mut left) =
+            (self.driver.core(|core| post(core, buffer)).ok_or(SendError::Unusable)?, timeout);
+        if is_busy(&posted) {
+            let start = Instant::now();
+            self.wait_for(timeout, |core| {
+                let buffer = std::mem::take(&mut posted.as_mut().err()?.buffer);
+                posted = post(core, buffer);
+                (!is_busy(&posted)).then_some(())
+            })?;
+            left = timeout.saturating_sub(start.elapsed());
+        }
+        match posted {
+            Ok(operation) => Ok((operation, left)),
+            Err(rejected @ Rejected { error: SendError::Busy, .. }) => {
+                Err(Error::NotSent(rejected))
+            }
+            Err(rejected) => Err(rejected.into()),
+        }
     }
 
     /// Calls `turn` until it gives something, whatever the idle policy giving way to the threads

@@ -163,8 +163,9 @@ impl Worker {
 
     /// Polls until the peer's program has been handed every message sent so far, or has them
     /// waiting for a match. The peer then has the bytes of each that was copied, so this process may
-    /// exit. A posted buffer is needed until its completion.
+    /// exit. A posted buffer is needed until its completion. It [flushes accesses](Self::flush_remote) too.
     pub fn flush(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
+        let timeout = self.flush_accesses(peer, timeout)?;
         let sent = self.progress(peer).sent;
         self.wait_on(peer, timeout, Drain::Copies, |status| status.flushed >= sent)
     }
@@ -184,7 +185,13 @@ impl Worker {
     /// Flushes, has the peer take the bytes of every large message, and closes the
     /// connection. It is closed even if that fails, and the error says what is in doubt.
     pub fn close(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
-        let settled = self.wait_on(peer, timeout, Drain::Closing, |status| {
+        let accessed = self.flush_accesses(peer, timeout);
+        // A denial does not keep the messages from being delivered.
+        let left = match accessed {
+            Err(Error::TimedOut(_)) => Duration::ZERO,
+            _ => *accessed.as_ref().unwrap_or(&timeout),
+        };
+        let settled = self.wait_on(peer, left, Drain::Closing, |status| {
             status.is_delivered && status.progress.handled == status.progress.sent
         });
         match settled {
@@ -192,7 +199,13 @@ impl Worker {
             Err(_) => self.abort(peer),
         }
         self.link.await_requests();
-        settled
+        accessed.and(settled)
+    }
+
+    /// Returns the time that is left.
+    fn flush_accesses(&mut self, peer: Peer, timeout: Duration) -> Result<Duration, Error> {
+        let start = Instant::now();
+        self.flush_remote(peer, timeout).map(|()| timeout.saturating_sub(start.elapsed()))
     }
 
     /// Ends the connection at once. Its operations fail, and the peer is told.

@@ -1,6 +1,6 @@
 //! Tagged messages: each is matched with a receive, by MPI's rules.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spinwire_dataplane::worker::Core;
 
@@ -144,21 +144,9 @@ impl Worker {
         buffer: Vec<u8>,
         timeout: Duration,
     ) -> Result<Vec<u8>, Error> {
-        let (envelope, mut left) = (envelope.into(), timeout);
-        let is_busy = |posted: &_| matches!(posted, Err(Rejected { error: SendError::Busy, .. }));
-        let mut posted = self.post_send(peer, envelope, buffer);
-        if is_busy(&posted) {
-            let start = Instant::now();
-            self.wait_for(timeout, |core| {
-                let buffer = std::mem::take(&mut posted.as_mut().err()?.buffer);
-                posted = core.sender().post_send(peer, envelope, buffer);
-                (!is_busy(&posted)).then_some(())
-            })?;
-            left = timeout.saturating_sub(start.elapsed());
-        }
-        let operation = posted.map_err(|rejected| match rejected.error {
-            SendError::Busy => Error::NotSent(rejected),
-            _ => rejected.into(),
+        let envelope = envelope.into();
+        let (operation, left) = self.post_patiently(buffer, timeout, |core, buffer| {
+            core.sender().post_send(peer, envelope, buffer)
         })?;
         match self.wait_for(left, |core| core.completion_of(operation))? {
             None => Err(Error::Unfinished(operation)),

@@ -160,6 +160,30 @@ impl Connection {
         is_accepted
     }
 
+    /// As [`Self::send`], for a record that is no message.
+    #[inline]
+    pub fn send_unnumbered(
+        &mut self,
+        kind: u8,
+        label: u32,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        io: &mut Io,
+    ) -> bool {
+        let size = RecordHeader::size_for(len);
+        let fill = |record: &mut [u8]| fill(Record::lay_out(record, kind, label, len));
+        if !self.outbound.is_clear(size, io) {
+            return self.outbound.send(size, fill, &mut self.path, io);
+        }
+        self.outbound.send_alone(size, fill, &mut self.path, io);
+        true
+    }
+
+    /// Of a record that fits one packet.
+    pub fn longest_body(&self) -> usize {
+        (self.outbound.mtu.room & !7) - RecordHeader::size_for(0)
+    }
+
     /// Queues a record on the side lane, to leave when this poll ends.
     pub fn send_control(&mut self, kind: u8, body: &[u8], io: &mut Io) -> bool {
         let size = RecordHeader::size_for(body.len());

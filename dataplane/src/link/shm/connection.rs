@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
 use super::ring::COLD;
-use super::segment::{CLOSED, Direction, FINISHED, WITHDRAWN};
+use super::segment::{CLOSED, Direction, FINISHED, RELEASED, WITHDRAWN};
 use super::{Consumer, Doorbell, Producer, RemoteMemory, Segment, Side};
 use crate::base::SharedRegion;
 use crate::wire::Signals;
@@ -109,6 +109,11 @@ impl Connection {
     /// Takes those buffers back alone, so that the peer asks for chunks.
     pub fn withdraw_memory(&self) {
         self.raise(WITHDRAWN);
+    }
+
+    /// Gives back every buffer that the peer has lent.
+    pub fn release_loans(&self) {
+        self.raise(RELEASED);
     }
 
     fn raise(&self, bits: u64) {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Claims;
-use super::segment::{CLOSED, Direction, IDENTITY, WITHDRAWN};
+use super::segment::{CLOSED, Direction, IDENTITY, RELEASED, WITHDRAWN};
 use crate::base::{MILLISECOND, Nanos, SharedRegion};
 
 /// No process ends and has its id given to another within this time.
@@ -71,6 +71,11 @@ impl RemoteMemory {
         self.region.word(self.outgoing.main.signals).load(Acquire) & (CLOSED | WITHDRAWN) != 0
     }
 
+    /// Whether the peer reads none of the buffers that it was lent any more.
+    pub fn has_released(&self) -> bool {
+        self.region.word(self.outgoing.main.signals).load(Acquire) & RELEASED != 0
+    }
+
     /// Whether the peer's process has ended or let go of the segment, so that it copies no more.
     pub fn is_gone(&self) -> bool {
         let gone =
@@ -117,7 +122,7 @@ impl RemoteMemory {
         whole(copied, to.len())
     }
 
-    fn pid(&self) -> io::Result<i32> {
+    pub fn pid(&self) -> io::Result<i32> {
         self.pid.ok_or_else(|| io::Error::other("the peer is in another PID namespace"))
     }
 }

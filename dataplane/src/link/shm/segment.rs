@@ -26,6 +26,8 @@ pub(super) const CLOSED: u64 = 1 << 1;
 pub(super) const FINISHED: u64 = 1 << 2;
 /// Signal: its memory is not to be read any more, though the connection goes on.
 pub(super) const WITHDRAWN: u64 = 1 << 3;
+/// Signal: it hands over no more messages, so it is through with every buffer that it was lent.
+pub(super) const RELEASED: u64 = 1 << 4;
 
 /// Which end of a segment a worker is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

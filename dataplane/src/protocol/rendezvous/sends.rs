@@ -6,8 +6,10 @@ use zerocopy::IntoBytes;
 
 use super::PER_CHANNEL;
 use crate::base::{Failure, MILLISECOND, Nanos, Peer};
-use crate::memory::{Buffer, Loan, Mover, Reach};
-use crate::protocol::{Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError};
+use crate::memory::{Buffer, Loan, Mover, Reach, SharedBuffer};
+use crate::protocol::{
+    Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError, Unsent, unsent,
+};
 use crate::wire::{ClearToSend, Drain, Kind, RequestToSend, Stream};
 
 /// Transfers that a receiver may ask for at once; a correct one stays well below.
@@ -28,6 +30,8 @@ enum Owner {
     Program(Operation),
     /// The buffer is our copy, so nobody is told.
     Library(Loan),
+    /// The buffer lies in this one, which goes back to its pool.
+    Pool(SharedBuffer),
 }
 
 /// One peer's sends that wait for it.
@@ -70,7 +74,8 @@ impl RendezvousSends {
 
     /// The first message whose bytes are in memory that the program has lent.
     pub fn first_loan(&self) -> Option<u64> {
-        Some(self.waiting.iter().find(|send| send.buffer.is_lent())?.message)
+        let is_lent = |it: &&Send| it.buffer.is_lent() && matches!(it.owner, Owner::Program(_));
+        Some(self.waiting.iter().find(is_lent)?.message)
     }
 
     /// The first tagged message of which only we have the bytes, in a copy.
@@ -117,7 +122,7 @@ impl RendezvousSends {
         self.refused_since = None;
         fill(&mut copy);
         let buffer = Buffer::from(copy);
-        match request(outgoing, &buffer, Drain::Copies, endpoint, cx) {
+        match request(outgoing, (&buffer, true), Drain::Copies, endpoint, cx) {
             Ok(message) => {
                 self.add(Send {
                     message,
@@ -143,7 +148,7 @@ impl RendezvousSends {
     ) -> Result<Operation, Rejected> {
         let drained_by = if outgoing.is_synchronous { Drain::Leaving } else { Drain::Closing };
         let requested = match self.has_room(outgoing, endpoint) {
-            true => request(outgoing, &buffer, drained_by, endpoint, cx),
+            true => request(outgoing, (&buffer, true), drained_by, endpoint, cx),
             false => Err(cx.busy()),
         };
         let message = match requested {
@@ -158,6 +163,33 @@ impl RendezvousSends {
             owner: Owner::Program(operation),
         });
         Ok(operation)
+    }
+
+    /// Across a network it goes in chunks, as RDMA READ would have to register it first.
+    pub fn send_shared(
+        &mut self,
+        outgoing: &Outgoing,
+        shared: SharedBuffer,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+    ) -> Result<u64, Unsent> {
+        let (buffer, is_local) = (shared.for_sending(), endpoint.conduit.rings().is_some());
+        let requested = match self.has_room(outgoing, endpoint) {
+            true => request(outgoing, (&buffer, is_local), Drain::Closing, endpoint, cx),
+            false => Err(cx.busy()),
+        };
+        match requested {
+            Ok(message) => {
+                self.add(Send {
+                    message,
+                    stream: outgoing.stream,
+                    buffer,
+                    owner: Owner::Pool(shared),
+                });
+                Ok(message)
+            }
+            Err(error) => Err(unsent(error, shared)),
+        }
     }
 
     fn add(&mut self, send: Send) {
@@ -230,6 +262,10 @@ impl RendezvousSends {
         }
         let operation = match send.owner {
             Owner::Program(operation) => Some(operation),
+            Owner::Pool(shared) => {
+                drop(shared);
+                None
+            }
             Owner::Library(loan) => {
                 let spare = if reach.pins.is_empty() { send.buffer.take_vec() } else { Vec::new() };
                 cx.copies.give_back(loan, &mut self.copied_bytes, spare);
@@ -293,16 +329,18 @@ fn revoke(peer: Peer, send: &Send, cx: &mut Context) -> Reach {
 /// Sends the request to send, and returns the message's number.
 fn request(
     outgoing: &Outgoing,
-    buffer: &Buffer,
+    (buffer, may_be_direct): (&Buffer, bool),
     drained_by: Drain,
     endpoint: &mut Endpoint,
     cx: &mut Context,
 ) -> Result<u64, SendError> {
     let Outgoing { stream, label, tags, is_reply, .. } = *outgoing;
+    let address =
+        if may_be_direct { Mover::address_of(buffer, &endpoint.conduit, &cx.io) } else { 0 };
     let request = RequestToSend {
         envelope: tags,
         len: (buffer.len() as u64).into(),
-        address: Mover::address_of(buffer, &endpoint.conduit, &cx.io).into(),
+        address: address.into(),
         drained_by: (drained_by as u64).into(),
     };
     let kind = if stream == Stream::TAGGED { Kind::TAGGED_REQUEST } else { Kind::ACTIVE_REQUEST };

@@ -1,0 +1,124 @@
+//! A large put or get at its origin, where the bytes can move without passing through the conduit.
+//!
+//! On one host the target does the copying, in steps, so it can stop at any of them. With RDMA, the
+//! end that takes the bytes reads them.
+
+use super::access::{Access, Kept, send_request};
+use super::{LARGE_GET, LARGE_PUT, Via};
+use crate::memory::{Buffer, Reach, Transfer, Turn};
+use crate::wire::Verb;
+
+/// Each of the first three waits for an answer.
+pub(super) enum Bulk {
+    /// The target is reading the access's buffer.
+    Pulled,
+    /// The target is writing the transfer's buffer.
+    Pushed(Transfer),
+    Borrowing,
+    Reading(Transfer),
+    /// Whether all was read.
+    Returning(bool),
+    /// Whether all has moved, unless the last answer says otherwise.
+    Ending(Reach, bool),
+}
+
+pub(super) enum Step {
+    Waiting,
+    Worked,
+    Requested,
+    /// It has taken effect, was denied, or must go in pieces.
+    Over,
+}
+
+fn request(verb: u8, access: &Access, address: u64, via: &mut Via) -> bool {
+    let fill = |to: &mut [u8]| to.copy_from_slice(&address.to_ne_bytes());
+    send_request(verb.into(), (access.at, 0, access.len), (8, fill), via.endpoint, &mut via.cx.io)
+}
+
+impl Bulk {
+    /// Whether an access that has not begun should go this way.
+    pub fn suits(access: &Access, via: &Via) -> bool {
+        matches!(access.kept, Kept::Put | Kept::Get)
+            && !access.is_indirect
+            && via.mover.is_direct(&access.buffer, &via.endpoint.conduit, &via.cx.io)
+    }
+
+    /// Sends the first request. Nothing if that must wait, or if the access now `is_indirect`.
+    pub fn begin(access: &mut Access, via: &mut Via) -> Option<Self> {
+        let address = access.buffer.address();
+        if matches!(access.kept, Kept::Put) {
+            return request(Verb::PULL, access, address, via).then_some(Self::Pulled);
+        } else if !via.mover.is_local() {
+            return request(Verb::LEND, access, address, via).then_some(Self::Borrowing);
+        }
+        let mut transfer = Transfer::direct(LARGE_GET, 0, std::mem::take(&mut access.buffer));
+        access.is_indirect = !via.mover.invite(&mut transfer, &via.cx.io);
+        if !access.is_indirect && request(Verb::PUSH, access, address, via) {
+            return Some(Self::Pushed(transfer));
+        }
+        access.buffer = via.mover.end_invitation(transfer);
+        None
+    }
+
+    /// Takes one step, given that every request has been answered.
+    pub fn step(&mut self, access: &mut Access, via: &mut Via) -> Step {
+        let (peer, ending) =
+            (via.endpoint.peer, |is_whole| Self::Ending(Reach::default(), is_whole));
+        let step;
+        (*self, step) = match std::mem::replace(self, Self::Pulled) {
+            Self::Pulled => {
+                let pins = via.cx.reads.revoke(peer, LARGE_PUT, &via.cx.io);
+                (Self::Ending(Reach { write: None, pins }, true), Step::Worked)
+            }
+            Self::Pushed(transfer) => {
+                access.buffer = via.mover.end_invitation(transfer);
+                (ending(true), Step::Worked)
+            }
+            Self::Borrowing if access.denial.is_some() => (ending(false), Step::Worked),
+            Self::Borrowing => {
+                // The address is not used, but zero would say that there is none.
+                let transfer = Transfer::direct(LARGE_GET, 1, std::mem::take(&mut access.buffer));
+                (Self::Reading(transfer), Step::Worked)
+            }
+            Self::Reading(mut transfer) => {
+                let (mover, mut means) = via.means();
+                mover.step(&mut transfer, &mut Turn::Free, &mut means);
+                match transfer.outcome() {
+                    None => (Self::Reading(transfer), Step::Waiting),
+                    Some(is_whole) => {
+                        access.buffer = transfer.buffer;
+                        (Self::Returning(is_whole), Step::Worked)
+                    }
+                }
+            }
+            Self::Returning(is_whole) => {
+                match request(Verb::RETURN, access, is_whole.into(), via) {
+                    true => (ending(is_whole), Step::Requested),
+                    false => (Self::Returning(is_whole), Step::Waiting),
+                }
+            }
+            Self::Ending(mut reach, is_whole) => {
+                access.is_indirect |= !is_whole;
+                let step = if reach.is_over() { Step::Over } else { Step::Waiting };
+                (Self::Ending(reach, is_whole), step)
+            }
+        };
+        step
+    }
+
+    /// Gives up on a connection that is ending. Returns what can still reach the access's buffer.
+    pub fn cancel(self, buffer: &mut Buffer, via: &mut Via) -> Reach {
+        let (peer, cx) = (via.endpoint.peer, &mut *via.cx);
+        match self {
+            Self::Pulled => Reach { write: None, pins: cx.reads.revoke(peer, LARGE_PUT, &cx.io) },
+            Self::Pushed(transfer) | Self::Reading(transfer) => {
+                cx.reads.stop_reading(peer, &cx.io);
+                let reach;
+                (reach, *buffer) = via.mover.cancel(transfer, &cx.io);
+                reach
+            }
+            Self::Ending(reach, _) => reach,
+            Self::Borrowing | Self::Returning(_) => Reach::default(),
+        }
+    }
+}
