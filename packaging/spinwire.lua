@@ -120,6 +120,14 @@ local RECORDS = {
     { "read request", "pair:4 slot:4 message:8 offset:8 length:8" },
     { "read key", "pair:4 slot:4 address:8x key:4x" },
     { "signals", "summary:8x paused_0:8x paused_64:8x paused_128:8x paused_192:8x handled:8 serial:2" },
+    { "shared", "pool:8x offset:8 length:8 index:8 ticket:8x" },
+    { "notification", "immediate:8 region_key:8x offset:8 length:8" },
+    { "access", "region_key:8x offset:8 rest:8" },
+    { "access reply", "" },
+    { "access denial", "region_key:8x offset:8 reason:1" },
+    { "region offer", "id:8x identity:8x descriptor:4 rights:4x" },
+    { "pool offer", "id:8x identity:8x descriptor:4 rights:4x" },
+    { "pool answer", "identity:8x" },
 }
 local LONGEST_RECORD = 32896
 

@@ -23,6 +23,7 @@ def verdict($target):
 def called: {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
   tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX",
+  small_shared: "our shared 8 B", small_copied: "our copied 8 B", round_trip: "our round trip",
   iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
 
 def aligned:

@@ -9,7 +9,7 @@ use crate::machine::Machine;
 use crate::plan::Work;
 
 /// Rises with every change to this file or to what a workload sends.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 /// The leader's first message.
 #[derive(Serialize, Deserialize)]

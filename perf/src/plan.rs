@@ -33,6 +33,8 @@ pub struct BadPlan(pub(crate) String);
 pub enum Api {
     Am,
     Tag,
+    /// Active messages in the library's shared memory.
+    Shared,
 }
 
 /// Its fields are keys of the JSON report.
@@ -51,6 +53,16 @@ pub enum Workload {
     First,
     Cold(Cold),
     Fanout(Fanout),
+    Put(Target),
+    Get(Target),
+    Atomic(Target),
+}
+
+/// The region that is accessed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    /// Whether it is the program's own memory, and not the library's.
+    pub registered: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,6 +157,17 @@ impl Workload {
             Self::First => "first",
             Self::Cold(_) => "cold",
             Self::Fanout(_) => "fanout",
+            Self::Put(_) => "put",
+            Self::Get(_) => "get",
+            Self::Atomic(_) => "atomic",
+        }
+    }
+
+    /// The region, if this is remote memory access.
+    pub(crate) fn target(self) -> Option<Target> {
+        match self {
+            Self::Put(target) | Self::Get(target) | Self::Atomic(target) => Some(target),
+            _ => None,
         }
     }
 
@@ -152,6 +175,7 @@ impl Workload {
     pub fn has_samples(self) -> bool {
         matches!(self, Self::Latency | Self::Load(_) | Self::Handoff | Self::First | Self::Cold(_))
             || matches!(self, Self::Fanout(Fanout { stream: false, .. }))
+            || self.target().is_some()
     }
 
     /// Whether a higher figure is the better one.
@@ -177,6 +201,10 @@ impl Work {
         let is_copied =
             || require(self.size <= MAX_COPIED_SIZE, "--size is at most 1MiB for this workload");
         require(self.size <= MAX_SIZE, "--size is at most 1GiB")?;
+        require(
+            self.api != Api::Shared || self.workload == Workload::Latency,
+            "only latency has --shared",
+        )?;
         match self.workload {
             Workload::Latency | Workload::Bandwidth => Ok(()),
             Workload::Rate { batch } => {
@@ -213,6 +241,11 @@ impl Work {
                 let is_sound = (1..=MAX_SUBSCRIBERS).contains(&subscribers);
                 require(is_sound, "--subscribers is from 1 to 64")?;
                 is_copied()
+            }
+            Workload::Put(_) | Workload::Get(_) | Workload::Atomic(_) => {
+                require(self.api == Api::Am, "an access is no message; leave out --api")?;
+                let is_sound = self.size == 8 || !matches!(self.workload, Workload::Atomic(_));
+                require(is_sound, "the atomic is on one 8-byte number; leave out --size")
             }
             Workload::First => is_copied(),
             Workload::Cold(Cold { silence_ns, evict_bytes, .. }) => {

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use spinwire::{
-    Address, Completion, Event, LinkKind, Message, Node, Operation, Outcome, Peer, Selector,
-    SendError, Sender, Settings, Worker,
+    Address, Completion, Event, LinkKind, Message, Node, Operation, Outcome, Peer, Region,
+    RegionKey, Selector, SendError, Sender, Settings, SharedPool, Worker,
 };
 
 use crate::wait::SPINS;
@@ -34,6 +34,9 @@ pub struct Session {
     /// The same of a fanout, and the group that the leader was given for it.
     pub fan: Option<Fan>,
     pub group: Option<spinwire::Group>,
+    /// The region that the other end accesses, and our pool with the size of its buffers.
+    pub region: Option<(Region, RegionKey)>,
+    pub pool: Option<(usize, SharedPool)>,
     /// Stands in for the worker while a poller has it.
     pub spare: Option<Worker>,
     pub node: Node,
@@ -53,6 +56,8 @@ impl Session {
             ranks: Vec::new(),
             fan: None,
             group: None,
+            region: None,
+            pool: None,
             spare: None,
             node,
             empty_polls: 0,

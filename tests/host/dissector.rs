@@ -106,6 +106,12 @@ fn bodies() -> Vec<(u8, (Vec<u8>, String))> {
         (Kind::READ_REQUEST, sample::<PartRequest>()),
         (Kind::READ_KEY, sample::<PartKey>()),
         (Kind::SIGNALS, sample::<SignalRecord>()),
+        (Kind::SHARED, sample::<SharedMessage>()),
+        (Kind::NOTIFICATION, sample::<AccessNotification>()),
+        (Kind::ACCESS, sample::<AccessHeader>()),
+        (Kind::ACCESS_DENIAL, sample::<AccessDenial>()),
+        (Kind::REGION_OFFER, sample::<FileOffer>()),
+        (Kind::POOL_OFFER, sample::<FileOffer>()),
     ]
 }
 

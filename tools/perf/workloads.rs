@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use spinwire_control::settings::{parse_duration, parse_size};
-use spinwire_perf::{Cold, Fanout, Group, Load, Plan, Work, Workload};
+use spinwire_perf::{Cold, Fanout, Group, Load, Plan, Target, Work, Workload};
 
 use super::results::{Pictures, parse_output};
 use crate::link_options::LinkOptions;
@@ -14,7 +14,24 @@ use crate::link_options::LinkOptions;
 #[derive(Subcommand)]
 pub enum Benchmark {
     /// Ping-pong; reports half the round trip
-    Latency(Sweepable),
+    Latency {
+        /// Build the messages in the library's shared memory, and hand them over without a copy
+        #[arg(long, conflicts_with = "api")]
+        shared: bool,
+        #[command(flatten)]
+        options: Sweepable,
+    },
+    /// A put to the other end's memory, and its flush; reports the whole time
+    Put(Accessing),
+    /// A get from the other end's memory; reports the whole time
+    Get(Accessing),
+    /// A fetch-and-add of 8 bytes in the other end's memory; reports the whole time
+    Atomic {
+        #[command(flatten)]
+        memory: Memory,
+        #[command(flatten)]
+        options: Options,
+    },
     /// A one-way stream of small messages, each sent by its own call and counted on arrival
     Rate {
         /// Send this many messages in each explicit batch
@@ -113,6 +130,24 @@ pub struct Sweepable {
 }
 
 #[derive(Args)]
+pub struct Memory {
+    /// Access the program's own memory, which a peer on its host cannot map, and not the library's
+    #[arg(long)]
+    registered: bool,
+}
+
+#[derive(Args)]
+pub struct Accessing {
+    /// Measure every power of two from 1 B to 64 MiB
+    #[arg(long, conflicts_with = "size")]
+    sweep: bool,
+    #[command(flatten)]
+    memory: Memory,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
 pub struct Floored {
     /// Interleave with a bare loop that has no protocol, and report the ratio
     #[arg(long, conflicts_with_all = ["listen", "connect"])]
@@ -199,6 +234,13 @@ impl Grouped {
     }
 }
 
+impl Accessing {
+    fn split(self, workload: fn(Target) -> Workload) -> (Workload, Sweepable) {
+        let target = Target { registered: self.memory.registered };
+        (workload(target), Sweepable { sweep: self.sweep, ..self.options.plain() })
+    }
+}
+
 impl Floored {
     fn plain(self) -> Sweepable {
         Sweepable { sweep: false, options: self }
@@ -214,7 +256,12 @@ impl Options {
 impl Benchmark {
     fn split(self) -> (Workload, Sweepable) {
         match self {
-            Self::Latency(options) => (Workload::Latency, options),
+            Self::Latency { options, .. } => (Workload::Latency, options),
+            Self::Put(accessing) => accessing.split(Workload::Put),
+            Self::Get(accessing) => accessing.split(Workload::Get),
+            Self::Atomic { memory, options } => {
+                Accessing { sweep: false, memory, options }.split(Workload::Atomic)
+            }
             Self::Rate { batch, options } => (Workload::Rate { batch }, options),
             Self::Bandwidth(options) => (Workload::Bandwidth, options),
             Self::Load { rate, burst, sweep, options } => {
@@ -242,6 +289,7 @@ impl Benchmark {
 
     pub fn plan(self) -> (Plan, Options) {
         let group = if let Self::Fanout { group, .. } = self { group } else { None };
+        let is_shared = matches!(self, Self::Latency { shared: true, .. });
         let (workload, Sweepable { sweep, options: Floored { floor, options } }) = self.split();
         let (api, size) = match workload {
             Workload::Load(_) => (Api::Am, 8),
@@ -253,6 +301,7 @@ impl Benchmark {
             _ => (Api::Am, 8),
         };
         let api = match options.api.unwrap_or(api) {
+            _ if is_shared => spinwire_perf::Api::Shared,
             Api::Am => spinwire_perf::Api::Am,
             Api::Tag => spinwire_perf::Api::Tag,
         };

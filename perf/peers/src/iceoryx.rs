@@ -15,16 +15,15 @@ use crate::rounds::{Transport, Work};
 /// Samples under way in a stream.
 const WINDOW: usize = 1024;
 
-type Loan = SampleMutUninit<ipc::Service, MaybeUninit<u64>, ()>;
-
-pub struct Ports {
-    loan: Option<Loan>,
-    publisher: Publisher<ipc::Service, u64, ()>,
-    subscriber: Subscriber<ipc::Service, u64, ()>,
+/// A sample has its number in its first word and in its last.
+pub struct Ports<const WORDS: usize> {
+    loan: Option<SampleMutUninit<ipc::Service, MaybeUninit<[u64; WORDS]>, ()>>,
+    publisher: Publisher<ipc::Service, [u64; WORDS], ()>,
+    subscriber: Subscriber<ipc::Service, [u64; WORDS], ()>,
     _node: Node<ipc::Service>,
 }
 
-impl Ports {
+impl<const WORDS: usize> Ports<WORDS> {
     pub fn open(leads: bool, work: Work) -> Result<Self> {
         set_log_level(LogLevel::Error);
         let node = NodeBuilder::new().create::<ipc::Service>()?;
@@ -33,13 +32,13 @@ impl Ports {
             let name = format!("spinwire-peers/{run}/{}/{from_leader}", work.name());
             let service = node
                 .service_builder(&name.as_str().try_into()?)
-                .publish_subscribe::<u64>()
+                .publish_subscribe::<[u64; WORDS]>()
                 .max_publishers(1)
                 .max_subscribers(1)
                 .history_size(0)
                 .subscriber_max_buffer_size(if work == Work::Rate { WINDOW } else { 1 })
                 // A stream must lose nothing.
-                .enable_safe_overflow(work == Work::Latency);
+                .enable_safe_overflow(work != Work::Rate);
             Ok(service.open_or_create()?)
         };
         // Rather than block, which sleeps: a refused sample is sent again at once.
@@ -52,17 +51,26 @@ impl Ports {
     }
 }
 
-impl Transport for Ports {
+impl<const WORDS: usize> Transport for Ports<WORDS> {
     #[inline(always)]
     fn try_send(&mut self, number: u64) -> Result<bool> {
-        let loan = self.loan.take().map_or_else(|| self.publisher.loan_uninit(), Ok)?;
-        let recipients = loan.write_payload(number).send()?;
+        let mut loan = self.loan.take().map_or_else(|| self.publisher.loan_uninit(), Ok)?;
+        let words = loan.payload_mut().as_mut_ptr().cast::<u64>();
+        // SAFETY: both words are inside the sample, and the rest is shared memory, which has some bytes.
+        let sample = unsafe {
+            words.write(number);
+            words.add(WORDS - 1).write(number);
+            loan.assume_init()
+        };
+        let recipients = sample.send()?;
         self.loan = Some(self.publisher.loan_uninit()?);
         Ok(recipients != 0)
     }
 
     #[inline(always)]
     fn poll(&mut self, mut take: impl FnMut(u64)) -> Result<bool> {
-        Ok(self.subscriber.receive()?.inspect(|sample| take(**sample)).is_some())
+        let number =
+            |words: &[u64; WORDS]| if words[0] == words[WORDS - 1] { words[0] } else { u64::MAX };
+        Ok(self.subscriber.receive()?.inspect(|sample| take(number(sample))).is_some())
     }
 }

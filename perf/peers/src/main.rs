@@ -1,4 +1,4 @@
-//! The latency and rate workloads of `spinwire perf` at 8 bytes, between two processes on a peer.
+//! The latency and rate workloads of `spinwire perf`, between two processes on a peer.
 //!
 //! Each round prints one line: its work, its figure, and the time of a cache line between the two
 //! cores before and after.
@@ -18,7 +18,8 @@ use core_affinity::CoreId;
 use lines::Lines;
 use rounds::{End, Work};
 
-const USAGE: &str = "usage: spinwire-peers aeron|iceoryx2 CORE,CORE SECONDS latency:8|rate:8...";
+const USAGE: &str =
+    "usage: spinwire-peers aeron|iceoryx2 CORE,CORE SECONDS latency:8|rate:8|latency:4194304...";
 /// Set for the second process, to the file of the lines that the two share.
 const LINES: &str = "PEERS_LINES";
 
@@ -52,16 +53,19 @@ fn main() -> Result<()> {
 
     let mut end = End::new(lines, leads, duration);
     match peer.as_str() {
-        "aeron" => {
+        "aeron" if !works.contains(&Work::LargeLatency) => {
             let mut streams = aeron::Streams::open(driver.as_ref())?;
             pin()?;
             works.iter().try_for_each(|&work| end.play(&mut streams, work))?;
         }
         "iceoryx2" => {
             pin()?;
-            works
-                .iter()
-                .try_for_each(|&work| end.play(&mut iceoryx::Ports::open(leads, work)?, work))?;
+            works.iter().try_for_each(|&work| match work {
+                Work::LargeLatency => {
+                    end.play(&mut iceoryx::Ports::<{ (4 << 20) / 8 }>::open(leads, work)?, work)
+                }
+                _ => end.play(&mut iceoryx::Ports::<1>::open(leads, work)?, work),
+            })?;
         }
         _ => bail!(USAGE),
     }

@@ -85,17 +85,20 @@ pub fn until(mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
     Latency,
+    /// For a peer that does not copy.
+    LargeLatency,
     Rate,
 }
 
 impl Work {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Latency, Self::Rate].into_iter().find(|work| work.name() == name)
+        [Self::Latency, Self::LargeLatency, Self::Rate].into_iter().find(|work| work.name() == name)
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Latency => "latency:8",
+            Self::LargeLatency => "latency:4194304",
             Self::Rate => "rate:8",
         }
     }
@@ -158,7 +161,7 @@ impl End {
             }
             let begun = Instant::now();
             let figure = match work {
-                Work::Latency => {
+                Work::Latency | Work::LargeLatency => {
                     let eager = self.timer.ping_pong(link, self.leads, count, false)?;
                     eager.min(self.timer.ping_pong(link, self.leads, count, true)?)
                 }

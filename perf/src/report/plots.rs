@@ -35,6 +35,7 @@ fn figure_axis(workload: Workload, scale: Scale) -> Axis {
         Workload::Match { .. } => "time a match",
         Workload::Unexpected { .. } => "memory held",
         _ if workload.is_throughput() => "delivered",
+        Workload::Put(_) | Workload::Get(_) | Workload::Atomic(_) => "a whole access",
         _ => "half a round trip",
     };
     Axis { title, scale, show: Box::new(move |figure| workload.show(figure)) }

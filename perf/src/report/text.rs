@@ -16,8 +16,13 @@ impl Report {
             _ if matches!(work.workload, Workload::Fanout(_)) => "published",
             Api::Am => "active",
             Api::Tag => "tagged",
+            Api::Shared => "shared",
         };
-        let carried = format!("{}, {kind} messages", work.workload);
+        let carried = match work.workload.target() {
+            Some(target) if target.registered => format!("{}, the program's memory", work.workload),
+            Some(_) => format!("{}, the library's memory", work.workload),
+            None => format!("{}, {kind} messages", work.workload),
+        };
         let carried = format!("{carried} over {}", self.setup.link.escape_debug());
         let size = units::size(work.size);
         match (work.workload, self.is_sweep) {
@@ -115,6 +120,9 @@ impl fmt::Display for Measurement {
                 let (samples, answered) = (latencies.samples(), answered(series));
                 writeln!(out, "round trip from the scheduled moment, {samples} samples")?;
                 writeln!(out, "{latencies}\n\n{answered} answered")
+            }
+            (workload, Some(latencies)) if workload.target().is_some() => {
+                writeln!(out, "a whole access, {} samples\n{latencies}", latencies.samples())
             }
             (_, Some(latencies)) => {
                 writeln!(out, "half a round trip, {} samples\n{latencies}", latencies.samples())

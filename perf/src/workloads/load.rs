@@ -143,7 +143,7 @@ pub fn generate(
 pub fn respond(session: &mut Session, api: Api, payload: Payload) -> Result<()> {
     session.tell(&Ready)?;
     match api {
-        Api::Am => echo(session, u64::MAX)?,
+        Api::Am | Api::Shared => echo(session, u64::MAX)?,
         Api::Tag => echo_tagged(session, payload.buffer())?,
     }
     session.tell(&Done)

@@ -1,5 +1,6 @@
 //! Both parts of each workload.
 
+mod access;
 mod cold;
 mod fanout;
 mod group;
@@ -8,6 +9,7 @@ mod inbox;
 mod load;
 mod outbox;
 mod ping_pong;
+mod shared;
 mod stream;
 mod waiting;
 
@@ -90,6 +92,9 @@ pub fn lead(
         Workload::Fanout(fanout) => {
             return fanout::lead(session, fanout, payload, count, clock, tally);
         }
+        Workload::Put(_) | Workload::Get(_) | Workload::Atomic(_) => {
+            return access::lead(session, work.workload, payload, count, clock, tally);
+        }
         Workload::Handoff => bail!(LEADER_ALONE),
         Workload::Rate { batch } => batch,
         Workload::Bandwidth => 1,
@@ -119,6 +124,9 @@ pub fn follow(session: &mut Session, work: Work, thorough: bool, count: u64) -> 
         }
         Workload::First | Workload::Cold(_) => cold::follow(session, work, payload),
         Workload::Fanout(fanout) => fanout::follow(session, fanout, payload, count),
+        Workload::Put(target) | Workload::Get(target) | Workload::Atomic(target) => {
+            access::follow(session, work.workload, target, payload, count)
+        }
         Workload::Handoff => bail!(LEADER_ALONE),
     }
 }

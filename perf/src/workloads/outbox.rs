@@ -18,7 +18,7 @@ pub const COPIED_UP_TO: usize = 1024;
 #[inline(always)]
 pub fn try_send(worker: &mut Worker, api: Api, peer: Peer, label: u8, data: &[u8]) -> Result<bool> {
     match match api {
-        Api::Am => worker.send(peer, label, data),
+        Api::Am | Api::Shared => worker.send(peer, label, data),
         Api::Tag => worker.send_tagged(peer, envelope(label.into()), data),
     } {
         Ok(_) => Ok(true),
@@ -52,7 +52,7 @@ impl Outbox {
         }
         self.payload.write(&mut self.scratch, number);
         while let Err(error) = match self.api {
-            Api::Am => session.worker.send(session.peer, CHANNEL, &self.scratch),
+            Api::Am | Api::Shared => session.worker.send(session.peer, CHANNEL, &self.scratch),
             Api::Tag => session.worker.send_tagged(session.peer, envelope(tag), &self.scratch),
         } {
             session.make_room(error)?;
@@ -79,7 +79,9 @@ impl Outbox {
         self.payload.write(&mut buffer, number);
         loop {
             let posted = match self.api {
-                Api::Am => session.worker.post_active(session.peer, CHANNEL, take(&mut buffer)),
+                Api::Am | Api::Shared => {
+                    session.worker.post_active(session.peer, CHANNEL, take(&mut buffer))
+                }
                 Api::Tag => {
                     session.worker.post_send(session.peer, envelope(tag), take(&mut buffer))
                 }

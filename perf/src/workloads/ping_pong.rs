@@ -7,6 +7,7 @@ use quanta::Clock;
 use spinwire::SendError;
 
 use super::outbox::{COPIED_UP_TO, Outbox};
+use super::shared::Lender;
 use super::{CHANNEL, LAST, selector, stock, take_buffer};
 use crate::order::{Done, Ready};
 use crate::payload::{Payload, damaged};
@@ -106,7 +107,7 @@ impl PingPong for Simple<'_> {
 }
 
 #[inline(always)]
-fn await_active(session: &mut Session, payload: Payload, number: u64) -> Result<()> {
+pub fn await_active(session: &mut Session, payload: Payload, number: u64) -> Result<()> {
     let mut intact = None;
     while intact.is_none() {
         session.poll_with(
@@ -126,7 +127,12 @@ pub fn lead(
     clock: &Clock,
     tally: &mut Tally,
 ) -> Result<()> {
-    if Simple::suits(api, payload) {
+    if api == Api::Shared {
+        let mut lender = Lender::new(session, payload)?;
+        let Ready = lender.session.hear()?;
+        time(&mut lender, count, clock, tally)?;
+        lender.close();
+    } else if Simple::suits(api, payload) {
         let message = &mut [0; COPIED_UP_TO][..payload.size];
         let Ready = session.hear()?;
         time(&mut Simple { session, payload, message }, count, clock, tally)?;
@@ -141,6 +147,13 @@ pub fn lead(
 
 #[inline(never)]
 pub fn follow(session: &mut Session, api: Api, payload: Payload, count: u64) -> Result<()> {
+    if api == Api::Shared {
+        let mut lender = Lender::new(session, payload)?;
+        lender.session.tell(&Ready)?;
+        answer(&mut lender, count)?;
+        lender.close();
+        return session.tell(&Done);
+    }
     let mut player = Player::new(session, api, payload);
     player.session.tell(&Ready)?;
     if Simple::suits(api, payload) {

@@ -32,7 +32,7 @@ pub fn send(session: &mut Session, outbox: &mut Outbox, count: u64, batch: u32) 
             while sent < end {
                 outbox.payload.write(&mut outbox.scratch, sent);
                 match outbox.api {
-                    Api::Am => sender.send(peer, CHANNEL, &outbox.scratch),
+                    Api::Am | Api::Shared => sender.send(peer, CHANNEL, &outbox.scratch),
                     Api::Tag => sender.send_tagged(peer, envelope(0), &outbox.scratch),
                 }?;
                 sent += 1;
@@ -63,7 +63,7 @@ pub fn receive(session: &mut Session, work: Work, payload: Payload, count: u64) 
     match (work.api, work.workload) {
         (Api::Tag, _) => receive_tagged(session, payload, count),
         (Api::Am, Workload::Bandwidth) => keep_active(session, payload, count),
-        (Api::Am, _) => read_active(session, payload, count),
+        _ => read_active(session, payload, count),
     }?;
     session.tell(&Done)
 }
