@@ -36,3 +36,8 @@ fn the_price_feed_recovers_from_its_gap() {
 fn the_halo_exchange_agrees_with_the_serial_result() {
     assert_prints("halo_exchange", "4 ranks agree");
 }
+
+#[test]
+fn the_remote_log_has_every_line_whole() {
+    assert_prints("remote_log", "600 whole lines");
+}

@@ -423,6 +423,21 @@ fn a_chosen_key_opens_one_region_at_a_time() {
 }
 
 #[test]
+fn a_worker_accesses_its_own_region() {
+    let (mut worker, mut got) = (worker(settings("shm")), vec![0; LEN]);
+    let itself = worker.peer(&worker.address()).unwrap();
+    for region in [worker.register(vec![0; LEN]), worker.allocate(LEN)] {
+        let mut region = region.unwrap();
+        let key = worker.grant(&mut region, Rights::ALL).unwrap();
+        for seed in 0..5 {
+            worker.put(itself, key.at(0), &pattern(seed, LEN)).unwrap();
+            worker.get(itself, key.at(0), &mut got, PATIENCE).unwrap();
+            assert!(got == pattern(seed, LEN));
+        }
+    }
+}
+
+#[test]
 fn more_memory_than_the_host_has_is_refused() {
     let mut worker = worker(settings("shm"));
     for error in [

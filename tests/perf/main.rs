@@ -55,6 +55,25 @@ fn every_workload_reports_its_keys_on_every_link_and_api() {
 }
 
 #[test]
+fn accesses_and_shared_messages_are_timed_and_take_the_way_that_they_name() {
+    let _turn = alone();
+    for (workload, link, counter) in [
+        ("put", "shm", "accesses_mapped"),
+        ("get --size 1M", "shm", "accesses_mapped"),
+        ("atomic --registered", "shm", "accesses_sent"),
+        ("put --registered --size 1M", "shm", "accesses_sent"),
+        ("get --size 3", "udp", "accesses_sent"),
+        ("atomic", "udp", "accesses_sent"),
+        ("latency --shared --size 4M", "shm", "messages_lent"),
+        ("latency --shared --size 100k", "udp", "transfers_pipelined"),
+    ] {
+        let report = perf(&format!("{workload} --link {link}"));
+        assert_positive(&report, "p50_ns");
+        assert!(report.to_string().contains(counter), "{report}");
+    }
+}
+
+#[test]
 fn latency_shows_rising_percentiles_and_a_histogram() {
     let _turn = alone();
     let report = perf("latency --idle-peer");

@@ -4,7 +4,7 @@ use super::dispatch::{self, Handler};
 use super::lifecycle::cut_off;
 use super::peers::InactivePeer;
 use super::session::Session;
-use super::{Core, Sender};
+use super::{Core, Sender, one_sided};
 use crate::base::{Counter, NEVER, Nanos, Peer, Request};
 use crate::conduit::Conduit;
 use crate::conduit::datagram::{Arrival, RailChange, Unchecked};
@@ -190,6 +190,11 @@ fn take_declined(
     was_resent: bool,
     handler: &mut Handler,
 ) {
+    if let Some(record) = Record::parse_alone(records)
+        && one_sided::take_alone(core, peer, record)
+    {
+        return;
+    }
     let mut was_put_back =
         Record::parse(records).is_some_and(|it| it.header.kind() == Kind::ACTIVE);
     take_or_hold(core, peer, records, was_resent, &mut |sender, message| {

@@ -88,7 +88,7 @@ pub fn take(
 pub fn after_taking(core: &mut Core, peer: Peer) {
     let session = core.peers.session(peer).expect("delivery removes no session");
     if let Session { rma: Some(rma), ending: None, endpoint, .. } = session {
-        rma.target.replies.flush(endpoint, &mut core.cx.io);
+        rma.target.replies.after_requests(endpoint, &mut core.cx.io);
     }
     session.report_handled();
     session.review_headers_only(&mut core.tagged, &mut core.cx);

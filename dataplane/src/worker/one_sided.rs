@@ -4,13 +4,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use super::Core;
+use super::lifecycle::cut_off;
 use super::session::{Session, Violation};
 use crate::base::{Counter, Failure, Peer};
 use crate::conduit::Conduit;
 use crate::memory::{Buffer, Region, SharedBuffer, SharedPool, Span};
-use crate::protocol::rma::{Action, Remote};
+use crate::protocol::rma::{Action, Remote, Via};
 use crate::protocol::{Operation, Outgoing, Rejected, SendError, Unsent, unsent};
 use crate::wire::{Kind, Record};
+
+const NOT_ALLOWED: &str = "an access, or an answer to one, that the protocol does not allow";
 
 /// Has `perform` do an access at once, if its region is mapped here and nothing is before it.
 #[inline(always)]
@@ -187,8 +190,31 @@ pub(super) fn send_shared(
     outgoing.send_shared(buffer, endpoint, sends, cx)
 }
 
+/// The short way for a packet that holds one request or one reply. False if it does not.
+#[inline(always)]
+pub(super) fn take_alone(core: &mut Core, peer: Peer, record: Record) -> bool {
+    let Some(Session { rma: Some(rma), ending: None, endpoint, mover, .. }) =
+        core.peers.session(peer)
+    else {
+        return false;
+    };
+    let via = &mut Via { endpoint, mover, cx: &mut core.cx };
+    let is_allowed = match record.header.kind() {
+        Kind::ACCESS_REPLY => rma.origin.on_answer(record, via),
+        Kind::ACCESS => (rma.target.on_request(record, via))
+            .map(|()| rma.target.replies.after_requests(via.endpoint, &mut via.cx.io)),
+        _ => return false,
+    };
+    match is_allowed {
+        None => cut_off(core, peer, NOT_ALLOWED.into()),
+        Some(()) if rma.has_work() => core.schedule(peer),
+        Some(()) => {}
+    }
+    true
+}
+
 /// Takes in a record of the main lane that is no message.
-#[inline]
+#[inline(never)]
 pub(super) fn on_record(core: &mut Core, peer: Peer, record: Record) -> Result<(), Violation> {
     let session = core.peers.session(peer).expect("delivery removes no session");
     let (kind, is_over) = (record.header.kind(), session.ending.is_some());
@@ -206,6 +232,5 @@ pub(super) fn on_record(core: &mut Core, peer: Peer, record: Record) -> Result<(
             (rma, mut via) => rma.origin.on_answer(record, &mut via),
         },
     };
-    is_allowed
-        .ok_or_else(|| "an access, or an answer to one, that the protocol does not allow".into())
+    is_allowed.ok_or_else(|| NOT_ALLOWED.into())
 }

@@ -3,6 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::DenialReason;
+use crate::base::Nanos;
 use crate::conduit::Io;
 use crate::memory::Span;
 use crate::protocol::Endpoint;
@@ -14,6 +15,8 @@ pub struct Replies {
     /// Those since the last answer.
     passed: u32,
     waiting: RecordQueue,
+    /// The time of the poll in which a count last left at once.
+    counted_at: Nanos,
 }
 
 impl Replies {
@@ -68,6 +71,16 @@ impl Replies {
         let denial = AccessDenial { key: header.key, offset: header.offset, reason };
         let fill = |to: &mut [u8]| to.copy_from_slice(denial.as_bytes());
         self.send((Kind::ACCESS_DENIAL, size_of::<AccessDenial>()), fill, endpoint, io);
+    }
+
+    /// Answers a run of requests. After a poll's first packet the rest wait for its end, to share one answer.
+    #[inline(always)]
+    pub fn after_requests(&mut self, endpoint: &mut Endpoint, io: &mut Io) {
+        if self.passed != 0 && (self.counted_at != io.now || endpoint.conduit.datagram().is_none())
+        {
+            self.flush(endpoint, io);
+            self.counted_at = io.now;
+        }
     }
 
     /// Sends what waits, as far as the conduit takes it. Returns how many records that was.

@@ -90,7 +90,7 @@ impl Target {
     }
 
     /// Does what a request asks for. Nothing if the protocol does not allow it. The caller
-    /// [flushes](Replies::flush) after a run of these.
+    /// [answers](Replies::after_requests) a run of these.
     pub fn on_request(&mut self, Record { header, body }: Record, via: &mut Via) -> Option<()> {
         let (verb, label) = (header.label() as u8, header.label());
         let (header, payload) = AccessHeader::ref_from_prefix(body).ok()?;
