@@ -79,6 +79,10 @@ fn under_slurm() {
     try_out(|| srun("pmi2"));
     if is_playing("user") {
         try_out(|| srun("pmix"));
+        let one_is_late = r#"[ $PMIX_RANK != 4 ] || exec sleep 600; exec "$0" ping"#;
+        let job = ["--kill-on-bad-exit", "sh", "-c", one_is_late, SPINWIRE];
+        let ended = run(srun("pmix").env("SLURM_PMIX_TIMEOUT", "1").args(job));
+        assert!(ended.errors.contains("within its PMIxTimeout"), "{}", ended.errors);
         run(srun("none").args([SPINWIRE, "ping"])).assert_fails(1, "add --mpi=pmi2");
     }
 }

@@ -91,6 +91,16 @@ fn the_first_failing_rank_ends_the_job_with_its_status() {
 }
 
 #[test]
+fn a_request_to_spawn_gets_one_answer_however_many_lines_it_has() {
+    let script = r#"
+        for n in 1 2; do printf '%s\n' mcmd=spawn 'arg1=a cmd=abort' totspawns=2 spawnssofar=$n endcmd; done >&$PMI_FD
+        echo cmd=get_appnum >&$PMI_FD
+        for n in 1 2; do read -r answer code _ <&$PMI_FD; echo $answer $code; done"#;
+    let answers = run(spinwire("run -n 1 -- bash -c").arg(script)).text();
+    assert_eq!(answers, "cmd=spawn_result rc=1\ncmd=appnum rc=0\n");
+}
+
+#[test]
 fn a_lower_rank_that_fails_in_consequence_is_not_blamed() {
     let script = r#"echo "$PMI_RANK $$ $PPID"; exec sleep 600"#;
     let (job, mut lines) = start_and_read("-n 2", script, 2);

@@ -17,8 +17,16 @@ const MOST_KEYS: usize = 1 << 18;
 struct Client {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
+    spawn: Option<Spawn>,
     is_at_barrier: bool,
     has_ended: bool,
+}
+
+/// A request to spawn, which has a line for each field, and one such block for each program.
+#[derive(Default)]
+struct Spawn {
+    programs: Option<String>,
+    so_far: Option<String>,
 }
 
 pub struct Server {
@@ -55,6 +63,9 @@ impl Server {
             _ => client.socket = None,
         }
         while let Some(request) = Line::take(&mut self.clients[rank].unread) {
+            if self.clients[rank].take_spawn_line(&request) {
+                continue;
+            }
             match request.command() {
                 "abort" => {
                     let code = request.field("exitcode").and_then(|code| code.parse::<i32>().ok());
@@ -138,6 +149,24 @@ impl Server {
 }
 
 impl Client {
+    /// Says whether `line` is part of a request to spawn, and refuses that once, at its end.
+    fn take_spawn_line(&mut self, line: &Line) -> bool {
+        if line.field("mcmd") == Some("spawn") {
+            self.spawn = Some(Spawn::default());
+        }
+        let Some(spawn) = &mut self.spawn else { return false };
+        if let Some(programs) = line.text().strip_prefix("totspawns=") {
+            spawn.programs = Some(programs.into());
+        } else if let Some(so_far) = line.text().strip_prefix("spawnssofar=") {
+            spawn.so_far = Some(so_far.into());
+        } else if line.text() == "endcmd"
+            && self.spawn.take().is_some_and(|it| it.programs == it.so_far)
+        {
+            self.send("spawn_result rc=1 msg=spinwire_run_does_not_spawn");
+        }
+        true
+    }
+
     /// A client reads each answer before it asks again, so one whose socket is full is broken.
     fn send(&mut self, answer: &str) {
         let (line, flags) = (format!("cmd={answer}\n"), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);

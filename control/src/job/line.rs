@@ -19,6 +19,10 @@ impl Line {
         Some(line)
     }
 
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
     pub fn field(&self, key: &str) -> Option<&str> {
         self.0.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
     }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt::Display;
+use std::iter::repeat_n;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -197,15 +198,45 @@ fn key(rank: usize, name: &str, piece: usize) -> String {
     format!("spinwire.{name}.{rank}.{piece}")
 }
 
-/// The ranks on the host of `rank`. A mapping such as `(vector,(0,2,4),(2,1,3))` repeats, and each
-/// of its triples is a first host, a count of hosts, and the ranks on each.
+/// The host of each of the first `size` ranks, by a mapping such as `(vector,[(0,2,4),2]x3,(3,1,2))`.
+///
+/// A triple is a first host, a count of hosts, and the ranks on each. A bare number is the host of one
+/// rank. What stands in brackets repeats, and so does the whole.
+fn hosts(mapping: &str, size: usize) -> Option<Vec<u32>> {
+    let mapping = mapping.replace(' ', "");
+    let mut rest = mapping.strip_prefix("(vector,")?.strip_suffix(')')?;
+    let (mut hosts, mut bracket) = (Vec::<u32>::new(), 0);
+    while !rest.is_empty() {
+        let room = size - hosts.len();
+        if let Some(inside) = rest.strip_prefix('[') {
+            (bracket, rest) = (hosts.len(), inside);
+        } else if let Some(times) = rest.strip_prefix("]x") {
+            let (times, repeated) = (number(times, &mut rest)?, hosts[bracket..].to_vec());
+            let more = repeated.len().saturating_mul(times.checked_sub(1)? as usize);
+            hosts.extend(repeated.iter().cycle().take(more.min(room)));
+        } else if let Some(triple) = rest.strip_prefix('(') {
+            let first = number(triple, &mut rest)?;
+            let (count, each) = (number(rest, &mut rest)?, number(rest, &mut rest)?);
+            rest = rest.strip_prefix(')')?.trim_start_matches(',');
+            let block = (first..first.saturating_add(count)).take_while(|_| each > 0);
+            hosts.extend(block.flat_map(|host| repeat_n(host, each as usize)).take(room));
+        } else {
+            hosts.extend(repeat_n(number(rest, &mut rest)?, room.min(1)));
+        }
+    }
+    Some(hosts.iter().copied().cycle().take(size).collect())
+}
+
+/// The number at the start of `text`. `rest` becomes what follows it and its comma.
+fn number<'a>(text: &'a str, rest: &mut &'a str) -> Option<u32> {
+    let after = text.trim_start_matches(|it: char| it.is_ascii_digit());
+    *rest = after.trim_start_matches(',');
+    text[..text.len() - after.len()].parse().ok()
+}
+
+/// The ranks on the host of `rank`.
 fn neighbours(mapping: &str, rank: usize, size: usize) -> Vec<usize> {
-    let numbers = Vec::from_iter(mapping.split(['(', ',', ')']).flat_map(str::parse::<u32>));
-    let blocks = numbers.as_chunks::<3>().0.iter().filter(|[.., each]| *each > 0);
-    let hosts = blocks.flat_map(|&[first, count, each]| {
-        (first..first.saturating_add(count)).flat_map(move |host| (0..each).map(move |_| host))
-    });
-    let hosts = Vec::from_iter(hosts.cycle().take(size));
+    let hosts = hosts(mapping, size).unwrap_or_default();
     let is_near =
         |other: &usize| *other == rank || hosts.get(*other).is_some_and(|it| *it == hosts[rank]);
     (0..size).filter(is_near).collect()
@@ -245,7 +276,17 @@ mod tests {
         assert_eq!(neighbours("(vector,(0,2,3))", 4, 6), [3, 4, 5]);
         assert_eq!(neighbours("(vector,(0,2,1))", 1, 5), [1, 3]);
         assert_eq!(neighbours("(vector,(0,1,2),(1,2,1))", 0, 6), [0, 1, 4, 5]);
-        for senseless in ["", "(vector,(0,4000000000,0))", "(vector,(0,0,1))", "(vector,(1"] {
+        assert_eq!(neighbours("(vector,0,1,1,(2,1,2),0)", 0, 6), [0, 5]);
+        assert_eq!(neighbours("(vector, [(0,2,1),1]x2, (2,1,2))", 1, 8), [1, 2, 4, 5]);
+        assert_eq!(neighbours("(vector,2,[0,1]x4000000000)", 1, 6), [1, 3, 5]);
+        for senseless in [
+            "",
+            "(vector,]x0)",
+            "(vector,[]x4000000000)",
+            "(vector,(0,4000000000,0))",
+            "(vector,(0,0,1))",
+            "(vector,(1",
+        ] {
             assert_eq!(neighbours(senseless, 2, 4), [2]);
         }
     }

@@ -17,7 +17,7 @@ const GLOBAL_SCOPE: u8 = 3;
 
 pub type Status = c_int;
 const SUCCESS: Status = 0;
-const TIMED_OUT: Status = -24;
+pub const TIMED_OUT: Status = -24;
 const NOT_FOUND: Status = -46;
 /// A call that does not block has finished already, and will not call back.
 const DONE_AT_ONCE: Status = -157;

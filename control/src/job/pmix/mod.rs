@@ -5,7 +5,7 @@ mod library;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use library::{Client, Datum, Directive, EVERY_RANK, Status};
+use library::{Client, Datum, Directive, EVERY_RANK, Status, TIMED_OUT};
 use rustix::process::getppid;
 
 use super::{Absentees, Launcher, Place, Release, parse_ranks};
@@ -37,6 +37,10 @@ impl Pmix {
         let place = Place { job: client.namespace(), rank, size, launcher };
         Ok((Self { client, timeout, fence: None, fences_entered: 0, has_put: false }, place))
     }
+
+    fn is_slurm(&self) -> bool {
+        self.client.namespace().starts_with("slurm.")
+    }
 }
 
 impl Launcher for Pmix {
@@ -62,8 +66,7 @@ impl Launcher for Pmix {
         // values have to be brought by the barrier.
         let collects = std::mem::take(&mut self.has_put) && self.fences_entered > 0;
         // Slurm 22.05 lets a host through early from a barrier that does not collect.
-        let is_slurm = self.client.namespace().starts_with("slurm.");
-        self.fence = Some(self.client.fence(collects || is_slurm));
+        self.fence = Some(self.client.fence(collects || self.is_slurm()));
         self.fences_entered += 1;
         Ok(())
     }
@@ -71,6 +74,13 @@ impl Launcher for Pmix {
     fn await_release(&mut self, timeout: Duration) -> Result<Option<Release>, Error> {
         let status = self.fence.as_ref().and_then(|fence| fence.recv_timeout(timeout).ok());
         let Some(status) = status else { return Ok(None) };
+        if status == TIMED_OUT && self.is_slurm() {
+            return Err(Error::Launcher(
+                "Slurm ended the barrier, as some rank did not reach it within its PMIxTimeout, by \
+                 default 300 s; export a longer SLURM_PMIX_TIMEOUT, or use --mpi=pmi2"
+                    .into(),
+            ));
+        }
         self.client.check("pass a barrier", status)?;
         self.fence = None;
         Ok(Some(Release::Passed))
