@@ -32,7 +32,7 @@ pub mod settings;
 #[doc(hidden)]
 pub mod simulated;
 pub mod subnet;
-mod sync;
+pub mod sync;
 pub mod text;
 mod thread;
 mod worker_link;

@@ -4,6 +4,7 @@
 mod support;
 
 mod active;
+mod descriptor;
 mod handles;
 mod rma;
 mod runtime;

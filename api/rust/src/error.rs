@@ -59,6 +59,9 @@ pub enum Error {
     /// A poller's thread could not be started.
     #[error("cannot start a poller's thread: {0}; check the limit on processes with `ulimit -u`")]
     Thread(std::io::Error),
+    /// A worker's [descriptor](crate::Worker::descriptor), or the thread behind it, could not be made.
+    #[error("cannot make a descriptor to wait on: {0}; check `ulimit -n` and `ulimit -u`")]
+    Descriptor(std::io::Error),
 }
 
 impl From<SendError> for Error {

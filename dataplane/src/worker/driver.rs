@@ -21,7 +21,7 @@ pub struct Driver {
     /// Outside the engine, so that a rescue cannot reach them.
     handlers: Box<[Option<BoxedHandler>; 256]>,
     doorbell: Doorbell,
-    activity: Arc<OwnerActivity>,
+    pub(super) activity: Arc<OwnerActivity>,
     /// Why a send was refused, on its way out; otherwise the reason for a shut gate.
     refusal: SendError,
 }
@@ -228,18 +228,23 @@ impl Driver {
         prepared.unwrap_or(false)
     }
 
-    /// Sleeps until the doorbell rings or a timer is due, for at most `limit`.
+    /// How long the thread may sleep before a timer is due.
     ///
-    /// Not if the last poll answered a call, though it found no work: a ring or a port that has
+    /// Not at all if the last poll answered a call, though it found no work: a ring or a port that has
     /// called will not call again, and an item pushed for the program has yet to be seen.
-    pub(super) fn sleep(&mut self, limit: Duration) {
+    pub(super) fn time_to_sleep(&mut self) -> Option<Duration> {
         let next_timer = self.engine.run(|Engine { core, was_called, .. }| {
             let deadline = core.cx.io.network.next_deadline.min(core.groups.deadline());
             (!*was_called).then(|| deadline.saturating_sub(core.cx.io.read_clock()))
         });
-        let Some(next_timer) = next_timer.flatten() else { return };
+        next_timer.flatten().map(Duration::from_nanos)
+    }
+
+    /// Sleeps until the doorbell rings or a timer is due, for at most `limit`.
+    pub(super) fn sleep(&mut self, limit: Duration) {
+        let Some(next_timer) = self.time_to_sleep() else { return };
         self.activity.set_parked(true);
-        self.doorbell.wait(limit.min(Duration::from_nanos(next_timer)));
+        self.doorbell.wait(limit.min(next_timer));
         self.activity.set_parked(false);
         // Upkeep follows the doorbell, and the control thread does not ring for a sleeper.
         self.doorbell.ring_for_mail();

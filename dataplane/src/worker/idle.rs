@@ -14,7 +14,7 @@ const EAGER_POLLS_ON_INTEL: u32 = 4;
 /// Empty polls between the times that a spinning thread goes over the way of the next message.
 const WARM_EVERY: u32 = 1024;
 /// How long a parking thread keeps its core, as a reply usually comes within this.
-const AWAKE: Duration = Duration::from_micros(100);
+pub(super) const AWAKE: Duration = Duration::from_micros(100);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,9 +88,7 @@ impl Idler {
         }
         let now = Instant::now();
         let idle_for = now - *self.idle_since.get_or_insert(now);
-        // Messages ring the doorbell, but room in a full ring does not. Sleeping for a share of the
-        // wait so far makes whatever does not ring at most that much later.
-        let sleep = (idle_for / 4).min(LONGEST_SLEEP);
+        let sleep = longest_sleep(idle_for);
         let sleep = until.map_or(sleep, |until| sleep.min(until.saturating_duration_since(now)));
         if self.policy == IdlePolicy::Yield || idle_for < AWAKE {
             std::thread::yield_now();
@@ -100,6 +98,12 @@ impl Idler {
             self.is_prepared_to_sleep = driver.prepare_to_sleep();
         }
     }
+}
+
+/// Messages ring the doorbell, but room in a full ring does not. Sleeping for a share of the wait so
+/// far makes whatever does not ring at most that much later.
+pub(super) fn longest_sleep(idle_for: Duration) -> Duration {
+    (idle_for / 4).min(LONGEST_SLEEP)
 }
 
 fn is_intel() -> bool {

@@ -23,6 +23,7 @@ mod surveys;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod waker;
 
 pub use self::core::{Core, PeerStatus};
 pub use crate::base::{Blockage, Control, Limits, Request, Vitals};
@@ -35,3 +36,4 @@ pub use sender::{Sender, publisher_closed};
 pub use session::Progress;
 pub use survey::{Matching, PeerState, Survey};
 pub use surveys::Surveys;
+pub use waker::Waker;

@@ -1,6 +1,7 @@
 //! A worker: what it is, and how it is driven. The other files hold its calls by topic.
 
 mod active;
+mod descriptor;
 mod groups;
 mod peers;
 mod rma;
@@ -13,7 +14,7 @@ use spinwire_control::WorkerLink;
 use spinwire_control::settings::Values;
 use spinwire_dataplane::base::new_failure;
 use spinwire_dataplane::link::shm::Doorbell;
-use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler, give_way};
+use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler, Waker, give_way};
 
 use crate::cores::Placement;
 use crate::topology::Topology;
@@ -39,6 +40,7 @@ pub struct Worker {
     // Dropped before the link, which passes on its last words.
     driver: Driver,
     idler: Idler,
+    waker: Option<Waker>,
     placement: Option<Placement>,
     link: WorkerLink,
     /// Room for what a blocking call fetches.
@@ -60,7 +62,7 @@ impl Worker {
             Idle::Park => IdlePolicy::Park,
             _ => IdlePolicy::Spin,
         });
-        Ok(Self { driver, idler, placement: None, link, spare: Vec::new() })
+        Ok(Self { driver, idler, waker: None, placement: None, link, spare: Vec::new() })
     }
 
     /// What another worker needs to reach this one. It holds a secret: whoever has it may send here.
@@ -305,8 +307,8 @@ impl Drop for Worker {
             self.wind_up();
         }
         if self.driver.is_forked() {
-            // The table of cores may be locked by a thread that is not in this process.
-            std::mem::forget(self.placement.take());
+            // Their locks may be held by a thread that is not in this process.
+            std::mem::forget((self.placement.take(), self.waker.take()));
         }
     }
 }

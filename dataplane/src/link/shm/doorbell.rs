@@ -101,9 +101,19 @@ impl Doorbell {
         self.0.word(CALLS).fetch_or(1 << bit, SeqCst);
         let asleep = self.0.half_word(ASLEEP);
         if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
-            // It fails only on a bad address, and the sleep is bounded anyway.
-            let _ = futex::wake(asleep, futex::Flags::empty(), 1);
+            self.wake_sleepers();
         }
+    }
+
+    /// Ends a sleep, and leaves no call.
+    pub fn end_sleep(&self) {
+        self.0.half_word(ASLEEP).store(0, SeqCst);
+        self.wake_sleepers();
+    }
+
+    fn wake_sleepers(&self) {
+        // It fails only on a bad address, and the sleep is bounded anyway.
+        let _ = futex::wake(self.0.half_word(ASLEEP), futex::Flags::empty(), i32::MAX as u32);
     }
 
     #[inline]
@@ -117,13 +127,30 @@ impl Doorbell {
 
     /// Sleeps until someone rings, for at most `limit`.
     pub fn wait(&self, limit: Duration) {
+        if self.announce_sleep() {
+            self.sleep(limit);
+        }
+    }
+
+    /// Has the next ring end a [`Self::sleep`], which any thread may do. False if it has rung already.
+    pub fn announce_sleep(&self) -> bool {
         let asleep = self.0.half_word(ASLEEP);
         asleep.store(1, SeqCst);
-        if self.0.word(CALLS).load(SeqCst) == 0 {
-            let limit = futex::Timespec::try_from(limit).ok();
-            // Woken, timed out or interrupted: the caller polls in each case.
-            let _ = futex::wait(asleep, futex::Flags::empty(), 1, limit.as_ref());
+        let is_quiet = self.0.word(CALLS).load(SeqCst) == 0;
+        if !is_quiet {
+            asleep.store(0, Relaxed);
         }
+        is_quiet
+    }
+
+    pub fn is_sleep_announced(&self) -> bool {
+        self.0.half_word(ASLEEP).load(SeqCst) != 0
+    }
+
+    pub fn sleep(&self, limit: Duration) {
+        let (asleep, limit) = (self.0.half_word(ASLEEP), futex::Timespec::try_from(limit).ok());
+        // Woken, timed out or interrupted: the caller polls in each case.
+        let _ = futex::wait(asleep, futex::Flags::empty(), 1, limit.as_ref());
         asleep.store(0, Relaxed);
     }
 }
