@@ -14,6 +14,44 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
+// Leaves the number as it is.
+#define SPINWIRE_LOAD 1
+
+#define SPINWIRE_SWAP 2
+
+// Integers wrap round.
+#define SPINWIRE_ADD 3
+
+#define SPINWIRE_MIN 4
+
+#define SPINWIRE_MAX 5
+
+// This and the next three work only on integers.
+#define SPINWIRE_AND 6
+
+#define SPINWIRE_OR 7
+
+#define SPINWIRE_XOR 8
+
+// Replaces the bits that a mask has.
+#define SPINWIRE_MASKED_SWAP 9
+
+// Replaces the number if it has the same bits as an expected value.
+#define SPINWIRE_COMPARE_SWAP 10
+
+// The types of numbers. The address of one in its region must be a multiple of its size.
+#define SPINWIRE_UINT32 101
+
+#define SPINWIRE_INT32 102
+
+#define SPINWIRE_FLOAT 103
+
+#define SPINWIRE_UINT64 104
+
+#define SPINWIRE_INT64 105
+
+#define SPINWIRE_DOUBLE 106
+
 // CLOCK_MONOTONIC, which compares only within one host.
 #define SPINWIRE_CLOCK_MONOTONIC 1
 
@@ -22,6 +60,15 @@
 
 // Room for the name of a publisher or a subscriber, and its closing zero.
 #define SPINWIRE_NAME_SIZE 65
+
+// The right to get. Join several rights with `|`.
+#define SPINWIRE_READ 1
+
+// The right to put.
+#define SPINWIRE_WRITE 2
+
+// The right to atomics, which can both show and change a number.
+#define SPINWIRE_ATOMIC 4
 
 // What a call came to. Errors are negative, and later versions may add some.
 typedef enum spinwire_status {
@@ -43,6 +90,8 @@ typedef enum spinwire_status {
   SPINWIRE_INVALID = -6,
   // The worker was inherited through a fork, or the library has met a fault of its own.
   SPINWIRE_UNUSABLE = -7,
+  // The peer did not allow an access to its memory. The connection goes on.
+  SPINWIRE_DENIED = -8,
 } spinwire_status;
 
 // Later versions may add kinds, which a program should pass over.
@@ -134,6 +183,10 @@ typedef enum spinwire_outcome {
   SPINWIRE_OUTCOME_CANCELLED = 4,
   // The peer's connection ended first.
   SPINWIRE_OUTCOME_FAILED = 5,
+  // The access has taken effect, or the flush has nothing to report.
+  SPINWIRE_OUTCOME_ACCESSED = 6,
+  // The peer did not allow the access. spinwire_error_message() says why.
+  SPINWIRE_OUTCOME_DENIED = 7,
 } spinwire_outcome;
 
 // A message taken out of matching, which only its holder can receive.
@@ -147,6 +200,12 @@ typedef struct spinwire_node spinwire_node;
 
 // A thread, pinned to a core, that polls one worker.
 typedef struct spinwire_poller spinwire_poller;
+
+// Buffers of one size in the library's shared memory. One thread at a time may use it.
+typedef struct spinwire_pool spinwire_pool;
+
+// Memory that peers can put to, get from and change atomically, once they have a key to it.
+typedef struct spinwire_region spinwire_region;
 
 // The reading end of a ring, for one thread at a time.
 typedef struct spinwire_ring_reader spinwire_ring_reader;
@@ -168,6 +227,35 @@ typedef struct spinwire_worker spinwire_worker;
 
 // One worker's handle for another, never zero. It stands for one connection.
 typedef uint64_t spinwire_peer;
+
+// A place in a peer's region. Zero is the default of each field.
+typedef struct spinwire_remote {
+  uint64_t key;
+  uint64_t offset;
+  // For the notification.
+  uint64_t immediate;
+  // Whether the peer's handler of `channel` gets a notification, once the access has taken effect.
+  bool notifies;
+  uint8_t channel;
+  // For later versions. It must be zero.
+  uint32_t reserved;
+} spinwire_remote;
+
+// A send, a receive or an access that is under way. Each has exactly one completion.
+typedef uint64_t spinwire_operation;
+
+// One operation on each number of an array. Each number changes atomically, but not all at once.
+typedef struct spinwire_atomics {
+  // From SPINWIRE_LOAD to SPINWIRE_COMPARE_SWAP.
+  int op;
+  // From SPINWIRE_UINT32 to SPINWIRE_DOUBLE.
+  int datatype;
+  size_t count;
+  // A load has none.
+  const void *operands;
+  // The masks of a masked swap, or the expected values of a compare-and-swap.
+  const void *seconds;
+} spinwire_atomics;
 
 // An active message, which lasts until its handler returns. Later versions may add fields at its end.
 typedef struct spinwire_message {
@@ -191,9 +279,6 @@ typedef bool (*spinwire_handler)(void *context,
 
 // Writes all `len` bytes of a message at `room`.
 typedef void (*spinwire_filler)(void *context, void *room, size_t len);
-
-// A send or a receive that is under way. Each has exactly one completion.
-typedef uint64_t spinwire_operation;
 
 // Makes the sends of a batch.
 typedef void (*spinwire_batcher)(void *context, struct spinwire_sender *sender);
@@ -302,6 +387,16 @@ typedef struct spinwire_publisher_info {
   uint64_t reserved[4];
 } spinwire_publisher_info;
 
+// The news of an access that has taken effect.
+typedef struct spinwire_notification {
+  uint64_t immediate;
+  uint64_t key;
+  uint64_t offset;
+  uint64_t len;
+  // For later versions.
+  uint64_t reserved;
+} spinwire_notification;
+
 // How to subscribe. A field that is zero or null has its default.
 typedef struct spinwire_subscriber_options {
   // Start with this message, after a gap if it is no longer held. By default a publisher that is
@@ -384,6 +479,80 @@ typedef void (*spinwire_completion_sink)(void *context, const struct spinwire_co
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Writes a copy of `data` to a peer's region. It has no completion: a flush says how it ended.
+// Accesses to one peer take effect once each, in the order of their calls.
+enum spinwire_status spinwire_put(struct spinwire_worker *worker,
+                                  spinwire_peer peer,
+                                  struct spinwire_remote at,
+                                  const void *data,
+                                  size_t len);
+
+// spinwire_put, from a handler or a batch.
+enum spinwire_status spinwire_sender_put(struct spinwire_sender *sender,
+                                         spinwire_peer peer,
+                                         struct spinwire_remote at,
+                                         const void *data,
+                                         size_t len);
+
+// Writes `data` to a peer's region, and completes when that has taken effect. Leave it alone until then.
+enum spinwire_status spinwire_post_put(struct spinwire_worker *worker,
+                                       spinwire_peer peer,
+                                       struct spinwire_remote at,
+                                       const void *data,
+                                       size_t len,
+                                       spinwire_operation *operation);
+
+// Fills `data` from a peer's region. Leave it alone until the operation completes.
+enum spinwire_status spinwire_post_get(struct spinwire_worker *worker,
+                                       spinwire_peer peer,
+                                       struct spinwire_remote at,
+                                       void *data,
+                                       size_t len,
+                                       spinwire_operation *operation);
+
+// Fills `data` from a peer's region, polling until that is done. Nothing is written after it returns.
+enum spinwire_status spinwire_get(struct spinwire_worker *worker,
+                                  spinwire_peer peer,
+                                  struct spinwire_remote at,
+                                  void *data,
+                                  size_t len,
+                                  int64_t timeout_ns);
+
+// Changes one number in a peer's region. As a put, it has no completion.
+enum spinwire_status spinwire_atomic(struct spinwire_worker *worker,
+                                     spinwire_peer peer,
+                                     struct spinwire_remote at,
+                                     struct spinwire_atomics atomic);
+
+// Changes one number in a peer's region, and polls until it can write the old value to `old`. After a
+// timeout the change may still take effect.
+enum spinwire_status spinwire_fetch_atomic(struct spinwire_worker *worker,
+                                           spinwire_peer peer,
+                                           struct spinwire_remote at,
+                                           struct spinwire_atomics atomic,
+                                           void *old,
+                                           int64_t timeout_ns);
+
+// Changes an array of numbers in a peer's region, and writes their old values to `old` unless that is
+// null. The operands are copied. Leave `old` alone until the operation completes.
+enum spinwire_status spinwire_post_atomics(struct spinwire_worker *worker,
+                                           spinwire_peer peer,
+                                           struct spinwire_remote at,
+                                           struct spinwire_atomics atomics,
+                                           void *old,
+                                           spinwire_operation *operation);
+
+// Polls until every access to the peer so far has ended. The status is that of the first which has no
+// completion and was denied or lost, if there was one since the last flush.
+enum spinwire_status spinwire_flush_remote(struct spinwire_worker *worker,
+                                           spinwire_peer peer,
+                                           int64_t timeout_ns);
+
+// As spinwire_flush_remote, for a caller that polls by itself.
+enum spinwire_status spinwire_post_flush(struct spinwire_worker *worker,
+                                         spinwire_peer peer,
+                                         spinwire_operation *operation);
 
 // Has `handler` take the messages of `channel`; null removes it. A message whose channel has no
 // handler is not lost: it waits for one, and the sender's later ones on that channel wait too.
@@ -742,6 +911,91 @@ enum spinwire_status spinwire_close_publisher(struct spinwire_worker *worker,
 enum spinwire_status spinwire_abort_publisher(struct spinwire_worker *worker,
                                               spinwire_publisher publisher);
 
+// Makes a region of the program's own memory, which must stay valid until spinwire_deregister.
+enum spinwire_status spinwire_register(struct spinwire_worker *worker,
+                                       void *data,
+                                       size_t len,
+                                       struct spinwire_region **region);
+
+// Makes a region of `len` zeros in the library's shared memory, which starts on a page at `*data`.
+// Peers on this host map it, and then access it without this process. It holds one descriptor.
+enum spinwire_status spinwire_allocate(struct spinwire_worker *worker,
+                                       size_t len,
+                                       struct spinwire_region **region,
+                                       void **data);
+
+// Makes a random key that opens the region, with `rights`, to any peer that is told it.
+enum spinwire_status spinwire_grant(struct spinwire_worker *worker,
+                                    struct spinwire_region *region,
+                                    uint32_t rights,
+                                    uint64_t *key);
+
+// As spinwire_grant, with a key of the caller's choosing, which peers may be able to guess.
+enum spinwire_status spinwire_grant_as(struct spinwire_worker *worker,
+                                       struct spinwire_region *region,
+                                       uint32_t rights,
+                                       uint64_t key);
+
+// Makes the region's keys useless, ends the accesses that are under way, and frees the region. Nothing
+// touches the memory afterwards. It waits for no peer. Call it before the worker is freed.
+enum spinwire_status spinwire_deregister(struct spinwire_worker *worker,
+                                         struct spinwire_region *region);
+
+// Counts the gets and the changes that have taken effect, apart from those of peers that have mapped
+// the region. Any thread may ask, and either output may be null.
+enum spinwire_status spinwire_region_served(const struct spinwire_region *region,
+                                            uint64_t *reads,
+                                            uint64_t *writes);
+
+// Reads an active message as a notification, or gives SPINWIRE_NONE if it has another length.
+enum spinwire_status spinwire_notification_of(const struct spinwire_message *message,
+                                              struct spinwire_notification *notification);
+
+// Makes `count` buffers of `len` bytes each, for spinwire_send_shared on any worker. It holds one
+// descriptor.
+enum spinwire_status spinwire_pool_new(struct spinwire_worker *worker,
+                                       size_t len,
+                                       size_t count,
+                                       struct spinwire_pool **pool);
+
+// Frees the pool, with the buffers that the program has taken. Those that were sent still arrive.
+void spinwire_pool_free(struct spinwire_pool *pool);
+
+// Takes a buffer, which has the bytes of its last message. SPINWIRE_NONE while all are out: poll, and
+// try again.
+enum spinwire_status spinwire_pool_take(struct spinwire_pool *pool,
+                                        void **data);
+
+// Gives back a buffer that will not be sent.
+enum spinwire_status spinwire_pool_give_back(struct spinwire_pool *pool, void *data);
+
+// Has the peer map the pool now, so that not even the first message is copied, and polls until it has
+// answered. SPINWIRE_NONE if it cannot: it is on another host, or may not read this process's memory.
+enum spinwire_status spinwire_share_pool(struct spinwire_worker *worker,
+                                         spinwire_peer peer,
+                                         const struct spinwire_pool *pool,
+                                         int64_t timeout_ns);
+
+// Sends the first `len` bytes of a buffer of the pool as an active message. A peer on this host reads
+// the buffer itself. It goes back to the pool when the peer is done with it, or dead. After an error
+// it is still the caller's, cut to `len`.
+enum spinwire_status spinwire_send_shared(struct spinwire_worker *worker,
+                                          spinwire_peer peer,
+                                          uint8_t channel,
+                                          struct spinwire_pool *pool,
+                                          const void *data,
+                                          size_t len,
+                                          uint64_t *number);
+
+// spinwire_send_shared, from a handler or a batch.
+enum spinwire_status spinwire_sender_send_shared(struct spinwire_sender *sender,
+                                                 spinwire_peer peer,
+                                                 uint8_t channel,
+                                                 struct spinwire_pool *pool,
+                                                 const void *data,
+                                                 size_t len,
+                                                 uint64_t *number);
+
 // The text of the last error on this thread, or of the last failure that an event or a completion
 // reported. It lasts until the next of those.
 const char *spinwire_error_message(void);
@@ -877,6 +1131,16 @@ int spinwire_poll(struct spinwire_worker *worker);
 
 // Applies the `idle` setting. Call it in a polling loop, with the work that the turn did.
 enum spinwire_status spinwire_idle(struct spinwire_worker *worker, int work);
+
+// A descriptor for poll or epoll. Once spinwire_arm has succeeded, it becomes readable when the worker
+// should be polled. Neither read nor close it. The first call starts a thread.
+enum spinwire_status spinwire_descriptor(struct spinwire_worker *worker,
+                                         int *descriptor);
+
+// Call it last in each turn of a polling loop, with the work that the turn did. After SPINWIRE_OK the
+// thread may sleep on the descriptor and miss nothing. After SPINWIRE_NONE the loop goes on. It polls.
+enum spinwire_status spinwire_arm(struct spinwire_worker *worker,
+                                  int work);
 
 // Pins the calling thread to `core`, or if that is negative to the least used of the allowed
 // cores, and keeps the control thread off it. `chosen` may be null.

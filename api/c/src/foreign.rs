@@ -77,6 +77,20 @@ pub unsafe fn slice<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'
 }
 
 #[inline(always)]
+pub unsafe fn slice_mut<'a>(
+    start: *mut c_void,
+    len: usize,
+    name: &str,
+) -> Result<&'a mut [u8], Refusal> {
+    if len == 0 {
+        return Ok(&mut []);
+    }
+    check_range(start, len, name)?;
+    // SAFETY: the caller has `len` bytes there, which are ours for the length of the call.
+    Ok(unsafe { std::slice::from_raw_parts_mut(start.cast(), len) })
+}
+
+#[inline(always)]
 fn check_range(start: *const c_void, len: usize, name: &str) -> Outcome {
     if start.is_null() && len > 0 {
         Err(null(name))

@@ -6,6 +6,7 @@
 #![allow(unsafe_code, reason = "exporting a symbol is unsafe")]
 #![allow(clippy::missing_safety_doc, reason = "the header states the contract for all calls")]
 
+mod access;
 mod active;
 mod event;
 mod foreign;
@@ -15,6 +16,8 @@ mod node;
 mod peer;
 mod poller;
 mod publisher;
+mod region;
+mod shared;
 mod status;
 mod subscriber;
 mod tagged;

@@ -29,6 +29,8 @@ pub enum spinwire_status {
     SPINWIRE_INVALID = -6,
     /// The worker was inherited through a fork, or the library has met a fault of its own.
     SPINWIRE_UNUSABLE = -7,
+    /// The peer did not allow an access to its memory. The connection goes on.
+    SPINWIRE_DENIED = -8,
 }
 
 use spinwire_status::*;
@@ -87,6 +89,8 @@ impl From<Error> for Refusal {
             Error::Send(SendError::TooLarge { .. } | SendError::ExceedsHistory { .. }) => {
                 SPINWIRE_TOO_LARGE
             }
+            Error::Send(SendError::Invalid(_)) | Error::KeyInUse => SPINWIRE_INVALID,
+            Error::Denied(_) => SPINWIRE_DENIED,
             Error::Send(_) | Error::Setup(SetupError::Forked) => SPINWIRE_UNUSABLE,
             Error::Failed(_) | Error::Setup(SetupError::PeerEnded(_)) => SPINWIRE_FAILED,
             Error::Absent(ref absence) if absence.have_ended() => SPINWIRE_FAILED,

@@ -10,10 +10,10 @@ use spinwire::{
 use crate::event::{report, spinwire_cause};
 use crate::foreign::{buffer, gathered, iovec, offer, required, slice, timeout, unused};
 use crate::peer::spinwire_peer;
-use crate::status::{Refusal, spinwire_status};
+use crate::status::{Refusal, remember, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
 
-/// A send or a receive that is under way. Each has exactly one completion.
+/// A send, a receive or an access that is under way. Each has exactly one completion.
 pub type spinwire_operation = u64;
 
 /// A message taken out of matching, which only its holder can receive.
@@ -98,6 +98,10 @@ pub enum spinwire_outcome {
     SPINWIRE_OUTCOME_CANCELLED = 4,
     /// The peer's connection ended first.
     SPINWIRE_OUTCOME_FAILED = 5,
+    /// The access has taken effect, or the flush has nothing to report.
+    SPINWIRE_OUTCOME_ACCESSED = 6,
+    /// The peer did not allow the access. spinwire_error_message() says why.
+    SPINWIRE_OUTCOME_DENIED = 7,
 }
 
 /// The end of an operation.
@@ -134,6 +138,11 @@ fn translate(completion: Completion) -> spinwire_completion {
         Outcome::Failed(failure) => {
             cause = report(&failure);
             SPINWIRE_OUTCOME_FAILED
+        }
+        Outcome::Accessed => SPINWIRE_OUTCOME_ACCESSED,
+        Outcome::Denied(denial) => {
+            remember(&denial);
+            SPINWIRE_OUTCOME_DENIED
         }
         _ => SPINWIRE_OUTCOME_OTHER,
     };

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
 use spinwire::{NotSpawned, Worker};
@@ -144,6 +145,34 @@ pub unsafe extern "C" fn spinwire_idle(
     };
     // SAFETY: passed on from the caller.
     unsafe { with_worker(worker, idle) }
+}
+
+/// A descriptor for poll or epoll. Once spinwire_arm has succeeded, it becomes readable when the worker
+/// should be polled. Neither read nor close it. The first call starts a thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_descriptor(
+    worker: *mut spinwire_worker,
+    descriptor: Option<&mut MaybeUninit<c_int>>,
+) -> spinwire_status {
+    let give = |worker: &mut Worker| {
+        required(descriptor, "descriptor")?.write(worker.descriptor()?.as_raw_fd());
+        Ok(())
+    };
+    // SAFETY: passed on from the caller.
+    unsafe { with_worker(worker, give) }
+}
+
+/// Call it last in each turn of a polling loop, with the work that the turn did. After SPINWIRE_OK the
+/// thread may sleep on the descriptor and miss nothing. After SPINWIRE_NONE the loop goes on. It polls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_arm(
+    worker: *mut spinwire_worker,
+    work: c_int,
+) -> spinwire_status {
+    let arm =
+        |worker: &mut Worker| worker.arm(work.max(0) as usize)?.then_some(()).ok_or(Refusal::NONE);
+    // SAFETY: passed on from the caller.
+    unsafe { with_worker(worker, arm) }
 }
 
 /// Pins the calling thread to `core`, or if that is negative to the least used of the allowed

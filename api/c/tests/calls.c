@@ -1,5 +1,6 @@
 // Every call of the C API that the examples leave out, and the errors for bad arguments.
 
+#include <poll.h>
 #include <spinwire.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -336,8 +337,8 @@ static void ending(void) {
     do OK(spinwire_next_event(near, &event));
     while (event.kind != SPINWIRE_EVENT_DOWN);
     // The last message was never fetched, so it no longer counts as handled.
-    EXPECT(event.handled == 8 && event.sent == 9 && event.untaken == 0 && strstr(spinwire_error_message(), "tester"));
-    REFUSED(spinwire_is_handled(near, to_far, 9), SPINWIRE_FAILED, "");
+    EXPECT(event.handled == 12 && event.sent == 13 && event.untaken == 0 && strstr(spinwire_error_message(), "tester"));
+    REFUSED(spinwire_is_handled(near, to_far, 13), SPINWIRE_FAILED, "");
     spinwire_worker_free(near);
     spinwire_worker_free(far);
 }
@@ -434,12 +435,165 @@ static void job_of_one(void) {
     spinwire_worker_free(second);
 }
 
+static void sleeping_on_a_descriptor(void) {
+    struct pollfd watched = {.events = POLLIN};
+    spinwire_completion completion;
+    spinwire_status status;
+    char byte = 0;
+    REFUSED(spinwire_descriptor(far, NULL), SPINWIRE_INVALID, "descriptor");
+    OK(spinwire_descriptor(far, &watched.fd));
+    EXPECT(spinwire_arm(far, 1) == SPINWIRE_NONE);
+    OK(spinwire_post_receive(far, (spinwire_selector){.tag = 77}, &byte, 1, NULL));
+    while ((status = spinwire_arm(far, 0)) == SPINWIRE_NONE) continue;
+    OK(status);
+    OK(spinwire_send_tagged(near, to_far, (spinwire_envelope){.tag = 77}, "!", 1, NULL));
+    EXPECT(poll(&watched, 1, 60000) == 1);
+    completion = next_completion(far);
+    EXPECT(completion.outcome == SPINWIRE_OUTCOME_RECEIVED && byte == '!');
+}
+
+static bool note_access(void *notification, spinwire_sender *sender, const spinwire_message *message) {
+    spinwire_notification *noted = notification;
+    OK(spinwire_notification_of(message, noted));
+    OK(spinwire_sender_put(sender, message->peer, (spinwire_remote){.key = noted->immediate}, "heard", 6));
+    return true;
+}
+
+static void puts_and_gets(void) {
+    char own[64] = "", got[8] = "", *allocated;
+    spinwire_region *region, *answers;
+    spinwire_notification noted = {0};
+    spinwire_operation operation;
+    uint64_t key, reads, writes;
+    OK(spinwire_register(far, own, sizeof own, &region));
+    OK(spinwire_allocate(near, 4096, &answers, (void **)&allocated));
+    REFUSED(spinwire_grant(far, region, 8, &key), SPINWIRE_INVALID, "no such right");
+    REFUSED(spinwire_grant(near, region, SPINWIRE_READ, &key), SPINWIRE_INVALID, "another worker's");
+    OK(spinwire_grant(far, region, SPINWIRE_READ | SPINWIRE_WRITE, &key));
+    OK(spinwire_grant_as(near, answers, SPINWIRE_WRITE, 7));
+    REFUSED(spinwire_grant_as(near, answers, SPINWIRE_READ, 7), SPINWIRE_INVALID, "choose another");
+
+    // Nothing polls the target meanwhile.
+    OK(spinwire_put(near, to_far, (spinwire_remote){.key = key, .offset = 8}, "copied", 7));
+    OK(spinwire_flush_remote(near, to_far, PATIENCE));
+    OK(spinwire_get(near, to_far, (spinwire_remote){.key = key, .offset = 10}, got, 5, PATIENCE));
+    EXPECT(strcmp(own + 8, "copied") == 0 && strcmp(got, "pied") == 0);
+
+    OK(spinwire_on_message(far, 9, note_access, &noted));
+    spinwire_remote at = {.key = key, .offset = 32, .notifies = true, .channel = 9, .immediate = 7};
+    OK(spinwire_post_put(near, to_far, at, "lent", 5, &operation));
+    spinwire_completion completion = next_completion(near);
+    EXPECT(completion.operation == operation && completion.outcome == SPINWIRE_OUTCOME_ACCESSED);
+    while (!noted.len) poll_both();
+    EXPECT(noted.key == key && noted.offset == 32 && noted.len == 5);
+    OK(spinwire_post_flush(far, to_near, NULL));
+    EXPECT(next_completion(far).outcome == SPINWIRE_OUTCOME_ACCESSED && strcmp(allocated, "heard") == 0);
+    OK(spinwire_on_message(far, 9, NULL, NULL));
+    OK(spinwire_post_get(near, to_far, (spinwire_remote){.key = key, .offset = 32}, got, 5, NULL));
+    EXPECT(next_completion(near).outcome == SPINWIRE_OUTCOME_ACCESSED && strcmp(got, "lent") == 0);
+    OK(spinwire_region_served(region, &reads, &writes));
+    EXPECT(reads == 2 && writes == 2);
+
+    OK(spinwire_post_get(near, to_far, (spinwire_remote){.key = key, .offset = 60}, got, 5, NULL));
+    REFUSED(next_completion(near).outcome, SPINWIRE_OUTCOME_DENIED, "past the end");
+    REFUSED(spinwire_put(near, to_far, (spinwire_remote){.reserved = 1}, "", 1), SPINWIRE_INVALID, "at.reserved");
+    REFUSED(spinwire_deregister(near, region), SPINWIRE_INVALID, "another worker's");
+    OK(spinwire_deregister(far, region));
+    OK(spinwire_deregister(near, answers));
+    OK(spinwire_put(near, to_far, (spinwire_remote){.key = key}, "late", 5));
+    REFUSED(spinwire_flush_remote(near, to_far, PATIENCE), SPINWIRE_DENIED, "deregistered");
+    EXPECT(own[0] == 0);
+}
+
+static void atomics(void) {
+    struct { int32_t whole[2]; double real; } own = {{12, 0}, 1.5};
+    const int32_t operand = -6, second = 10;
+    int32_t old[2];
+    double half = 0.5, was;
+    spinwire_region *region;
+    spinwire_remote at = {0};
+    OK(spinwire_register(far, &own, sizeof own, &region));
+    OK(spinwire_grant(far, region, SPINWIRE_ATOMIC, &at.key));
+    const int32_t results[][2] = {
+        {SPINWIRE_LOAD, 12}, {SPINWIRE_SWAP, -6}, {SPINWIRE_ADD, 6}, {SPINWIRE_MIN, -6}, {SPINWIRE_MAX, 12},
+        {SPINWIRE_AND, 8},   {SPINWIRE_OR, -2},   {SPINWIRE_XOR, -10}, {SPINWIRE_MASKED_SWAP, 14}, {SPINWIRE_COMPARE_SWAP, 12}};
+    for (size_t i = 0; i < sizeof results / sizeof *results; i++) {
+        own.whole[0] = 12;
+        OK(spinwire_post_atomics(near, to_far, at, (spinwire_atomics){results[i][0], SPINWIRE_INT32, 1, &operand, &second}, old, NULL));
+        EXPECT(next_completion(near).outcome == SPINWIRE_OUTCOME_ACCESSED && old[0] == 12 && own.whole[0] == results[i][1]);
+    }
+    const int32_t expected[] = {12, 1}, replacements[] = {3, 4};
+    OK(spinwire_post_atomics(near, to_far, at, (spinwire_atomics){SPINWIRE_COMPARE_SWAP, SPINWIRE_INT32, 2, replacements, expected}, NULL, NULL));
+    EXPECT(next_completion(near).outcome == SPINWIRE_OUTCOME_ACCESSED && own.whole[0] == 3 && own.whole[1] == 0);
+    OK(spinwire_fetch_atomic(near, to_far, at, (spinwire_atomics){SPINWIRE_MIN, SPINWIRE_UINT32, 1, &operand, NULL}, old, PATIENCE));
+    EXPECT(old[0] == 3 && own.whole[0] == 3);
+
+    spinwire_atomics add = {SPINWIRE_ADD, SPINWIRE_DOUBLE, 1, &half, NULL};
+    at.offset = 8;
+    OK(spinwire_atomic(near, to_far, at, add));
+    OK(spinwire_fetch_atomic(near, to_far, at, add, &was, PATIENCE));
+    EXPECT(was == 2.0 && own.real == 2.5);
+    REFUSED(spinwire_fetch_atomic(near, to_far, at, add, NULL, PATIENCE), SPINWIRE_INVALID, "`old` is null");
+    REFUSED(spinwire_get(near, to_far, at, &was, sizeof was, PATIENCE), SPINWIRE_DENIED, "does not allow");
+    add.op = SPINWIRE_XOR;
+    REFUSED(spinwire_atomic(near, to_far, at, add), SPINWIRE_INVALID, "floats");
+    add.count = 2;
+    REFUSED(spinwire_atomic(near, to_far, at, add), SPINWIRE_INVALID, "spinwire_post_atomics");
+    add.op = SPINWIRE_DOUBLE;
+    REFUSED(spinwire_post_atomics(near, to_far, at, add, NULL, NULL), SPINWIRE_INVALID, "no such atomic");
+    OK(spinwire_deregister(far, region));
+    EXPECT(own.real == 2.5);
+}
+
+static bool count_shared(void *count, spinwire_sender *sender, const spinwire_message *message) {
+    (void)sender;
+    EXPECT(message->len == 7 && strcmp(message->data, "shared") == 0);
+    ++*(int *)count;
+    return true;
+}
+
+static void send_from_a_batch(void *pool, spinwire_sender *sender) {
+    void *data;
+    OK(spinwire_pool_take(pool, &data));
+    OK(spinwire_sender_send_shared(sender, to_far, 9, pool, strcpy(data, "shared"), 7, NULL));
+}
+
+static void shared_messages(void) {
+    spinwire_pool *pool;
+    spinwire_link link;
+    void *data, *other;
+    uint64_t lent;
+    int count = 0;
+    OK(spinwire_pool_new(near, 100, 2, &pool));
+    OK(spinwire_on_message(far, 9, count_shared, &count));
+    OK(spinwire_peer_link(near, to_far, &link));
+    const bool lends = link == SPINWIRE_LINK_SHM;
+    EXPECT(spinwire_share_pool(near, to_far, pool, PATIENCE) == (lends ? SPINWIRE_OK : SPINWIRE_NONE));
+    OK(spinwire_pool_take(pool, &data));
+    OK(spinwire_pool_take(pool, &other));
+    EXPECT(spinwire_pool_take(pool, &other) == SPINWIRE_NONE);
+    OK(spinwire_pool_give_back(pool, other));
+    REFUSED(spinwire_pool_give_back(pool, other), SPINWIRE_INVALID, "no buffer of this pool");
+    REFUSED(spinwire_send_shared(near, to_far, 9, pool, data, 101, NULL), SPINWIRE_INVALID, "only 100 bytes");
+    OK(spinwire_send_shared(near, to_far, 9, pool, strcpy(data, "shared"), 7, NULL));
+    OK(spinwire_batch(near, send_from_a_batch, pool));
+    while (count < 2 || spinwire_pool_take(pool, &data) == SPINWIRE_NONE) poll_both();
+    OK(spinwire_counter(near, "messages_lent", &lent));
+    EXPECT(lent == (lends ? 2 : 0));
+    OK(spinwire_on_message(far, 9, NULL, NULL));
+    spinwire_pool_free(pool);
+}
+
 int main(void) {
     connect_by_key();
     bad_arguments();
     active_messages();
     tagged_messages();
     words_come_back_through_a_sink();
+    sleeping_on_a_descriptor();
+    puts_and_gets();
+    atomics();
+    shared_messages();
     multicast();
     a_gap_by_unicast();
     ending();

@@ -113,6 +113,12 @@ impl<T: Number> Atomic<T> {
         Self { op, operand, second: operand }
     }
 
+    /// For an operation that is chosen at run time. `second` is its mask or expected value, if it has one.
+    #[inline]
+    pub fn with(op: AtomicOp, operand: T, second: T) -> Self {
+        Self { op, operand, second }
+    }
+
     pub fn load() -> Self {
         Self::new(AtomicOp::Load, T::new_zeroed())
     }
