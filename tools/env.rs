@@ -32,23 +32,25 @@ enum Mpi {
     Openmpi,
     /// MPICH, built with ch4:ofi
     Mpich,
+    /// Intel MPI 2021
+    Intelmpi,
 }
 
 impl Mpi {
     fn variables(self) -> &'static [(&'static str, &'static str)] {
         match self {
-            Self::Openmpi => {
-                &[("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "ofi"), ("OMPI_MCA_osc", "^ucx")]
-            }
-            Self::Mpich => &[
-                ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-                ("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0"),
-                ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
+            Self::Openmpi => &[
+                ("OMPI_MCA_pml", "cm"),
+                ("OMPI_MCA_mtl", "ofi"),
+                ("OMPI_MCA_osc", "^ucx"),
+                ("OMPI_MCA_osc_rdma_btls", "ofi"),
             ],
+            Self::Mpich => &[("MPIR_CVAR_CH4_NETMOD", "ofi")],
+            Self::Intelmpi => &[("I_MPI_OFI_PROVIDER", "spinwire")],
         }
     }
 
-    /// The variables that make its launcher pass `names` to other hosts. MPICH's passes them all.
+    /// The variables that make its launcher pass `names` to other hosts. The others' pass them all.
     fn forwarding(self, names: &[&str]) -> Vec<(&'static str, String)> {
         const PUBLIC: &str = "OMPI_MCA_mca_base_env_list";
         const BEHIND_TUNE: &str = "OMPI_MCA_mca_base_env_list_internal";
@@ -67,7 +69,9 @@ impl Mpi {
         // Open MPI 4 refuses its public list beside `-x`, and the other list beside the public one.
         let version_4 = if value(PUBLIC).is_some() { PUBLIC } else { BEHIND_TUNE };
         let separator = value("OMPI_MCA_mca_base_env_list_delimiter").unwrap_or(";".into());
-        vec![extended(version_4, "", &separator), extended(VERSION_5, "OMPI_*,OPAL_*", ",")]
+        let lists =
+            [extended(version_4, "", &separator), extended(VERSION_5, "OMPI_*,OPAL_*", ",")];
+        lists.into_iter().chain(transports_with_ofi()).collect()
     }
 }
 
@@ -83,6 +87,17 @@ fn open_mpi_parameters() -> HashMap<String, String> {
         (!value.is_empty()).then(|| (format!("OMPI_MCA_{name}"), value.into()))
     };
     String::from_utf8_lossy(&said.unwrap_or_default()).lines().filter_map(parameter).collect()
+}
+
+/// Open MPI's windows reach the provider through its `ofi` transport, which Debian leaves out.
+fn transports_with_ofi() -> Option<(&'static str, String)> {
+    let words = ["--param", "btl", "all", "--level", "9", "--parsable"];
+    let said =
+        String::from_utf8(Command::new("ompi_info").args(words).output().ok()?.stdout).ok()?;
+    let left_out = said.lines().find_map(|it| it.strip_prefix("mca:btl:base:param:btl:value:^"))?;
+    let others = left_out.split(',').filter(|name| name.trim() != "ofi").join(",");
+    let list = if others.is_empty() { String::new() } else { format!("^{others}") };
+    (others != left_out).then_some(("OMPI_MCA_btl", list))
 }
 
 pub fn run(env: Env) -> Result<ExitCode> {

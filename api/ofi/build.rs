@@ -34,6 +34,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         eprintln!("{error}");
         "the provider needs libfabric's headers; install libfabric-dev or its like"
     })?;
+    println!("cargo::rustc-check-cfg=cfg(libfabric_1)");
+    if library.version.starts_with("1.") {
+        println!("cargo::rustc-cfg=libfabric_1");
+    }
     let includes: String = HEADERS.map(|header| format!("#include <rdma/{header}>\n")).concat();
     bindgen::builder()
         .header_contents("provider.h", &includes)

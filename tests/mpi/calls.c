@@ -1,179 +1,7 @@
-/* The provider's calls, one by one: above all those that no MPI makes, and those that must fail. */
-#define _GNU_SOURCE
+/* The provider's calls for messages, one by one: above all those that no MPI makes, and those that must fail. */
+#include "ends.h"
+
 #include <link.h>
-#include <pthread.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_rma.h>
-#include <rdma/fi_tagged.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#define CHECK(holds) ((holds) ? (void)0 : fail(__LINE__, #holds))
-#define OK(call) CHECK((call) == 0)
-
-enum { PATIENCE_MS = 60000, LARGE = 1 << 20, NAME = 64, QUEUE = 4, THREADS = 4, EACH = 2000 };
-
-struct end {
-    struct fi_info *info;
-    struct fid_fabric *fabric;
-    struct fid_domain *domain;
-    struct fid_av *av;
-    struct fid_cq *cq;
-    struct fid_cntr *sent, *received;
-    struct fid_ep *ep;
-    char name[NAME];
-    fi_addr_t peer;
-};
-
-static struct end a, b;
-static char outgoing[LARGE], incoming[LARGE], first, second, third;
-
-/* Standard error as it was at the start. What the provider prints goes to a file in memory. */
-static FILE *report;
-
-static void fail(int line, const char *text) {
-    char printed[4096] = "";
-    if (pread(STDERR_FILENO, printed, sizeof printed - 1, 0) > 0) fputs(printed, report);
-    fprintf(report, "calls.c:%d: %s does not hold\n", line, text);
-    exit(1);
-}
-
-/* Checks what was printed since the last call: one line that has both texts, or nothing if they are null. */
-static void expect_printed(const char *peer, const char *cause) {
-    static off_t checked;
-    char line[4096] = "";
-    ssize_t len = pread(STDERR_FILENO, line, sizeof line - 1, checked);
-    checked += len;
-    CHECK(peer ? strstr(line, "spinwire: ") == line && strchr(line, '\n') == line + len - 1 : len == 0);
-    CHECK(!peer || (strstr(line, peer) && strstr(line, cause)));
-}
-
-static struct fi_info *hints(void) {
-    struct fi_info *hints = fi_allocinfo();
-    hints->caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV;
-    hints->tx_attr->op_flags = hints->rx_attr->op_flags = FI_COMPLETION;
-    return hints;
-}
-
-static int ask(struct fi_info *hints, struct fi_info **info) {
-    int status = fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, info);
-    fi_freeinfo(hints);
-    return status;
-}
-
-static void open_end(struct end *end, enum fi_av_type av_type) {
-    struct fi_cntr_attr counter = {.wait_obj = FI_WAIT_UNSPEC};
-    struct fi_cq_attr queue = {.size = QUEUE, .format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
-    size_t len = NAME;
-    OK(ask(hints(), &end->info));
-    OK(fi_fabric(end->info->fabric_attr, &end->fabric, NULL));
-    OK(fi_domain(end->fabric, end->info, &end->domain, NULL));
-    OK(fi_av_open(end->domain, &(struct fi_av_attr){.type = av_type}, &end->av, NULL));
-    OK(fi_cq_open(end->domain, &queue, &end->cq, NULL));
-    OK(fi_cntr_open(end->domain, &counter, &end->sent, NULL));
-    OK(fi_cntr_open(end->domain, &counter, &end->received, NULL));
-    OK(fi_endpoint(end->domain, end->info, &end->ep, NULL));
-    CHECK(fi_enable(end->ep) == -FI_ENOAV);
-    OK(fi_ep_bind(end->ep, &end->av->fid, 0));
-    OK(fi_ep_bind(end->ep, &end->cq->fid, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION));
-    OK(fi_ep_bind(end->ep, &end->sent->fid, FI_SEND));
-    OK(fi_ep_bind(end->ep, &end->received->fid, FI_RECV));
-    OK(fi_enable(end->ep));
-    OK(fi_getname(&end->ep->fid, end->name, &len));
-}
-
-static void close_end(struct end *end) {
-    struct fid *in_order[] = {&end->ep->fid, &end->sent->fid,   &end->received->fid, &end->cq->fid,
-                              &end->av->fid, &end->domain->fid, &end->fabric->fid};
-    for (int i = 1; i < 6; i++) CHECK(fi_close(in_order[i]) == -FI_EBUSY);
-    for (int i = 0; i < 7; i++) OK(fi_close(in_order[i]));
-    fi_freeinfo(end->info);
-}
-
-/* The next entry at `end`, which must be that of `context` and have the error `err`, or none. */
-static struct fi_cq_err_entry expect(struct end *end, void *context, int err) {
-    struct fi_cq_err_entry entry = {0};
-    ssize_t count = -FI_EAGAIN;
-    for (int waited = 0; count == -FI_EAGAIN && waited < PATIENCE_MS; waited++) {
-        fi_cq_read((end == &a ? b : a).cq, NULL, 0);
-        count = fi_cq_sread(end->cq, &entry, 1, NULL, 1);
-    }
-    CHECK(count == (err ? -FI_EAVAIL : 1));
-    CHECK(!err || fi_cq_readerr(end->cq, &entry, 0) == 1);
-    CHECK(entry.err == err);
-    CHECK(entry.op_context == context);
-    return entry;
-}
-
-static void expect_nothing(struct end *end) {
-    struct fi_cq_tagged_entry entry;
-    CHECK(fi_cq_sread(end->cq, &entry, 1, NULL, 30) == -FI_EAGAIN);
-}
-
-static struct fi_msg_tagged *message(struct end *end, void *bytes, size_t len, uint64_t tag, void *context) {
-    static struct iovec piece;
-    static struct fi_msg_tagged made;
-    piece = (struct iovec){bytes, len};
-    made = (struct fi_msg_tagged){&piece, NULL, 1, end->peer, tag, 0, context, 0};
-    return &made;
-}
-
-/* Sends 8 bytes to b, and waits until they are there. */
-static void deliver(uint64_t tag) {
-    OK(fi_tsendmsg(a.ep, message(&a, outgoing, 8, tag, &third), FI_COMPLETION | FI_DELIVERY_COMPLETE));
-    expect(&a, &third, 0);
-}
-
-static void refuses_what_it_does_not_offer(void) {
-    struct fi_info *info, *wish;
-    uint64_t caps[] = {FI_RMA, FI_ATOMIC, FI_HMEM, FI_SOURCE, FI_COLLECTIVE};
-    for (int i = 0; i < 5; i++) {
-        (wish = hints())->caps |= caps[i];
-        CHECK(ask(wish, &info) == -FI_ENODATA);
-    }
-    (wish = hints())->ep_attr->type = FI_EP_MSG;
-    CHECK(ask(wish, &info) == -FI_ENODATA);
-    (wish = hints())->domain_attr->data_progress = FI_PROGRESS_AUTO;
-    CHECK(ask(wish, &info) == -FI_ENODATA);
-    CHECK(fi_write(a.ep, outgoing, 8, NULL, a.peer, 0, 0, NULL) == -FI_ENOSYS);
-    CHECK(fi_tinject(a.ep, outgoing, a.info->tx_attr->inject_size + 1, a.peer, 0) == -FI_EMSGSIZE);
-    CHECK(fi_tsendmsg(a.ep, message(&a, outgoing, 8, 0, NULL), FI_FENCE) == -FI_EBADFLAGS);
-    CHECK(fi_trecvmsg(b.ep, message(&b, incoming, 8, 0, &first), FI_CLAIM) == -FI_EINVAL);
-}
-
-static void a_bad_setting_fails_the_domain(void) {
-    struct fid_domain *domain;
-    setenv("SPINWIRE_EAGER_LIMIT", "plenty", 1);
-    for (int i = 0; i < 2; i++) CHECK(fi_domain(a.fabric, a.info, &domain, NULL) == -FI_EINVAL);
-    unsetenv("SPINWIRE_EAGER_LIMIT");
-    expect_printed("SPINWIRE_EAGER_LIMIT", "plenty");
-}
-
-static void addresses_come_and_go(void) {
-    char names[2][NAME] = {"not an address"}, found[NAME], text[200];
-    fi_addr_t at[2], again;
-    size_t len = NAME, room = sizeof text;
-    memcpy(names[1], a.name, NAME);
-    CHECK(fi_av_insert(a.av, names, 2, at, 0, NULL) == 1 && at[0] == FI_ADDR_NOTAVAIL);
-    expect_printed("address", "");
-    OK(fi_av_lookup(a.av, at[1], found, &len));
-    OK(memcmp(found, a.name, NAME));
-    CHECK(strstr(fi_av_straddr(a.av, found, text, &room), "127.0.0.1"));
-    OK(fi_tinject(a.ep, "self", 5, at[1], 1));
-    OK(fi_trecv(a.ep, incoming, 5, NULL, at[1], 1, 0, &first));
-    expect(&a, &first, 0);
-    OK(strcmp(incoming, "self"));
-    OK(fi_av_remove(a.av, &at[1], 1, 0));
-    CHECK(fi_tinject(a.ep, "", 0, at[1], 1) == -FI_EINVAL);
-    CHECK(fi_av_insert(a.av, b.name, 1, &again, 0, NULL) == 1 && again == at[1]);
-    len = 1;
-    CHECK(fi_getname(&a.ep->fid, found, &len) == -FI_ETOOSMALL && len == NAME);
-}
 
 static void kinds_stay_apart_and_data_is_flagged(void) {
     OK(fi_trecv(b.ep, incoming, 8, NULL, FI_ADDR_UNSPEC, 0, ~0ull, &first));
@@ -289,6 +117,18 @@ static void one_buffer_takes_many_messages(void) {
     expect(&b, &first, FI_ECANCELED);
 }
 
+static void a_multi_receive_is_read_no_later_than_a_tagged_message_behind_it(void) {
+    struct fi_cq_tagged_entry entries[4];
+    post_multi(incoming, 500, &first);
+    OK(fi_trecv(b.ep, incoming + 500, 8, NULL, b.peer, 6, 0, &second) || fi_inject(a.ep, outgoing, 30, a.peer));
+    /* Only the control thread drives b meanwhile, so one poll finds both. */
+    OK(fi_tsendmsg(a.ep, message(&a, outgoing, 8, 6, &third), FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    CHECK(fi_cq_sread(a.cq, entries, 1, NULL, PATIENCE_MS) == 1);
+    CHECK(fi_cq_read(b.cq, entries, 4) == 2);
+    OK(fi_cancel(&b.ep->fid, &first));
+    expect(&b, &first, FI_ECANCELED);
+}
+
 static void match_complete_waits_for_the_receive(void) {
     char bytes[] = "copied";
     OK(fi_tsendmsg(a.ep, message(&a, bytes, 7, 6, &first), FI_COMPLETION | FI_MATCH_COMPLETE | FI_INJECT));
@@ -355,17 +195,6 @@ static void threads_share_an_endpoint(void) {
     for (int i = 0; i < THREADS * EACH; i++) CHECK(numbers[i / EACH][i % EACH] == i % EACH);
 }
 
-static void a_signal_ends_a_wait(void) {
-    struct fi_cq_tagged_entry entry;
-    OK(fi_cq_signal(a.cq));
-    CHECK(fi_cq_sread(a.cq, &entry, 1, NULL, -1) == -FI_EAGAIN);
-}
-
-/* Makes `other` the peer of `end`. */
-static void introduce(struct end *end, const char *other) {
-    CHECK(fi_av_insert(end->av, other, 1, &end->peer, 0, NULL) == 1);
-}
-
 /* Posts a multi-receive that names the peer, and a plain receive behind it. */
 static void post_multi_and_plain(struct end *end, void *multi, void *plain) {
     struct fi_msg buffer = {&(struct iovec){incoming, 500}, NULL, 1, end->peer, multi, 0};
@@ -411,6 +240,37 @@ static void receives_outlive_a_peer_that_closes(void) {
     expect(&stays, &first, 0);
     OK(strcmp(incoming, "last"));
     close_end(&stays);
+}
+
+/* The sender polls only at the end, so it learns of the delivery and of the close together. */
+static void a_close_fails_what_came_too_late_and_nothing_else(void) {
+    for (int injects = 0; injects < 2; injects++) {
+        const uint64_t flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+        struct fi_cq_tagged_entry entry;
+        struct end stays, leaves;
+        open_end(&stays, FI_AV_TABLE), open_end(&leaves, FI_AV_TABLE);
+        introduce(&stays, leaves.name);
+        OK(fi_tsendmsg(stays.ep, message(&stays, outgoing, 8, 9, &first), flags));
+        expect(&stays, &first, 0);
+        OK(fi_tsendmsg(stays.ep, message(&stays, outgoing, 8, 10, &first), flags));
+        OK(fi_trecv(leaves.ep, incoming, 8, NULL, FI_ADDR_UNSPEC, 10, 0, &first));
+        CHECK(fi_cq_sread(leaves.cq, &entry, 1, NULL, PATIENCE_MS) == 1);
+        OK(fi_close(&leaves.ep->fid));
+        ssize_t status = injects ? fi_tinject(stays.ep, outgoing, 8, stays.peer, 10)
+                                 : fi_tsendmsg(stays.ep, message(&stays, outgoing, 8, 10, &second), flags);
+        CHECK(status == 0 || (injects && status == -FI_ECONNRESET));
+        int delivered = 0, lost = status != 0;
+        while (delivered + lost < 2) {
+            struct fi_cq_err_entry error = {0};
+            ssize_t count = fi_cq_sread(stays.cq, &entry, 1, NULL, PATIENCE_MS);
+            CHECK(count == 1 ? entry.op_context == &first : fi_cq_readerr(stays.cq, &error, 0) == 1);
+            CHECK(count == 1 || (error.err == FI_ECONNRESET && error.op_context == (injects ? NULL : &second)));
+            ++*(count == 1 ? &delivered : &lost);
+        }
+        CHECK(delivered == 1);
+        expect_printed("peer", "closed");
+        close_end(&stays), close_all_but_endpoint(&leaves);
+    }
 }
 
 static void receives_outlive_a_peer_that_closed_before_any_contact(void) {
@@ -503,32 +363,6 @@ static void closing_delivers_all_that_was_accepted(void) {
     close_end(&stays);
 }
 
-static struct victim {
-    pid_t pid;
-    char name[NAME], pid_text[16];
-} victims[4];
-
-/* Forks an endpoint that only polls. It comes first, while this process has one thread. */
-static void start_victim(struct victim *victim) {
-    int ends[2];
-    OK(pipe(ends));
-    if ((victim->pid = fork()) == 0) {
-        struct fi_cq_tagged_entry entry;
-        OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
-        open_end(&a, FI_AV_TABLE);
-        CHECK(write(ends[1], a.name, NAME) == NAME);
-        for (;;) fi_cq_sread(a.cq, &entry, 1, NULL, -1);
-    }
-    close(ends[1]);
-    CHECK(read(ends[0], victim->name, NAME) == NAME);
-    sprintf(victim->pid_text, "%d", victim->pid);
-}
-
-static void signal_victim(struct victim *victim, int signal) {
-    OK(kill(victim->pid, signal));
-    CHECK(waitpid(victim->pid, NULL, WUNTRACED) == victim->pid);
-}
-
 /* Makes the victim the peer of `end`, and waits until it has a message. */
 static void reach(struct end *end, struct victim *victim) {
     introduce(end, victim->name);
@@ -567,6 +401,41 @@ static void a_dead_peer_fails_all_that_waits_on_it(void) {
     expect_failures(&a, victim, 0x3e);
     CHECK(fi_tinject(a.ep, outgoing, 8, a.peer, 8) == -FI_EHOSTUNREACH);
     expect_printed(victim->pid_text, "is dead");
+}
+
+/* As MPICH has it, whose flushes trust the counter. */
+static void an_inject_counts_on_delivery_if_that_is_the_default(void) {
+    struct end end;
+    struct fi_info *wish = hints();
+    wish->tx_attr->op_flags |= FI_DELIVERY_COMPLETE;
+    OK(ask(wish, &end.info));
+    open_described(&end, FI_AV_TABLE);
+    reach(&end, &victims[0]);
+    signal_victim(&victims[0], SIGSTOP);
+    OK(fi_tinject(end.ep, outgoing, 8, end.peer, 8));
+    CHECK(fi_cntr_wait(end.sent, 2, 100) == -FI_ETIMEDOUT);
+    OK(kill(victims[0].pid, SIGCONT) || fi_cntr_wait(end.sent, 2, PATIENCE_MS));
+    expect_nothing(&end);
+    CHECK(fi_cntr_read(end.sent) == 2);
+    close_end(&end);
+}
+
+/* Version 1.5 is what Open MPI 4.1 asks for, which would follow the null pointer. */
+static void an_old_program_gets_no_entry_without_a_context(void) {
+    struct end end;
+    struct fi_cq_tagged_entry entry;
+    struct fi_info *wish = hints();
+    OK(fi_getinfo(FI_VERSION(1, 5), NULL, NULL, 0, wish, &end.info));
+    fi_freeinfo(wish);
+    open_described(&end, FI_AV_TABLE);
+    reach(&end, &victims[4]);
+    signal_victim(&victims[4], SIGSTOP);
+    OK(fi_tinject(end.ep, outgoing, 8, end.peer, 8));
+    signal_victim(&victims[4], SIGKILL);
+    CHECK(fi_cq_sread(end.cq, &entry, 1, NULL, PATIENCE_MS) == -FI_EHOSTUNREACH);
+    expect_printed(victims[4].pid_text, "is dead");
+    expect_send_to_fail(&end, FI_EHOSTUNREACH);
+    close_end(&end);
 }
 
 static void a_multi_receive_or_a_peek_alone_notices_a_death(void) {
@@ -636,46 +505,29 @@ static void there_is_one_libfabric(void) {
 
 int main(void) {
     void (*const tests[])(void) = {
-        refuses_what_it_does_not_offer,
-        a_bad_setting_fails_the_domain,
-        addresses_come_and_go,
         kinds_stay_apart_and_data_is_flagged,
         pieces_are_gathered_scattered_and_truncated,
         peeks_claim_and_discard,
         a_cancelled_receive_takes_nothing,
         any_context_comes_back,
         one_buffer_takes_many_messages,
+        a_multi_receive_is_read_no_later_than_a_tagged_message_behind_it,
         match_complete_waits_for_the_receive,
         counters_count_what_has_no_entry,
         queues_grow_past_their_size,
         threads_share_an_endpoint,
-        a_signal_ends_a_wait,
         receives_outlive_a_peer_that_closes,
+        a_close_fails_what_came_too_late_and_nothing_else,
         receives_outlive_a_peer_that_closed_before_any_contact,
         an_address_inserted_after_its_peer_left_finds_its_messages,
         closing_delivers_all_that_was_accepted,
+        an_inject_counts_on_delivery_if_that_is_the_default,
         a_dead_peer_fails_all_that_waits_on_it,
+        an_old_program_gets_no_entry_without_a_context,
         a_multi_receive_or_a_peek_alone_notices_a_death,
         a_peer_that_died_before_any_contact_fails_receives,
         a_stopped_peer_fails_if_the_user_sets_a_timeout,
         there_is_one_libfabric,
     };
-    const int count = sizeof tests / sizeof *tests;
-    for (int i = 0; i < LARGE; i++) outgoing[i] = 1 + i % 251;
-    report = fdopen(dup(STDERR_FILENO), "w");
-    setbuf(report, NULL);
-    CHECK(dup2(memfd_create("stderr", 0), STDERR_FILENO) == STDERR_FILENO);
-    for (int i = 0; i < 4; i++) start_victim(&victims[i]);
-    open_end(&a, FI_AV_TABLE);
-    open_end(&b, FI_AV_MAP);
-    introduce(&a, b.name), introduce(&b, a.name);
-    for (int i = 0; i < count; i++) {
-        fprintf(report, "test %d\n", i + 1);
-        tests[i]();
-        expect_printed(NULL, NULL);
-    }
-    close_end(&a);
-    close_end(&b);
-    printf("%d tests passed in libfabric %d.%d\n", count, FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
-    return 0;
+    return run(tests, sizeof tests / sizeof *tests, 5);
 }

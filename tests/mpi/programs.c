@@ -100,11 +100,31 @@ static void hosts(void) {
     CHECK(shift(rank, 2) == (rank + ranks - 2) % ranks);
 }
 
+/* On hosts with two ranks each. Each rank adds to rank 0's counter, and gets from and puts to the next host. */
+static void passive(void) {
+    enum { INTS = 5000, ADDS = 20 };
+    static int own[3][INTS], got[2][INTS];
+    const int far = (rank + 2) % ranks;
+    long total = 0, one = 1, before;
+    MPI_Win window, counter;
+    for (int i = 0; i < INTS; i++) own[0][i] = rank + i, own[1][i] = rank - i;
+    MPI_Win_create(own, sizeof own, sizeof *own, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_create(&total, sizeof total, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &counter);
+    MPI_Win_lock_all(0, window), MPI_Win_lock_all(0, counter);
+    for (int row = 0; row < 2; row++) MPI_Get(got[row], INTS, MPI_INT, far, row, INTS, MPI_INT, window);
+    MPI_Put(own[0], INTS, MPI_INT, far, 2, INTS, MPI_INT, window);
+    for (int i = 0; i < ADDS; i++) MPI_Fetch_and_op(&one, &before, MPI_LONG, 0, 0, MPI_SUM, counter), MPI_Win_flush(0, counter);
+    MPI_Win_unlock_all(counter), MPI_Win_unlock_all(window);
+    MPI_Win_free(&counter), MPI_Win_free(&window);
+    for (int i = 0; i < INTS; i++) CHECK(got[0][i] == far + i && got[1][i] == far - i && own[2][i] == far + i);
+    CHECK(total == (rank == 0 ? ranks * ADDS : 0) && shift(rank, 2) == far);
+}
+
 int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late}, {"hosts", hosts}};
+    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late}, {"hosts", hosts}, {"passive", passive}};
     int found = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

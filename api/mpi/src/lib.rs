@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
@@ -19,7 +20,12 @@ static PRINTED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// A rank's node, and whether it takes a silent peer for dead.
 pub fn start_node() -> Result<(Node, bool), Error> {
-    let settings = Settings::load()?;
+    start_node_at(None)
+}
+
+/// As [`start_node`], on an address that the program has chosen, if any.
+pub fn start_node_at(bind: Option<IpAddr>) -> Result<(Node, bool), Error> {
+    let settings = bind.into_iter().fold(Settings::load()?, Settings::bind);
     let setting =
         |name| settings.entries().find(|it| it.name == name && it.origin != Origin::Default);
     // A rank that is held in a debugger is silent too, so only the user can make silence fatal.

@@ -4,7 +4,7 @@ use spinwire::Buffer;
 
 use crate::sys::*;
 
-/// Memory that may be lent to the worker, each byte once.
+/// Memory that may be lent to the worker, each byte once unless it is for regions.
 pub struct UserBuffer {
     len: usize,
     start: *mut u8,
@@ -50,6 +50,12 @@ impl UserBuffer {
     /// Its address, if it is in one piece.
     pub fn start(&self) -> Option<usize> {
         self.pieces.is_none().then(|| self.start.expose_provenance())
+    }
+
+    /// The same memory again, for a region of one more worker. It must be in one piece.
+    pub fn alias(&self) -> Self {
+        assert!(self.pieces.is_none());
+        Self { len: self.len, start: self.start, pieces: None }
     }
 
     /// Takes up to `len` bytes from a buffer that is in one piece.

@@ -43,6 +43,7 @@ impl From<SendError> for Errno {
     fn from(error: SendError) -> Self {
         match &error {
             SendError::Busy => Self(FI_EAGAIN),
+            SendError::Invalid(_) => explained(FI_EINVAL, error),
             SendError::Failed(failure) => fatal(Self::from(failure).0, error),
             _ => fatal(FI_EOPBADSTATE, error),
         }

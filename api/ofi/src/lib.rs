@@ -5,6 +5,7 @@
 //! modules hold the rules, and import nothing from it.
 
 mod address_vector;
+mod atomic;
 mod attributes;
 #[allow(unsafe_code)]
 mod buffer;
@@ -16,7 +17,9 @@ mod errno;
 mod ffi;
 #[allow(unsafe_code)]
 mod log;
+mod naming;
 mod queue;
+mod wait_object;
 
 /// libfabric's types and constants.
 #[allow(warnings, unsafe_code, unsafe_op_in_unsafe_fn)]
@@ -26,6 +29,16 @@ mod sys {
 
     /// `FI_ADDR_UNSPEC` and `FI_ADDR_NOTAVAIL`, which the headers write as casts.
     pub const NO_ADDRESS: fi_addr_t = fi_addr_t::MAX;
+
+    impl fi_domain_attr {
+        /// It is in a union since libfabric 2.0.
+        pub fn data_progress(&mut self) -> &mut fi_progress {
+            #[cfg(libfabric_1)]
+            return &mut self.data_progress;
+            #[cfg(not(libfabric_1))]
+            return unsafe { &mut self.__bindgen_anon_1.data_progress };
+        }
+    }
 
     /// `FI_VERSION`.
     pub const fn version(major: u32, minor: u32) -> u32 {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use spinwire::Failure;
+use spinwire::{Denial, DenialReason, Failure};
 
 use crate::errno::Errno;
 use crate::sys::*;
@@ -23,6 +23,7 @@ pub enum CompletionError {
     Cancelled,
     NoMessage,
     Peer(Failure),
+    Denied(Denial),
 }
 
 impl CompletionError {
@@ -32,6 +33,17 @@ impl CompletionError {
             Self::Cancelled => Errno(FI_ECANCELED),
             Self::NoMessage => Errno(FI_ENOMSG),
             Self::Peer(failure) => failure.into(),
+            Self::Denied(denial) if denial.reason == DenialReason::Alignment => Errno(FI_EINVAL),
+            Self::Denied(_) => Errno(FI_EACCES),
+        }
+    }
+
+    /// Its cause and remedy, if its number does not say all.
+    pub fn text(&self) -> Option<String> {
+        match self {
+            Self::Peer(failure) => Some(failure.to_string()),
+            Self::Denied(denial) => Some(denial.to_string()),
+            _ => None,
         }
     }
 }
@@ -63,6 +75,14 @@ impl CompletionQueue {
 
     pub fn pop_success(&mut self) -> Option<Entry> {
         self.entries.pop_front_if(|(_, error)| error.is_none()).map(|(entry, _)| entry)
+    }
+
+    pub fn pop_failure_without_context(&mut self) -> Option<Errno> {
+        let (_, error) = self.entries.pop_front_if(|(entry, error)| {
+            entry.context == 0
+                && matches!(error, Some(CompletionError::Peer(_) | CompletionError::Denied(_)))
+        })?;
+        Some(error?.errno())
     }
 
     pub fn pop_error(&mut self) -> Option<(Entry, CompletionError)> {

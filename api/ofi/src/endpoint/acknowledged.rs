@@ -8,7 +8,7 @@ use super::completions::Completions;
 use super::request::Request;
 use crate::queue::CompletionError;
 
-/// For each peer its sends, each with the number of a message that is no earlier than its own.
+/// For each peer its sends, each with the number of its message.
 #[derive(Default)]
 pub struct Unacknowledged(Vec<(Peer, VecDeque<(u64, Request)>)>);
 
@@ -18,8 +18,9 @@ impl Unacknowledged {
         self.0.is_empty()
     }
 
-    pub fn push(&mut self, worker: &mut Worker, peer: Peer, request: Request) {
-        let send = (worker.progress(peer).sent, request);
+    #[inline(never)]
+    pub fn push(&mut self, peer: Peer, number: u64, request: Request) {
+        let send = (number, request);
         match self.0.iter_mut().find(|(other, _)| *other == peer) {
             Some((_, sends)) => sends.push_back(send),
             None => self.0.push((peer, [send].into())),

@@ -43,6 +43,9 @@ impl Direction {
 pub struct Completions {
     pub send: Direction,
     pub receive: Direction,
+    /// Accesses have the queue and the flags of sends, but counters of their own.
+    pub reads: Option<Arc<Counter>>,
+    pub writes: Option<Arc<Counter>>,
     /// Entries that were made off the fast path, each with its queue. A poll delivers them.
     pub deferred: VecDeque<(usize, Entry, Option<CompletionError>)>,
 }
@@ -51,7 +54,13 @@ impl Completions {
     pub fn new(attributes: &Attributes) -> Self {
         let direction = |default_flags| Direction { default_flags, ..Direction::default() };
         let (send, receive) = (attributes.send.op_flags, attributes.receive.op_flags);
-        Self { send: direction(send), receive: direction(receive), deferred: VecDeque::new() }
+        Self {
+            send: direction(send),
+            receive: direction(receive),
+            reads: None,
+            writes: None,
+            deferred: VecDeque::new(),
+        }
     }
 
     /// The directions that `flags` name.
@@ -62,7 +71,7 @@ impl Completions {
 
     /// Counts a success, and reports it if the program wants that.
     pub fn succeed(&mut self, request: Request, entry: Entry) {
-        self.direction_of(entry).count(true);
+        self.count(entry, true);
         if request.wants_entry() {
             self.report(entry, None);
         }
@@ -70,10 +79,8 @@ impl Completions {
 
     /// Counts an error, and reports it even if no entry is wanted.
     pub fn fail(&mut self, entry: Entry, error: CompletionError) {
-        if let CompletionError::Peer(failure) = &error {
-            log::fatal(failure);
-        }
-        self.direction_of(entry).count(false);
+        error.text().into_iter().for_each(log::fatal);
+        self.count(entry, false);
         self.report(entry, Some(error));
     }
 
@@ -96,7 +103,16 @@ impl Completions {
         if self.deferred.len() < MAX_DEFERRED { Ok(()) } else { Err(Errno(FI_EAGAIN)) }
     }
 
+    fn count(&self, entry: Entry, succeeded: bool) {
+        let counter = match entry.flags & (FI_READ | FI_WRITE) {
+            FI_READ => &self.reads,
+            FI_WRITE => &self.writes,
+            _ => &self.direction_of(entry).counter,
+        };
+        counter.iter().for_each(|counter| counter.count(succeeded));
+    }
+
     fn direction_of(&self, entry: Entry) -> &Direction {
-        if entry.flags & FI_SEND == 0 { &self.receive } else { &self.send }
+        if entry.flags & (FI_SEND | FI_READ | FI_WRITE) == 0 { &self.receive } else { &self.send }
     }
 }

@@ -1,6 +1,7 @@
-//! An endpoint: a worker, and what it is bound to. `send`, `receive` and `progress` hold its data
-//! path, and the other modules its parts, which know nothing of it.
+//! An endpoint: a worker, and what it is bound to. `send`, `receive`, `access` and `progress` hold
+//! its data path, and the other modules its parts, which know nothing of it.
 
+mod access;
 mod acknowledged;
 mod arguments;
 mod completions;
@@ -10,6 +11,7 @@ mod operations;
 mod peers;
 mod progress;
 mod receive;
+mod regions;
 mod request;
 mod send;
 
@@ -18,6 +20,7 @@ use std::sync::Arc;
 
 use spinwire::{Address, Claim, Worker};
 
+pub use self::access::{Access, Target};
 use self::acknowledged::Unacknowledged;
 pub use self::arguments::{Destination, Filter, Kind, Options};
 use self::completions::Completions;
@@ -25,11 +28,14 @@ use self::departed::Departed;
 use self::multi_receive::MultiReceives;
 use self::operations::Operations;
 use self::peers::Peers;
+use self::regions::Regions;
+pub use self::regions::Registration;
 use self::request::Request;
 use crate::attributes::{Attributes, RECEIVE_DEFAULTS, SEND_DEFAULTS};
 use crate::counter::Counter;
 use crate::errno::{Errno, Result, explained};
 use crate::log;
+use crate::naming::{Listener, Place};
 use crate::sys::*;
 
 /// Names a folder to which each endpoint writes its counters as it closes.
@@ -37,17 +43,21 @@ const COUNTERS_VARIABLE: &str = "FI_SPINWIRE_COUNTERS_DIR";
 
 /// Dropping it drops the worker, which delivers all that was accepted and then lets go of every buffer.
 pub struct Endpoint {
+    listener: Option<Listener>,
     operations: Operations,
     peers: Peers,
     departed: Departed,
     completions: Completions,
     unacknowledged: Unacknowledged,
     multi: MultiReceives,
+    regions: Regions,
     /// Receives that name a peer which has closed. Only cancelling ends them.
     unmatchable: Vec<Request>,
     /// By the context of the peek that made them.
     claims: HashMap<usize, Claim>,
     vector: Option<usize>,
+    /// Those of `FI_SEND` and `FI_RECV` that it has operations for.
+    directions: u64,
     is_directed: bool,
     is_enabled: bool,
     polls: u8,
@@ -56,7 +66,9 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(mut worker: Worker, attributes: &Attributes, times_out: bool) -> Self {
         Self {
+            listener: None,
             departed: Departed::new(&mut worker),
+            regions: Regions::new(&mut worker, attributes.caps),
             operations: Operations::new(worker),
             peers: Peers::new(times_out),
             completions: Completions::new(attributes),
@@ -65,6 +77,7 @@ impl Endpoint {
             unmatchable: Vec::new(),
             claims: HashMap::new(),
             vector: None,
+            directions: attributes.directions(),
             is_directed: attributes.caps & FI_DIRECTED_RECV != 0,
             is_enabled: false,
             polls: 0,
@@ -73,6 +86,11 @@ impl Endpoint {
 
     pub fn address(&self) -> Address {
         self.operations.worker.address()
+    }
+
+    pub fn listen(&mut self, place: &Place) -> Result<()> {
+        self.listener = Some(Listener::start(place, self.address())?);
+        Ok(())
     }
 
     pub fn vector(&self) -> Option<usize> {
@@ -84,8 +102,13 @@ impl Endpoint {
     }
 
     pub fn counts_on(&self, counter: &Arc<Counter>) -> bool {
-        let bound = [&self.completions.send.counter, &self.completions.receive.counter];
-        bound.into_iter().flatten().any(|bound| Arc::ptr_eq(bound, counter))
+        let Completions { send, receive, reads, writes, .. } = &self.completions;
+        let mut bound = [&send.counter, &receive.counter, reads, writes].into_iter().flatten();
+        bound.any(|bound| Arc::ptr_eq(bound, counter)) || self.regions.counts_on(counter)
+    }
+
+    pub fn regions(&mut self) -> (&mut Regions, &mut Worker) {
+        (&mut self.regions, &mut self.operations.worker)
     }
 
     pub fn min_multi_receive(&mut self) -> &mut usize {
@@ -119,27 +142,33 @@ impl Endpoint {
         Ok(())
     }
 
-    /// One that is bound only for reads and writes of remote memory, as MPICH's is, counts nothing.
     pub fn bind_counter(&mut self, counter: &Arc<Counter>, flags: u64) -> Result<()> {
-        let is_taken =
-            self.completions.directions(flags).any(|direction| direction.counter.is_some());
+        let is_taken = self.counters(flags).any(|bound| bound.is_some());
         self.check_bindable(is_taken)?;
-        self.completions
-            .directions(flags)
-            .for_each(|direction| direction.counter = Some(counter.clone()));
+        self.counters(flags).for_each(|bound| *bound = Some(counter.clone()));
         Ok(())
+    }
+
+    fn counters(&mut self, flags: u64) -> impl Iterator<Item = &mut Option<Arc<Counter>>> {
+        let Completions { send, receive, reads, writes, .. } = &mut self.completions;
+        let all = [
+            (FI_SEND, &mut send.counter),
+            (FI_RECV, &mut receive.counter),
+            (FI_READ, reads),
+            (FI_WRITE, writes),
+            (FI_REMOTE_READ, &mut self.regions.reads),
+            (FI_REMOTE_WRITE, &mut self.regions.writes),
+        ];
+        all.into_iter().filter(move |(flag, _)| flags & flag != 0).map(|(_, it)| it)
     }
 
     /// Returns the address vector, whose entries the endpoint must now be given.
     pub fn enable(&mut self) -> Result<usize> {
         let missing = |number, what| explained(number, format!("bind {what} before fi_enable"));
         let vector = self.vector.ok_or_else(|| missing(FI_ENOAV, "an address vector"))?;
-        if self
-            .completions
-            .directions(FI_SEND | FI_RECV)
-            .all(|direction| direction.queue.is_none() && direction.counter.is_none())
-        {
-            return Err(missing(FI_ENOCQ, "a completion queue"));
+        let mut used = self.completions.directions(self.directions);
+        if used.any(|direction| direction.queue.is_none() && direction.counter.is_none()) {
+            return Err(missing(FI_ENOCQ, "a completion queue for each direction in the caps"));
         }
         self.is_enabled = true;
         Ok(vector)

@@ -75,18 +75,20 @@ impl MultiReceives {
         Ok(())
     }
 
-    /// Gives each waiting receive, oldest first, the messages that are there for it.
-    #[inline(never)]
-    pub fn poll(&mut self, operations: &mut Operations, completions: &mut Completions) {
+    /// Gives each waiting receive, oldest first, the messages that are there for it. Says whether any was.
+    pub fn poll(&mut self, operations: &mut Operations, completions: &mut Completions) -> bool {
         let any = Selector::new(0).context(Kind::Untagged as u32);
-        let mut place = 0;
+        let (mut place, mut has_matched) = (0, false);
         while place < self.waiting.len() && operations.worker.probe(any).is_some() {
-            match self.match_one(place, operations) {
+            let matched = self.match_one(place, operations);
+            has_matched |= matched.is_some();
+            match matched {
                 Some(true) => self.retire(place, None, operations, completions),
                 Some(false) => {}
                 None => place += 1,
             }
         }
+        has_matched
     }
 
     /// Gives one receive one message. Says whether it is now spent, unless there was none for it.

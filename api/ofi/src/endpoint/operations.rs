@@ -2,16 +2,17 @@
 //! Nothing else posts one or takes a completion.
 
 use spinwire::{
-    Buffer, Claim, Completion, Envelope, Operation, Outcome, Peer, Rejected, Selector, SendError,
-    Status, Worker,
+    Buffer, Claim, Completion, Envelope, Operation, Outcome, Peer, Rejected, Remote, Selector,
+    SendError, Status, Worker,
 };
 
+use super::access::Access;
 use super::request::{Request, Requests, Role};
 use crate::buffer::UserBuffer;
 
 type Posted = Result<(), SendError>;
 
-/// A completion that is more than a plain success.
+/// A completion that is more than the plain success of a send or a receive.
 pub struct Exception {
     pub request: Request,
     pub outcome: Outcome,
@@ -59,6 +60,23 @@ impl Operations {
     ) -> Posted {
         let word = self.requests.insert(request);
         let posted = self.worker.post_claimed(claim, buffer.into_buffer().user_data(word));
+        self.check(posted, word)
+    }
+
+    pub fn access(
+        &mut self,
+        request: Request,
+        (peer, place): (Peer, Remote),
+        access: Access,
+        buffer: Buffer,
+    ) -> Posted {
+        let word = self.requests.insert(request);
+        let (worker, buffer) = (&mut self.worker, buffer.user_data(word));
+        let posted = match access {
+            Access::Read => worker.post_get(peer, place, buffer),
+            Access::Write => worker.post_put(peer, place, buffer),
+            Access::Atomic { atomics, .. } => worker.post_atomics(peer, place, atomics, buffer),
+        };
         self.check(posted, word)
     }
 

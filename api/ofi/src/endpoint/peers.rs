@@ -92,10 +92,9 @@ impl Peers {
             known.failure = Some(failure.clone());
             last_injected = last_injected.max(Some(known.last_injected));
         }
-        if failure.cause() == Cause::Closed {
-            return None;
+        if failure.cause() != Cause::Closed {
+            log::warn(&failure);
         }
-        log::warn(&failure);
         if is_absent && its_address.is_some_and(|address| !worker.has_died(address)) {
             self.absent.push((peer, failure.clone()));
         }

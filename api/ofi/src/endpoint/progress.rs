@@ -7,11 +7,15 @@ use super::Endpoint;
 use super::arguments::with_status;
 use super::operations::Exception;
 use super::request::Role;
+use crate::errno::Result;
 use crate::queue::{CompletionError, CompletionQueue, Entry};
 use crate::sys::*;
+use crate::wait_object::WaitObject;
 
 /// An event is never what a program is waiting for.
 const POLLS_PER_EVENT_CHECK: u8 = 32;
+/// Each round's poll may bring more messages, and a flood must not keep the call.
+const MULTI_RECEIVE_ROUNDS: usize = 16;
 
 impl Endpoint {
     /// Whether entries wait for [`Self::poll`]. They are older than anything that the worker has.
@@ -24,9 +28,38 @@ impl Endpoint {
     #[inline(never)]
     pub fn poll(&mut self, queues: &mut Slab<CompletionQueue>) -> usize {
         self.flush_deferred(queues);
-        let work = self.poll_direct(|to, entry| queues[to].push(entry, None));
+        let (work, _) = self.poll_direct(|to, entry| queues[to].push(entry, None));
+        if work > 0 {
+            self.take_notifications();
+        }
+        self.regions.count();
         self.flush_deferred(queues);
         work
+    }
+
+    /// As [`Self::poll`], and leaves nothing for a later one.
+    pub fn poll_thoroughly(&mut self, queues: &mut Slab<CompletionQueue>) -> usize {
+        self.polls = POLLS_PER_EVENT_CHECK - 1;
+        self.poll(queues)
+    }
+
+    /// Has the worker's next work signal `object`. False if it has found some already.
+    pub fn arm(&mut self, object: &WaitObject, has_worked: bool) -> Result<bool> {
+        let worker = &mut self.operations.worker;
+        object.watch(worker.descriptor()?)?;
+        if has_worked {
+            worker.arm(1)?;
+        }
+        Ok(worker.arm(0)?)
+    }
+
+    /// Defers an entry for each remote write that came with data, and says whether any entry is deferred.
+    #[inline(never)]
+    pub fn take_notifications(&mut self) -> bool {
+        while let Some(entry) = self.regions.next_notification() {
+            self.completions.report(entry, None);
+        }
+        self.has_deferred()
     }
 
     fn flush_deferred(&mut self, queues: &mut Slab<CompletionQueue>) {
@@ -36,11 +69,9 @@ impl Endpoint {
     }
 
     /// As [`Self::poll`], but `deliver` gets each plain success with its queue, and the rest is deferred.
+    /// Also says whether any was.
     #[inline(always)]
-    pub fn poll_direct(&mut self, mut deliver: impl FnMut(usize, Entry)) -> usize {
-        if !self.multi.is_empty() {
-            self.multi.poll(&mut self.operations, &mut self.completions);
-        }
+    pub fn poll_direct(&mut self, mut deliver: impl FnMut(usize, Entry)) -> (usize, bool) {
         let completions = &self.completions;
         let work = self.operations.poll(
             #[inline(always)]
@@ -56,13 +87,28 @@ impl Endpoint {
             },
         );
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_PER_EVENT_CHECK)
+        let has_chores = self.polls.is_multiple_of(POLLS_PER_EVENT_CHECK)
             || !self.operations.exceptions.is_empty()
-            || !self.unacknowledged.is_empty()
-        {
+            || !self.unacknowledged.is_empty();
+        if has_chores {
             self.poll_slow_path();
+        } else if self.multi.is_empty() {
+            return (work, false);
         }
-        work
+        self.poll_multi_receives();
+        (work, self.has_deferred())
+    }
+
+    /// So that an untagged message is not reported after a tagged one that was sent later. Programs on
+    /// MPICH count on that, when they look at a window just after a barrier.
+    #[inline(never)]
+    fn poll_multi_receives(&mut self) {
+        for _ in 0..MULTI_RECEIVE_ROUNDS {
+            if !self.multi.poll(&mut self.operations, &mut self.completions) {
+                return;
+            }
+            self.poll_deferring();
+        }
     }
 
     /// A poll from a call that has no queue to deliver to.
@@ -80,6 +126,7 @@ impl Endpoint {
     fn poll_slow_path(&mut self) {
         // First, as they tell what a failed receive means.
         self.read_events();
+        self.take_notifications();
         let mut exceptions = std::mem::take(&mut self.operations.exceptions);
         exceptions.drain(..).for_each(|exception| self.complete(exception));
         self.operations.exceptions = exceptions;
@@ -119,10 +166,13 @@ impl Endpoint {
         let completions = &mut self.completions;
         match (request.role, outcome) {
             (Role::Watch, _) => {}
-            (Role::Acknowledged(peer), Outcome::Sent) => {
-                self.unacknowledged.push(&mut self.operations.worker, peer, request);
+            (Role::Acknowledged(peer, number), Outcome::Sent) => {
+                self.unacknowledged.push(peer, number, request);
             }
-            (_, Outcome::Sent) => completions.succeed(request, entry),
+            (_, Outcome::Sent | Outcome::Accessed) => completions.succeed(request, entry),
+            (_, Outcome::Denied(denial)) => {
+                completions.fail(entry, CompletionError::Denied(denial))
+            }
             (Role::Discard, Outcome::Truncated(status)) | (_, Outcome::Received(status)) => {
                 completions.succeed(request, with_status(entry, status));
             }

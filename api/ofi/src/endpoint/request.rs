@@ -10,8 +10,8 @@ use crate::sys::*;
 #[derive(Clone, Copy)]
 pub enum Role {
     Plain,
-    /// A send that completes only when the peer has acknowledged the message.
-    Acknowledged(Peer),
+    /// A send that completes only when the peer has acknowledged the message with this number.
+    Acknowledged(Peer, u64),
     /// A receive of a claimed message.
     Claimed,
     /// A receive that is meant to lose the message.
@@ -28,11 +28,12 @@ pub enum Role {
 /// In a request's flags, where none of an entry's lies.
 const WANTS_ENTRY: u64 = 1 << 0;
 /// In a word whose upper bits are a key in [`Requests`], and not a context.
-const IS_KEY: u64 = 1 << 2;
+const IS_KEY: u64 = 1 << 5;
 const FLAG_BITS: u32 = 16;
 
 const _: () = {
-    let entry_flags = FI_SEND | FI_RECV | FI_MSG | FI_TAGGED;
+    let entry_flags =
+        FI_SEND | FI_RECV | FI_MSG | FI_TAGGED | FI_READ | FI_WRITE | FI_RMA | FI_ATOMIC;
     assert!(entry_flags >> FLAG_BITS == 0 && entry_flags & (WANTS_ENTRY | IS_KEY) == 0);
 };
 

@@ -9,7 +9,8 @@ use crate::attributes::check_inject_size;
 use crate::errno::{Errno, Result};
 use crate::sys::*;
 
-const UNSUPPORTED: u64 = FI_FENCE | FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
+const ACKNOWLEDGED: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+pub const UNSUPPORTED: u64 = FI_FENCE | FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
 
 impl Endpoint {
     #[inline(always)]
@@ -19,8 +20,16 @@ impl Endpoint {
             return Err(self.unknown(destination.to));
         };
         let sent = self.operations.worker.send_tagged(known.peer, destination.envelope(), bytes);
-        known.last_injected = sent.map_err(|error| known.explain(error))?;
-        self.completions.send.count(true);
+        let number = sent.map_err(|error| known.explain(error))?;
+        let direction = &self.completions.send;
+        if direction.counter.is_some() && direction.default_flags & ACKNOWLEDGED != 0 {
+            // The count says that the message has arrived, so it must wait for that.
+            let request = Request::new(0, FI_SEND | destination.kind.flag(), 0);
+            self.unacknowledged.push(known.peer, number, request);
+        } else {
+            known.last_injected = number;
+            direction.count(true);
+        }
         Ok(())
     }
 
@@ -43,8 +52,9 @@ impl Endpoint {
         let mut envelope = destination.envelope();
         if flags & FI_MATCH_COMPLETE != 0 {
             envelope = envelope.synchronous();
-        } else if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0 {
-            request.role = Role::Acknowledged(known.peer);
+        } else if flags & ACKNOWLEDGED != 0 {
+            let number = self.operations.worker.progress(known.peer).sent + 1;
+            request.role = Role::Acknowledged(known.peer, number);
         }
         let posted =
             self.operations.send(request, known.peer, envelope, buffer(flags & FI_INJECT != 0)?);

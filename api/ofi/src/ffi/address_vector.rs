@@ -5,18 +5,19 @@ use std::ffi::{c_char, c_int, c_void};
 use spinwire::Address;
 
 use super::call::{call, counting};
-use super::memory::{copy_out, copy_text_out, slice};
+use super::memory::{copy_out, copy_text_out, slice, text};
 use super::object::{DomainObject, Object, header, pointer};
 use super::unsupported::table;
 use crate::address_vector::AddressVector;
-use crate::errno::Errno;
+use crate::errno::{Errno, Result, explained};
+use crate::naming::{self, Place};
 use crate::sys::*;
 
 pub type AddressVectorObject = Object<fid_av, usize>;
 
 static BASE: fi_ops = table!(fi_ops { close: close, } unsupported: bind control ops_open);
-static CALLS: fi_ops_av = table!(fi_ops_av { insert: insert, remove: remove, lookup: look_up, straddr: describe, }
-    unsupported: insertsvc insertsym av_set);
+static CALLS: fi_ops_av = table!(fi_ops_av { insert: insert, insertsvc: insert_service, remove: remove, lookup: look_up, straddr: describe, }
+    unsupported: insertsym av_set);
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -32,7 +33,7 @@ pub unsafe extern "C" fn open(
         } else if attributes.type_ == FI_AV_UNSPEC {
             attributes.type_ = FI_AV_TABLE;
         }
-        let key = shared.with(|domain| domain.vectors.insert(AddressVector::default()));
+        let key = shared.control(|domain| domain.vectors.insert(AddressVector::default()));
         let public = fid_av { fid: header(FI_CLASS_AV, context, &BASE), ops: pointer(&CALLS) };
         *opened = AddressVectorObject::open(public, shared, key);
         Ok(())
@@ -43,7 +44,7 @@ unsafe extern "C" fn close(vector: *mut fid) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
         AddressVectorObject::close(vector, |it| {
-            it.shared.with(|domain| domain.close_vector(it.own))
+            it.shared.control(|domain| domain.close_vector(it.own))
         })
     })
 }
@@ -62,11 +63,15 @@ unsafe extern "C" fn insert(
             return Err(Errno(FI_EBADFLAGS));
         }
         let vector = AddressVectorObject::at(vector);
+        // Before the domain is locked, as asking a node and service takes time.
+        let addresses = slice(addresses.cast::<[u8; Address::LEN]>(), count).iter();
+        let addresses = Vec::from_iter(addresses.map(|bytes| Ok(naming::address_in(bytes)?)));
+        let outcomes = vector.shared.control(|domain| {
+            let insert = |address: Result<_>| domain.insert_address(vector.own, address?);
+            Vec::from_iter(addresses.into_iter().map(insert))
+        });
         let mut inserted = 0;
-        for (place, bytes) in
-            slice(addresses.cast::<[u8; Address::LEN]>(), count).iter().enumerate()
-        {
-            let index = vector.shared.with(|domain| domain.insert_address(vector.own, bytes));
+        for (place, index) in outcomes.into_iter().enumerate() {
             inserted += usize::from(index.is_ok());
             if !indices.is_null() {
                 *indices.add(place) = index.map_or(NO_ADDRESS, |index| index as fi_addr_t);
@@ -79,6 +84,24 @@ unsafe extern "C" fn insert(
     })
 }
 
+unsafe extern "C" fn insert_service(
+    vector: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    index: *mut fi_addr_t,
+    flags: u64,
+    error: *mut c_void,
+) -> c_int {
+    // SAFETY: the rules.
+    unsafe {
+        let Some(place) = Place::new(text(node).as_deref(), text(service).as_deref(), false) else {
+            let why = "the node cannot be found, or the service is not a port's number";
+            return call(|| Err(explained(FI_EINVAL, why)));
+        };
+        insert(vector, place.to_bytes().as_ptr().cast(), 1, index, flags, error)
+    }
+}
+
 unsafe extern "C" fn remove(
     vector: *mut fid_av,
     indices: *mut fi_addr_t,
@@ -88,7 +111,7 @@ unsafe extern "C" fn remove(
     // SAFETY: the rules.
     let (vector, indices) = unsafe { (AddressVectorObject::at(vector), slice(indices, count)) };
     call(|| {
-        vector.shared.with(|domain| {
+        vector.shared.control(|domain| {
             indices.iter().try_for_each(|&index| domain.remove_address(vector.own, index as usize))
         })
     })
@@ -103,7 +126,8 @@ unsafe extern "C" fn look_up(
     // SAFETY: the rules.
     call(|| unsafe {
         let vector = AddressVectorObject::at(vector);
-        let address = vector.shared.with(|domain| domain.vectors[vector.own].get(index as usize));
+        let address =
+            vector.shared.control(|domain| domain.vectors[vector.own].get(index as usize));
         copy_out(&address.ok_or(Errno(FI_EINVAL))?.to_bytes(), bytes, &mut *len);
         Ok(())
     })
@@ -117,8 +141,12 @@ unsafe extern "C" fn describe(
 ) -> *const c_char {
     // SAFETY: the rules.
     call::<c_int>(|| unsafe {
-        let address = Address::from_bytes(slice(address.cast(), Address::LEN));
-        let words = address.map_or_else(|error| error.to_string(), |address| address.to_string());
+        let bytes = slice(address.cast(), Address::LEN);
+        let words = match (Place::text_in(bytes), Address::from_bytes(bytes)) {
+            (Some(place), _) => place.into(),
+            (_, Ok(address)) => address.to_string(),
+            (_, Err(error)) => error.to_string(),
+        };
         copy_text_out(words.as_bytes(), text, len.replace(words.len() + 1));
         Ok(())
     });

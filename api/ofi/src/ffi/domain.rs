@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::call::call;
-use super::object::{DomainObject, Shared, header, pointer};
+use super::object::{DomainObject, header, pointer};
+use super::shared::Shared;
 use super::unsupported::table;
-use super::{address_vector, counter, endpoint, info, queue};
+use super::{address_vector, atomic, counter, endpoint, info, opened, queue, region};
 use crate::domain::Domain;
 use crate::errno::explained;
 use crate::sys::*;
@@ -17,22 +18,23 @@ static CALLS: fi_ops_domain = table!(fi_ops_domain {
     cq_open: queue::open,
     cntr_open: counter::open,
     endpoint: endpoint::open,
-} unsupported: scalable_ep poll_open stx_ctx srx_ctx query_atomic query_collective);
-/// No buffer needs registering, and there is no remote access to register one for.
-static REGISTRATION: fi_ops_mr = table!(fi_ops_mr {} unsupported: reg regv regattr);
+    query_atomic: atomic::query,
+} unsupported: scalable_ep poll_open stx_ctx srx_ctx query_collective);
 
 pub unsafe extern "C" fn open(
-    _: *mut fid_fabric,
+    fabric: *mut fid_fabric,
     info: *mut fi_info,
-    opened: *mut *mut fid_domain,
+    domain: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        let shared = Shared::new(Domain::open()?, info::read(&*info).domain.threading);
+        let (threading, source) = (info::read(&*info).domain.threading, info::source(&*info)?);
+        let shared = Shared::new(Domain::open(source.and_then(|it| it.ip()))?, threading);
         let fid = header(FI_CLASS_DOMAIN, context, &BASE);
-        let public = fid_domain { fid, ops: pointer(&CALLS), mr: pointer(&REGISTRATION) };
-        *opened = DomainObject::open(public, &shared, ());
+        let public = fid_domain { fid, ops: pointer(&CALLS), mr: pointer(&region::CALLS) };
+        *domain = DomainObject::open(public, &shared, (*fabric).api_version);
+        opened::add(fabric, Some((*domain, threading)));
         Ok(())
     })
 }
@@ -40,9 +42,12 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(domain: *mut fid) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        DomainObject::close(domain, |domain| match Arc::strong_count(&domain.shared) {
-            1 => Ok(()),
-            _ => Err(explained(FI_EBUSY, "the domain has open objects; close them first")),
+        DomainObject::close(domain, |it| {
+            if Arc::strong_count(&it.shared) > 1 {
+                return Err(explained(FI_EBUSY, "the domain has open objects; close them first"));
+            }
+            opened::remove(domain);
+            Ok(())
         })
     })
 }

@@ -9,8 +9,8 @@ use super::counter::CounterObject;
 use super::memory::copy_out;
 use super::object::{DomainObject, EndpointObject, header, pointer};
 use super::queue::QueueObject;
-use super::unsupported::{ATOMIC, COLLECTIVE, RMA, table};
-use super::{info, transfer};
+use super::unsupported::{COLLECTIVE, table};
+use super::{atomic, info, rma, transfer};
 use crate::attributes;
 use crate::errno::{Errno, Result, explained};
 use crate::sys::*;
@@ -34,15 +34,16 @@ pub unsafe extern "C" fn open(
         let attributes = attributes::fit(&info::read(&*info)).map_err(|name| {
             explained(FI_EINVAL, format!("the {name} is not on offer; pass what fi_getinfo gave"))
         })?;
-        let key = shared.with(|domain| domain.open_endpoint(&attributes))?;
+        let source = info::source(&*info)?;
+        let key = shared.control(|domain| domain.open_endpoint(&attributes, source))?;
         let public = fid_ep {
             fid: header(FI_CLASS_EP, context, &BASE),
             ops: pointer(&CALLS),
             cm: pointer(&NAMING),
             msg: pointer(&transfer::UNTAGGED),
             tagged: pointer(&transfer::TAGGED),
-            rma: pointer(&RMA),
-            atomic: pointer(&ATOMIC),
+            rma: pointer(&rma::CALLS),
+            atomic: pointer(&atomic::CALLS),
             collective: pointer(&COLLECTIVE),
         };
         *opened = EndpointObject::open(public, shared, key);
@@ -55,7 +56,7 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
     call(|| unsafe {
         EndpointObject::close(endpoint, |endpoint| {
             // Its drop waits for peers, which may be endpoints that other threads poll under this lock.
-            drop(endpoint.shared.with(|domain| domain.remove_endpoint(endpoint.own)));
+            drop(endpoint.shared.control(|domain| domain.remove_endpoint(endpoint.own)));
             Ok(())
         })
     })
@@ -73,17 +74,17 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
             FI_CLASS_AV => {
                 let vector = AddressVectorObject::at(other);
                 check_domain(&vector.shared)?;
-                endpoint.with(|endpoint| endpoint.bind_vector(vector.own))
+                endpoint.control(|endpoint| endpoint.bind_vector(vector.own))
             }
             FI_CLASS_CQ => {
                 let queue = QueueObject::at(other);
                 check_domain(&queue.shared)?;
-                queue.shared.with(|domain| domain.bind_queue(endpoint.own, queue.own.key, flags))
+                queue.shared.control(|domain| domain.bind_queue(endpoint.own, queue.own.key, flags))
             }
             FI_CLASS_CNTR => {
                 let counter = CounterObject::at(other);
                 check_domain(&counter.shared)?;
-                endpoint.with(|endpoint| endpoint.bind_counter(&counter.own, flags))
+                endpoint.control(|endpoint| endpoint.bind_counter(&counter.own.counter, flags))
             }
             FI_CLASS_EQ => Ok(()),
             _ => Err(Errno(FI_EINVAL)),
@@ -96,9 +97,9 @@ unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, argument: *mut 
     call(|| unsafe {
         let (endpoint, flags) = (EndpointObject::at(endpoint), argument.cast::<u64>());
         match command as u32 {
-            FI_ENABLE => endpoint.shared.with(|domain| domain.enable(endpoint.own))?,
-            FI_GETOPSFLAG => *flags = endpoint.with(|it| it.default_flags(*flags, false))?,
-            FI_SETOPSFLAG => _ = endpoint.with(|it| it.default_flags(*flags, true))?,
+            FI_ENABLE => endpoint.shared.control(|domain| domain.enable(endpoint.own))?,
+            FI_GETOPSFLAG => *flags = endpoint.control(|it| it.default_flags(*flags, false))?,
+            FI_SETOPSFLAG => _ = endpoint.control(|it| it.default_flags(*flags, true))?,
             _ => return Err(Errno(FI_ENOSYS)),
         }
         Ok(())
@@ -131,7 +132,8 @@ unsafe extern "C" fn get_option(
     // SAFETY: the rules.
     call(|| unsafe {
         check_option(level, name, len.replace(size_of::<usize>()))?;
-        *value.cast() = EndpointObject::at(endpoint).with(|endpoint| *endpoint.min_multi_receive());
+        *value.cast() =
+            EndpointObject::at(endpoint).control(|endpoint| *endpoint.min_multi_receive());
         Ok(())
     })
 }
@@ -146,7 +148,8 @@ unsafe extern "C" fn set_option(
     // SAFETY: the rules.
     call(|| unsafe {
         check_option(level, name, len)?;
-        EndpointObject::at(endpoint).with(|endpoint| *endpoint.min_multi_receive() = *value.cast());
+        EndpointObject::at(endpoint)
+            .control(|endpoint| *endpoint.min_multi_receive() = *value.cast());
         Ok(())
     })
 }
@@ -154,7 +157,7 @@ unsafe extern "C" fn set_option(
 unsafe extern "C" fn name(endpoint: *mut fid, bytes: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        let address = EndpointObject::at(endpoint).with(|endpoint| endpoint.address());
+        let address = EndpointObject::at(endpoint).control(|endpoint| endpoint.address());
         copy_out(&address.to_bytes(), bytes, &mut *len).then_some(()).ok_or(Errno(FI_ETOOSMALL))
     })
 }

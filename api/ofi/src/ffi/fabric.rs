@@ -1,41 +1,68 @@
-//! The fabric, and its event queues. Neither has any state: endpoints need no connecting and
+//! The fabric, and its event queues. Endpoints need no connecting and
 //! addresses are inserted at once, so no event ever comes.
 
 use std::ffi::{c_char, c_int, c_void};
 
 use super::call::call;
-use super::domain;
-use super::object::{check_wait_object, header, pointer, wait};
+use super::counter::CounterObject;
+use super::memory::slice;
+use super::object::{header, pointer};
+use super::queue::QueueObject;
 use super::unsupported::table;
-use crate::errno::Errno;
+use super::{domain, opened, wait};
+use crate::errno::{Errno, explained};
 use crate::sys::*;
+use crate::wait_object::Waiting;
 
-static FABRIC_BASE: fi_ops =
-    table!(fi_ops { close: close::<fid_fabric>, } unsupported: bind control ops_open);
-static FABRIC: fi_ops_fabric = table!(fi_ops_fabric { domain: domain::open, eq_open: open_events, }
-    unsupported: passive_ep wait_open trywait);
+static FABRIC_BASE: fi_ops = table!(fi_ops { close: close, } unsupported: bind control ops_open);
+static FABRIC: fi_ops_fabric = table!(fi_ops_fabric { domain: domain::open, eq_open: open_events, trywait: try_wait, }
+        unsupported: passive_ep wait_open);
 
 static EVENTS_BASE: fi_ops =
-    table!(fi_ops { close: close::<fid_eq>, } unsupported: bind control ops_open);
+    table!(fi_ops { close: close_events, control: control_events, } unsupported: bind ops_open);
 static EVENTS: fi_ops_eq = table!(fi_ops_eq { read: read, readerr: read_error, sread: read_waiting, strerror: explain, }
     unsupported: write);
 
+#[repr(C)]
+struct EventQueue(fid_eq, Waiting);
+
 pub unsafe extern "C" fn open(
     _: *mut fi_fabric_attr,
-    opened: *mut *mut fid_fabric,
+    fabric: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> c_int {
     let fid = header(FI_CLASS_FABRIC, context, &FABRIC_BASE);
-    let fabric = fid_fabric { fid, ops: pointer(&FABRIC), api_version: 0 };
+    let made = Box::into_raw(Box::new(fid_fabric { fid, ops: pointer(&FABRIC), api_version: 0 }));
+    opened::add(made, None);
     // SAFETY: the rules.
-    unsafe { *opened = Box::into_raw(Box::new(fabric)) };
+    unsafe { *fabric = made };
     0
 }
 
-unsafe extern "C" fn close<Public>(object: *mut fid) -> c_int {
-    // SAFETY: the rules; it was boxed as this type.
-    drop(unsafe { Box::from_raw(object.cast::<Public>()) });
-    0
+unsafe extern "C" fn close(fabric: *mut fid) -> c_int {
+    call(|| {
+        if opened::has_domains(fabric) {
+            return Err(explained(FI_EBUSY, "the fabric has an open domain; close that first"));
+        }
+        opened::remove(fabric);
+        // SAFETY: the rules; it was boxed as this type.
+        drop(unsafe { Box::from_raw(fabric.cast::<fid_fabric>()) });
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn try_wait(_: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int {
+    // SAFETY: the rules; the class says which of our objects each one is.
+    call(|| unsafe {
+        slice(objects, count.max(0) as usize).iter().try_for_each(|&object| {
+            match (*object).fclass as u32 {
+                FI_CLASS_CQ => QueueObject::at(object).try_wait(),
+                FI_CLASS_CNTR => CounterObject::at(object).try_wait(),
+                FI_CLASS_EQ => Ok(()),
+                _ => Err(Errno(FI_EINVAL)),
+            }
+        })
+    })
 }
 
 unsafe extern "C" fn open_events(
@@ -46,14 +73,26 @@ unsafe extern "C" fn open_events(
 ) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        check_wait_object((*attributes).wait_obj)?;
+        let waiting = Waiting::new((*attributes).wait_obj)?;
         if (*attributes).flags & FI_WRITE != 0 {
             return Err(Errno(FI_ENOSYS));
         }
-        let fid = header(FI_CLASS_EQ, context, &EVENTS_BASE);
-        *opened = Box::into_raw(Box::new(fid_eq { fid, ops: pointer(&EVENTS) }));
+        let public =
+            fid_eq { fid: header(FI_CLASS_EQ, context, &EVENTS_BASE), ops: pointer(&EVENTS) };
+        *opened = Box::into_raw(Box::new(EventQueue(public, waiting))).cast();
         Ok(())
     })
+}
+
+unsafe extern "C" fn close_events(queue: *mut fid) -> c_int {
+    // SAFETY: the rules; it was boxed as this type.
+    drop(unsafe { Box::from_raw(queue.cast::<EventQueue>()) });
+    0
+}
+
+unsafe extern "C" fn control_events(queue: *mut fid, command: c_int, to: *mut c_void) -> c_int {
+    // SAFETY: the rules.
+    call(|| unsafe { wait::control(&(*queue.cast::<EventQueue>()).1, command, to) })
 }
 
 const NO_EVENT: isize = -(FI_EAGAIN as isize);
@@ -74,7 +113,7 @@ extern "C" fn read_waiting(
     timeout: c_int,
     _: u64,
 ) -> isize {
-    wait(timeout, |_| None).unwrap_or(NO_EVENT)
+    wait::wait(timeout, wait::Signals::EndTheWait, |_| None).unwrap_or(NO_EVENT)
 }
 
 extern "C" fn explain(

@@ -1,6 +1,7 @@
 //! Reading and writing the program's memory.
 
-use std::ffi::{c_char, c_void};
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_void};
 
 use spinwire::Buffer;
 
@@ -28,6 +29,14 @@ pub unsafe fn pieces<'a>(start: *const iovec, count: usize) -> Result<&'a [iovec
     }
     // SAFETY: the caller's promise.
     Ok(unsafe { slice(start, count) })
+}
+
+/// # Safety
+///
+/// `start` is null, or leads to text that ends in a zero.
+pub unsafe fn text<'a>(start: *const c_char) -> Option<Cow<'a, str>> {
+    // SAFETY: the caller's promise.
+    (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }.to_string_lossy())
 }
 
 #[inline(always)]

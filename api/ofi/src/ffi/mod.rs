@@ -6,6 +6,7 @@
 //! these "the rules".
 
 mod address_vector;
+mod atomic;
 mod call;
 mod counter;
 mod domain;
@@ -14,9 +15,14 @@ mod fabric;
 mod info;
 mod memory;
 mod object;
+mod opened;
 mod queue;
+mod region;
+mod rma;
+mod shared;
 mod transfer;
 mod unsupported;
+mod wait;
 
 use std::cell::UnsafeCell;
 use std::panic::catch_unwind;

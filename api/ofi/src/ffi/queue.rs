@@ -8,24 +8,31 @@ use std::sync::atomic::Ordering::{AcqRel, Release};
 
 use super::call::{call, counting};
 use super::memory::copy_text_out;
-use super::object::{DomainObject, Object, check_wait_object, header, pointer, wait};
+use super::object::{DomainObject, Object, header, pointer};
 use super::unsupported::table;
+use super::wait::{self, Signals, wait};
 use crate::attributes::MAX_ERROR_TEXT;
-use crate::domain::ReadResult;
+use crate::domain::{Domain, ReadResult};
 use crate::errno::{Errno, Result};
 use crate::queue::{CompletionError, CompletionQueue, Entry};
 use crate::sys::*;
+use crate::wait_object::Waiting;
+
+/// What Open MPI 4.1 asks for. Its earlier releases follow the context of every error entry.
+const NEEDS_CONTEXTS: u32 = version(1, 5);
 
 pub type QueueObject = Object<fid_cq, Own>;
 
 pub struct Own {
     pub key: usize,
+    waiting: Waiting,
+    needs_contexts: bool,
     is_signalled: AtomicBool,
     /// The text of the last error, for a program that brings no buffer for it.
     text: Mutex<[c_char; MAX_ERROR_TEXT]>,
 }
 
-static BASE: fi_ops = table!(fi_ops { close: close, } unsupported: bind control ops_open);
+static BASE: fi_ops = table!(fi_ops { close: close, control: control, } unsupported: bind ops_open);
 
 /// The calls for entries of type `Format`. Each format is the start of the next wider one.
 const fn calls<Format>() -> fi_ops_cq {
@@ -48,8 +55,10 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        let (shared, attributes) = (&DomainObject::at(domain).shared, &mut *attributes);
-        check_wait_object(attributes.wait_obj)?;
+        let (DomainObject { shared, own: interface, .. }, attributes) =
+            (DomainObject::at(domain), &mut *attributes);
+        let (waiting, needs_contexts) =
+            (Waiting::new(attributes.wait_obj)?, *interface == NEEDS_CONTEXTS);
         if attributes.format == FI_CQ_FORMAT_UNSPEC {
             attributes.format = FI_CQ_FORMAT_CONTEXT;
         }
@@ -61,8 +70,14 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED => const { &calls::<fi_cq_tagged_entry>() },
             _ => return Err(Errno(FI_ENOSYS)),
         };
-        let key = shared.with(|domain| domain.queues.insert(CompletionQueue::default()));
-        let own = Own { key, is_signalled: false.into(), text: [0; MAX_ERROR_TEXT].into() };
+        let key = shared.control(|domain| domain.queues.insert(CompletionQueue::default()));
+        let own = Own {
+            key,
+            waiting,
+            needs_contexts,
+            is_signalled: false.into(),
+            text: [0; MAX_ERROR_TEXT].into(),
+        };
         let public = fid_cq { fid: header(FI_CLASS_CQ, context, &BASE), ops: pointer(calls) };
         *opened = QueueObject::open(public, shared, own);
         Ok(())
@@ -72,8 +87,42 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(queue: *mut fid) -> c_int {
     // SAFETY: the rules.
     call(|| unsafe {
-        QueueObject::close(queue, |it| it.shared.with(|domain| domain.close_queue(it.own.key)))
+        QueueObject::close(queue, |it| it.shared.control(|domain| domain.close_queue(it.own.key)))
     })
+}
+
+unsafe extern "C" fn control(queue: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: the rules.
+    call(|| unsafe { wait::control(&QueueObject::at(queue).own.waiting, command, argument) })
+}
+
+impl QueueObject {
+    pub fn try_wait(&self) -> Result<()> {
+        let (key, object) = (self.own.key, self.own.waiting.object()?);
+        self.shared.try_wait(object, |domain, is_news| {
+            let bound = domain.queues[key].endpoints.clone();
+            let (work, is_armed) = domain.arm(&bound, object, is_news)?;
+            let is_signalled = self.own.is_signalled.swap(false, AcqRel);
+            Ok((work, is_armed && !is_signalled && domain.queues[key].is_empty()))
+        })
+    }
+
+    #[inline(always)]
+    fn count(&self, result: ReadResult) -> Result<usize> {
+        match result {
+            ReadResult::Entries(count) => Ok(count),
+            ReadResult::ErrorNext => Err(self.error_of_read()),
+            ReadResult::Working | ReadResult::Idle => Err(Errno(FI_EAGAIN)),
+        }
+    }
+
+    /// For a program that needs contexts, the read itself gives a failure that has none.
+    #[cold]
+    fn error_of_read(&self) -> Errno {
+        let pop = |domain: &mut Domain| domain.queues[self.own.key].pop_failure_without_context();
+        let failure = self.own.needs_contexts.then(|| self.shared.data(pop, |_| false));
+        failure.flatten().unwrap_or(Errno(FI_EAVAIL))
+    }
 }
 
 #[inline(always)]
@@ -88,7 +137,7 @@ fn widest(entry: Entry) -> fi_cq_tagged_entry {
 #[inline(never)]
 unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -> ReadResult {
     let key = queue.own.key;
-    let result = queue.shared.with(
+    let result = queue.shared.data(
         #[inline(always)]
         move |domain| {
             // SAFETY: the place is below `room`, and a format is the start of the widest.
@@ -96,6 +145,7 @@ unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -
                 entries.add(place).write(std::mem::transmute_copy(&widest(entry)));
             })
         },
+        |result| !matches!(result, ReadResult::Idle),
     );
     match result {
         ReadResult::Entries(1..) | ReadResult::Working => queue.shared.yielding.after_work(),
@@ -105,18 +155,12 @@ unsafe fn poll<Format>(queue: &QueueObject, entries: *mut Format, room: usize) -
     result
 }
 
-#[inline(always)]
-fn count(result: ReadResult) -> Result<usize> {
-    match result {
-        ReadResult::Entries(count) => Ok(count),
-        ReadResult::ErrorNext => Err(Errno(FI_EAVAIL)),
-        ReadResult::Working | ReadResult::Idle => Err(Errno(FI_EAGAIN)),
-    }
-}
-
 unsafe extern "C" fn read<Format>(queue: *mut fid_cq, entries: *mut c_void, room: usize) -> isize {
     // SAFETY: the rules.
-    counting(|| count(unsafe { poll::<Format>(QueueObject::at(queue), entries.cast(), room) }))
+    counting(|| unsafe {
+        let queue = QueueObject::at(queue);
+        queue.count(poll::<Format>(queue, entries.cast(), room))
+    })
 }
 
 unsafe extern "C" fn read_waiting<Format>(
@@ -132,11 +176,11 @@ unsafe extern "C" fn read_waiting<Format>(
         // SAFETY: the rules.
         let result = unsafe { poll::<Format>(queue, entries.cast(), room) };
         *worked = matches!(result, ReadResult::Working);
-        let count = count(result);
+        let count = queue.count(result);
         let is_over = count != Err(Errno(FI_EAGAIN)) || queue.own.is_signalled.swap(false, AcqRel);
         is_over.then_some(count)
     };
-    counting(|| wait(timeout, attempt).unwrap_or(Err(Errno(FI_EAGAIN))))
+    counting(|| wait(timeout, Signals::EndTheWait, attempt).unwrap_or(Err(Errno(FI_EAGAIN))))
 }
 
 /// Without `FI_SOURCE`, no entry has a source.
@@ -172,7 +216,9 @@ unsafe extern "C" fn read_from_waiting<Format>(
 
 unsafe extern "C" fn signal(queue: *mut fid_cq) -> c_int {
     // SAFETY: the rules.
-    unsafe { QueueObject::at(queue) }.own.is_signalled.store(true, Release);
+    let own = &unsafe { QueueObject::at(queue) }.own;
+    own.is_signalled.store(true, Release);
+    own.waiting.signal();
     0
 }
 
@@ -180,19 +226,20 @@ unsafe extern "C" fn read_error(queue: *mut fid_cq, error: *mut fi_cq_err_entry,
     // SAFETY: the rules. Fields are written one by one, as an older program's entry is shorter.
     counting(|| unsafe {
         let queue = QueueObject::at(queue);
-        let popped = queue.shared.with(|domain| domain.queues[queue.own.key].pop_error());
+        let popped =
+            queue.shared.data(|domain| domain.queues[queue.own.key].pop_error(), |_| false);
         let (entry, cause) = popped.ok_or(Errno(FI_EAGAIN))?;
         error.cast::<fi_cq_tagged_entry>().write(widest(entry));
         (*error).olen = if let CompletionError::Truncated { excess } = cause { excess } else { 0 };
         (*error).err = cause.errno().0 as c_int;
         (*error).prov_errno = (*error).err;
         let (mut text, mut room) = ((*error).err_data, (*error).err_data_size);
-        if let CompletionError::Peer(failure) = cause {
+        if let Some(words) = cause.text() {
             let mut own = queue.own.text.lock().map_err(|_| Errno(FI_EOTHER))?;
             if room == 0 || text.is_null() {
                 (text, room) = (own.as_mut_ptr().cast(), own.len());
             }
-            room = copy_text_out(failure.to_string().as_bytes(), text.cast(), room);
+            room = copy_text_out(words.as_bytes(), text.cast(), room);
         } else if room == 0 || text.is_null() {
             (text, room) = (std::ptr::null_mut(), 0);
         } else {

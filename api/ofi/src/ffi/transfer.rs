@@ -11,11 +11,11 @@ use crate::endpoint::{Destination, Filter, Kind, Options};
 use crate::errno::Result;
 use crate::sys::*;
 
-type Bytes = *const c_void;
-type Context = *mut c_void;
+pub type Bytes = *const c_void;
+pub type Context = *mut c_void;
 /// Registrations of buffers, which we never need.
-type Descriptor = *mut c_void;
-type Descriptors = *mut Descriptor;
+pub type Descriptor = *mut c_void;
+pub type Descriptors = *mut Descriptor;
 
 #[inline(always)]
 unsafe fn inject(
@@ -61,17 +61,17 @@ unsafe fn receive(
 }
 
 #[inline(always)]
-fn plain(context: Context) -> Options {
+pub fn plain(context: Context) -> Options {
     Options { context: context.expose_provenance(), flags: None }
 }
 
 #[inline(always)]
-fn flagged(context: Context, flags: u64) -> Options {
+pub fn flagged(context: Context, flags: u64) -> Options {
     Options { flags: Some(flags), ..plain(context) }
 }
 
 #[inline(always)]
-fn data_if_flagged(data: u64, flags: u64) -> Option<u64> {
+pub fn data_if_flagged(data: u64, flags: u64) -> Option<u64> {
     (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
 }
 
@@ -114,6 +114,8 @@ macro_rules! adapters {
         },)* })
     };
 }
+
+pub(super) use adapters;
 
 pub static TAGGED: fi_ops_tagged = adapters!(fi_ops_tagged {
     inject(ep: *mut fid_ep, bytes: Bytes, len: usize, to: fi_addr_t, tag: u64) {

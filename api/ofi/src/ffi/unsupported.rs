@@ -34,7 +34,7 @@ for_each_arity!(A B C D E F G H I J K L M N O P);
 /// A table of calls, with its size: the ones that we have, and after `unsupported:` the others.
 /// Calls that newer headers add are null, which libfabric checks for.
 macro_rules! table {
-    ($type:ident { $($field:ident: $function:expr,)* } $(unsupported: $($missing:ident)*)?) => {
+    ($type:ident { $($field:ident: $function:expr),* $(,)? } $(unsupported: $($missing:ident)*)?) => {
         const {
             // SAFETY: a table holds only a size and pointers that may be null.
             let mut table: $type = unsafe { std::mem::zeroed() };
@@ -47,13 +47,6 @@ macro_rules! table {
 }
 
 pub(super) use table;
-
-pub static RMA: fi_ops_rma = table!(fi_ops_rma {}
-    unsupported: read readv readmsg write writev writemsg inject writedata injectdata);
-
-pub static ATOMIC: fi_ops_atomic = table!(fi_ops_atomic {}
-    unsupported: write writev writemsg inject readwrite readwritev readwritemsg compwrite
-        compwritev compwritemsg writevalid readwritevalid compwritevalid);
 
 pub static COLLECTIVE: fi_ops_collective = table!(fi_ops_collective {}
     unsupported: barrier broadcast alltoall allreduce allgather reduce_scatter reduce scatter
