@@ -4,8 +4,9 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::SeqCst;
 
-use spinwire::{Cause, Event, Node, Poller, SendError};
+use spinwire::{Cause, Event, Node, Poller, Rights, SendError};
 
 use crate::process::{KEY, Process, alone, die};
 use crate::support::{PATIENCE, settings, until, with, worker};
@@ -122,5 +123,27 @@ fn a_fork_does_not_keep_its_parents_listening_port() {
         until(|| Node::listen(settings.clone(), address).is_ok());
         writer.write_all(&[0]).unwrap();
         assert_eq!(status_of(child), 0);
+    });
+}
+
+#[test]
+fn a_fork_shares_regions_but_neither_pools_nor_the_keys_to_come() {
+    alone(&settings("shm"), |stage| {
+        let mut talker = Talker::start(&stage.settings);
+        let region = talker.allocate(16).unwrap();
+        let mut pool = talker.shared_pool(64, 1).unwrap();
+        for index in 0..2 {
+            let child = fork(|| {
+                assert!(pool.take().is_none());
+                let mut own = Talker::start(&stage.settings);
+                let mut granted = own.allocate(8).unwrap();
+                let key = own.grant(&mut granted, Rights::ALL).unwrap();
+                region.atomic_u64(8 * index).store(key.to_bits(), SeqCst);
+            });
+            assert_eq!(status_of(child), 0);
+        }
+        let [first, second] = [0, 8].map(|offset| region.atomic_u64(offset).load(SeqCst));
+        assert!(first != 0 && second != 0 && first != second);
+        assert!(pool.take().is_some());
     });
 }

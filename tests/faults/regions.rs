@@ -178,10 +178,40 @@ fn the_buffers_of_a_borrower_come_back_when_it_is_killed_and_not_while_it_is_sto
     std::iter::from_fn(|| pool.take()).for_each(|it| _ = lender.send_shared(peer, 9, it).unwrap());
     borrower.stop();
     lender.abort(peer);
-    lender.turn_for(std::time::Duration::from_millis(100));
+    drop(lender);
     assert_eq!(pool.available(), 0);
     borrower.kill();
-    lender.until(|_| pool.available() == 4);
+    assert_eq!(std::iter::from_fn(|| pool.take()).take(4).count(), 4);
+}
+
+#[test]
+fn gets_and_flushes_that_were_given_up_cost_nothing_and_keep_no_worker() {
+    let (mut origin, target, peer) = meet_target(&settings("shm"));
+    target.stop();
+    assert!(matches!(
+        origin.get(peer, KEY.at(0), &mut [0], Default::default()),
+        Err(Error::TimedOut(_))
+    ));
+    assert!(
+        (0..17_000).all(|_| matches!(
+            origin.flush_remote(peer, Default::default()),
+            Err(Error::TimedOut(_))
+        ))
+    );
+    origin.post_get(peer, KEY.at(0), vec![0]).unwrap();
+    origin.finish().unwrap();
+}
+
+#[test]
+fn regions_that_are_dropped_give_their_descriptors_back() {
+    alone(&settings("shm"), |stage| {
+        let mut talker = Talker::start(&stage.settings);
+        for _ in 0..100 {
+            let mut region = talker.allocate(8).unwrap();
+            talker.grant(&mut region, Rights::ALL).unwrap();
+            assert_eq!(mapped_files(), 1);
+        }
+    });
 }
 
 #[test]

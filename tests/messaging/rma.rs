@@ -403,6 +403,58 @@ fn deregistering_ends_accesses_that_are_under_way_and_not_the_connection() {
 }
 
 #[test]
+fn an_aborted_put_never_brings_what_its_buffer_holds_afterwards() {
+    for _ in 0..5 {
+        let Window { pair: Pair { mut near, mut far, to_far, .. }, region, key, .. } =
+            Window::new(settings("shm"), false);
+        let put = near.post_put(to_far, key.at(0), vec![1; LEN]).unwrap();
+        until(|| far.poll() > 0 && region.atomic_u32(0).load(SeqCst) != 0);
+        near.abort(to_far);
+        let mut buffer = near.wait(put, PATIENCE).unwrap().buffer;
+        buffer.fill(7);
+        (0..100).for_each(|_| _ = far.poll());
+        assert!(
+            !far.deregister(region).unwrap().contains(&7) && std::hint::black_box(buffer)[0] == 7
+        );
+    }
+}
+
+#[test]
+fn notifications_that_nobody_takes_hold_up_no_other_access() {
+    for Window { mut pair, key, region: _region, .. } in every_window() {
+        let peer = pair.to_far;
+        let mut refusals = 0;
+        pair.until(|it| {
+            refusals = if (0..64).all(|_| accepted(it.near.put(peer, key.at(0).notify(1, 0), b"x")))
+            {
+                0
+            } else {
+                refusals + 1
+            };
+            refusals == 1000
+        });
+        pair.near.get(peer, key.at(0), &mut [0], PATIENCE).unwrap();
+        pair.near.finish().ok();
+    }
+}
+
+#[test]
+fn a_target_can_leave_while_it_is_accessed_without_a_pause() {
+    let Window { pair: Pair { mut near, far, to_far, .. }, key, region: _region, .. } =
+        Window::new(settings("udp"), false);
+    let get =
+        |near: &mut spinwire::Worker| near.post_get(to_far, key.at(0), vec![0; 1 << 20]).is_ok();
+    assert!((0..8).all(|_| get(&mut near)));
+    near.wait_event(PATIENCE).unwrap();
+    let leaving = std::thread::spawn(|| drop(far));
+    until(|| {
+        near.poll();
+        near.next_completion().map(|_| get(&mut near));
+        leaving.is_finished()
+    });
+}
+
+#[test]
 fn a_chosen_key_opens_one_region_at_a_time() {
     let (mut pair, key) = (Pair::new(settings("shm")), RegionKey::from_bits(1 << 63));
     let [mut first, mut second] = [1, 2].map(|byte| pair.far.register(vec![byte; 1]).unwrap());

@@ -101,3 +101,28 @@ fn a_message_outlives_its_pool_and_its_senders_worker() {
     until(|| far.poll_with(|_, message| message.move_into(&mut taken)) > 0 && !taken.is_empty());
     assert!(taken == pattern(1, 1 << 20));
 }
+
+#[test]
+fn a_handlers_message_that_finds_the_ring_full_outlives_its_pool() {
+    let mut pair = Pair::new(settings("shm"));
+    let mut pool = pair.near.shared_pool(4, 1).unwrap();
+    assert!(pair.near.share_pool(pair.to_far, &pool, PATIENCE).unwrap());
+    let mut buffer = pool.take();
+    buffer.as_mut().unwrap().copy_from_slice(b"last");
+    drop(pool);
+    pair.far.send(pair.to_near, 0, b"").unwrap();
+    until(|| {
+        pair.near.poll_with(|sender, message| {
+            (0..100).for_each(|_| _ = sender.send(message.peer(), 1, &[0; 8000]).unwrap());
+            sender.send_shared(message.peer(), 0, buffer.take().unwrap()).unwrap();
+        });
+        buffer.is_none()
+    });
+    let mut last = Vec::new();
+    until(|| {
+        pair.near.poll();
+        pair.far.poll_with(|_, message| message.move_into(&mut last));
+        pair.far.counters();
+        last == b"last"
+    });
+}

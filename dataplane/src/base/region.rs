@@ -255,6 +255,11 @@ impl SharedRegion {
         Ok(Self(mapping))
     }
 
+    /// Has a forked child share it too.
+    pub fn keep_over_fork(&self) {
+        let _ = self.0.advise(Advice::LinuxDoFork);
+    }
+
     /// Whether this process is a fork of the one that mapped the region.
     #[inline]
     pub fn is_inherited(&self) -> bool {

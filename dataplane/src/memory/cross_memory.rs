@@ -34,7 +34,7 @@ impl Parts {
     }
 }
 
-/// What the claims call a large get. No message's transfer has it.
+/// What the claims call a large put or get. No message's transfer has it.
 pub const INVITED: u32 = 1;
 
 /// What the claims call the transfer of a message. It is never zero.
@@ -42,22 +42,19 @@ pub fn serial(message: u64) -> u32 {
     message as u32 | 1 << 31
 }
 
-/// The sender writes one part of `bytes` to `address`, if it can claim one. Says whether more may
-/// be left: after an error the receiver copies the rest.
-pub fn help(
+/// Has `copy` deal with one part of a buffer of the peer's, if one can be claimed, and says whether that
+/// was the last. After an error the peer sees to the rest.
+pub fn claim_part(
     remote: &mut RemoteMemory,
-    (serial, address): (u32, u64),
-    bytes: &[u8],
-    now: Nanos,
-) -> io::Result<bool> {
-    let parts = Parts::of(bytes.len());
-    let Some(part) = remote.claims_out.claim(serial, parts.count()) else {
-        return Ok(false);
-    };
-    let range = parts.range(part);
-    let written = remote.write(address.wrapping_add(range.start as u64), &bytes[range], now);
-    remote.claims_out.report(written.is_ok());
-    written.map(|()| part + 1 < parts.count())
+    serial: u32,
+    len: usize,
+    copy: impl FnOnce(&mut RemoteMemory, Range<usize>) -> io::Result<()>,
+) -> io::Result<Option<bool>> {
+    let parts = Parts::of(len);
+    let Some(part) = remote.claims_out.claim(serial, parts.count()) else { return Ok(None) };
+    let copied = copy(remote, parts.range(part));
+    remote.claims_out.report(copied.is_ok());
+    copied.map(|()| Some(part + 1 == parts.count()))
 }
 
 /// The receiver's part in a direct copy.
@@ -151,7 +148,7 @@ impl Sharing {
     }
 }
 
-/// A write to a buffer of ours that the sender may have begun.
+/// A copy to or from a buffer of ours that the peer may have begun.
 pub struct PendingWrite {
     sharing: Sharing,
     remote: RemoteMemory,

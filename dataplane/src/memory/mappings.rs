@@ -1,5 +1,6 @@
 //! The memory files of one peer's that we have mapped.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 
 use super::{Mover, SharedFile};
@@ -7,13 +8,14 @@ use crate::base::Request;
 use crate::conduit::Io;
 use crate::wire::FileOffer;
 
-/// A peer's further files are not mapped, and are reached through the rings.
+/// What a peer offers beyond this is reached through the rings.
 const MOST: usize = 1024;
 
 pub struct Mapped {
     pub id: u64,
     pub rights: u8,
-    pub file: SharedFile,
+    /// A region with several keys is mapped once.
+    pub file: Arc<SharedFile>,
 }
 
 #[derive(Default)]
@@ -63,6 +65,13 @@ impl Mappings {
             }
             each(id, result.is_ok());
             let Ok(file) = result else { return false };
+            let file = match self.mapped.iter().find(|it| it.file.identity == file.identity) {
+                Some(same) => {
+                    io.control.request(Request::Discard(Box::new(file)));
+                    same.file.clone()
+                }
+                None => Arc::new(file),
+            };
             let mut new = Mapped { id, rights, file };
             match self.mapped.binary_search_by_key(&id, |it| it.id) {
                 Ok(place) => {

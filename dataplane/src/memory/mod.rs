@@ -21,6 +21,6 @@ pub use mappings::Mappings;
 pub use mover::{Means, Mover, Reach, Transfer, Turn};
 pub use rdma_read::Reads;
 pub use region::{Memory, Pull, Region, Served};
-pub use shared_file::{SharedFile, random_word};
+pub use shared_file::SharedFile;
 pub use shared_pool::{PoolMemory, SharedBuffer, SharedPool, new_shared_pool};
 pub use span::Span;

@@ -2,6 +2,7 @@
 //! processes, by RDMA READ, or else in chunks through the conduit, which always works.
 
 use std::io;
+use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
@@ -9,7 +10,7 @@ use super::Buffer;
 use super::cross_memory::{self, Copied, Copying, INVITED, PendingWrite, SHARE_FROM};
 use super::rdma_read::{Pin, Reading, Reads};
 use super::tiling::Tiling;
-use crate::base::{Counter, Peer, Request};
+use crate::base::{Counter, Nanos, Peer, Request};
 use crate::conduit::{Chunks, Conduit, Io};
 use crate::link::shm::RemoteMemory;
 use crate::wire::{ClearToSend, Kind};
@@ -47,7 +48,7 @@ pub struct Transfer {
     stage: Stage,
     pub buffer: Buffer,
     pub was_resent: bool,
-    /// Whether it is copied or read by this end alone, or else not at all.
+    /// Whether it is never to come in chunks.
     is_direct: bool,
 }
 
@@ -161,7 +162,7 @@ impl Mover {
         buffer.len() >= least.max(1) && Self::address_of(buffer, conduit, io) != 0
     }
 
-    /// Lets a peer on this host write all of a transfer, unless another has the claims.
+    /// Lets a peer on this host copy all of a transfer, unless another has the claims.
     pub fn invite(&mut self, transfer: &mut Transfer, io: &Io) -> bool {
         let Some(remote) = self.remote.as_mut().filter(|_| !self.is_sharing) else { return false };
         // As in `choose`, a peer that we cannot read must not write.
@@ -178,13 +179,37 @@ impl Mover {
         transfer.buffer
     }
 
-    /// The other end of an invitation: writes one part. Says whether all was written, once none is left.
+    /// The other end of an invitation: writes one part. Says whether all was written, once no more will be.
     pub fn write_part(&mut self, address: u64, bytes: &[u8], io: &mut Io) -> Option<bool> {
-        let Some(remote) = self.remote.as_mut().filter(|_| io.limits.direct_copy) else {
-            return Some(false);
-        };
-        let helped = cross_memory::help(remote, (INVITED, address), bytes, io.read_clock());
-        helped.map_or(Some(false), |has_more| (!has_more).then_some(true))
+        self.copy_part(bytes.len(), io, |remote, part, now| {
+            remote.write(address.wrapping_add(part.start as u64), &bytes[part], now)
+        })
+    }
+
+    /// The same for a transfer to us.
+    pub fn read_part(&mut self, transfer: &mut Transfer, io: &mut Io) -> Option<bool> {
+        let (address, room) = (transfer.address, transfer.buffer.contiguous_mut()?);
+        let outcome = self.copy_part(room.len(), io, |remote, part, now| {
+            remote.read_revocably(address.wrapping_add(part.start as u64), &mut room[part], now)
+        });
+        io.counters.add(Counter::TransfersDirect, (outcome == Some(true)).into());
+        outcome
+    }
+
+    fn copy_part(
+        &mut self,
+        len: usize,
+        io: &mut Io,
+        copy: impl FnOnce(&mut RemoteMemory, Range<usize>, Nanos) -> io::Result<()>,
+    ) -> Option<bool> {
+        let (now, remote) =
+            (io.read_clock(), self.remote.as_mut().filter(|_| io.limits.direct_copy));
+        match remote
+            .map(|it| cross_memory::claim_part(it, INVITED, len, |it, part| copy(it, part, now)))
+        {
+            Some(Ok(Some(is_last))) => is_last.then_some(true),
+            _ => Some(false),
+        }
     }
 
     /// The address to tell the peer, or zero if it is not to fetch the bytes itself.
@@ -238,7 +263,6 @@ impl Mover {
             Some(remote) if is_direct && !self.cannot_read && len >= limits.direct_threshold => {
                 // A sender that we cannot read must not write: we could never see that it has gone.
                 if self.is_sharing
-                    || transfer.is_direct
                     || len < SHARE_FROM
                     || remote.confirm_identity(means.io.now).is_err()
                 {
@@ -321,12 +345,14 @@ impl Mover {
             let read = |offset, to: &mut [u8]| buffer.read(offset, to);
             return conduit.send_chunks(&mut Chunks { message, offset, end, read, contiguous }, io);
         }
-        let target = (cross_memory::serial(request.message.get()), address);
+        let serial = cross_memory::serial(request.message.get());
         let helped = self.remote.as_mut().zip(buffer.contiguous()).map(|(remote, bytes)| {
-            cross_memory::help(remote, target, &bytes[..end], io.read_clock())
+            cross_memory::claim_part(remote, serial, end, |remote, part| {
+                remote.write(address.wrapping_add(part.start as u64), &bytes[part], io.read_clock())
+            })
         });
         self.cannot_write |= matches!(helped, Some(Err(_)));
-        if !matches!(helped, Some(Ok(true))) {
+        if !matches!(helped, Some(Ok(Some(false)))) {
             *offset = end;
         }
         1

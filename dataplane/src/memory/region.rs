@@ -79,15 +79,15 @@ impl Pull {
 ///
 /// Peers may change it at any moment, so it is reached by copies and atomics, and never as a slice.
 /// Any thread may do that. Dropping a region makes its keys useless, and frees the memory once the
-/// worker has noticed.
+/// worker has noticed. A forked child shares the library's memory with its parent.
 pub struct Region {
     pub(crate) memory: Arc<Memory>,
     pub(crate) keys: Keys,
 }
 
-/// A region's keys, and the worker that has them.
+/// A region's keys, and the flag by which their worker learns of its drop.
 pub(crate) struct Keys {
-    pub worker: u64,
+    pub worker: Arc<AtomicBool>,
     pub granted: Vec<u64>,
     memory: Arc<Memory>,
 }
@@ -95,6 +95,9 @@ pub(crate) struct Keys {
 impl Drop for Keys {
     fn drop(&mut self) {
         self.memory.close();
+        if !self.granted.is_empty() {
+            self.worker.store(true, Release);
+        }
     }
 }
 
@@ -109,18 +112,18 @@ pub struct Served {
 }
 
 impl Region {
-    fn new(storage: Storage, worker: u64) -> Self {
+    fn new(storage: Storage, worker: Arc<AtomicBool>) -> Self {
         let (is_closed, served) = Default::default();
         let memory = Arc::new(Memory { storage, is_closed, served });
         Self { keys: Keys { worker, granted: Vec::new(), memory: memory.clone() }, memory }
     }
 
     /// Nothing if the buffer is in several pieces.
-    pub(crate) fn of_buffer(buffer: Buffer, worker: u64) -> Option<Self> {
+    pub(crate) fn of_buffer(buffer: Buffer, worker: Arc<AtomicBool>) -> Option<Self> {
         buffer.start().is_some().then(|| Self::new(Storage::Program(buffer), worker))
     }
 
-    pub(crate) fn of_file(file: SharedFile, worker: u64) -> Self {
+    pub(crate) fn of_file(file: SharedFile, worker: Arc<AtomicBool>) -> Self {
         Self::new(Storage::Library(file), worker)
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::fs::{self, Mode, OFlags};
 
 use super::Span;
-use crate::base::{MemoryError, SharedRegion};
+use crate::base::{MemoryError, SharedRegion, random_word};
 use crate::wire::FileOffer;
 
 const NAME: &str = "spinwire-shared";
@@ -25,14 +25,11 @@ pub struct SharedFile {
     pub identity: u64,
 }
 
-/// A number that nobody can guess.
-pub fn random_word() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
-}
-
 impl SharedFile {
     pub fn create(len: usize) -> Result<Self, MemoryError> {
         let (mapping, file) = SharedRegion::create(NAME, len.saturating_add(CONTENTS), false)?;
+        // The program has pointers into it, which must not come to mean something else in a child.
+        mapping.keep_over_fork();
         let identity = random_word();
         mapping.word(IDENTITY).store(identity, Relaxed);
         Ok(Self { mapping, file: Some(file), identity })
@@ -72,6 +69,11 @@ impl SharedFile {
     #[inline(always)]
     fn closed(&self) -> &AtomicU64 {
         self.mapping.word(IS_CLOSED)
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.mapping.is_inherited()
     }
 
     /// Tells the peers to begin no other access, and to unmap it.

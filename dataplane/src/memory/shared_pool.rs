@@ -6,12 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Buffer, SharedFile, Span};
 use crate::base::MemoryError;
+use crate::link::shm::RemoteMemory;
 use crate::wire::SharedMessage;
 
 /// The states of a buffer that is not lent. Any other is the ticket of its loan.
@@ -26,6 +27,8 @@ pub struct PoolMemory {
     /// Where the first buffer starts, and how far apart they are.
     first: usize,
     stride: usize,
+    /// Borrowers whose connections have ended.
+    ended: Mutex<Vec<(u32, RemoteMemory)>>,
 }
 
 impl PoolMemory {
@@ -46,15 +49,23 @@ impl PoolMemory {
         })
     }
 
-    pub fn is_lent_to(&self, borrower: u32) -> bool {
-        self.loans(borrower).next().is_some()
+    /// Has the buffers of a borrower whose connection has ended come back once it can read no more.
+    pub fn await_end(&self, borrower: u32, peer: RemoteMemory) {
+        self.ended.lock().unwrap_or_else(PoisonError::into_inner).push((borrower, peer));
+        self.reclaim();
     }
 
-    /// For a borrower that can read no more.
-    pub fn reclaim(&self, borrower: u32) {
-        for (state, ticket) in self.loans(borrower) {
-            let _ = state.compare_exchange(ticket, FREE, Release, Relaxed);
-        }
+    #[cold]
+    fn reclaim(&self) {
+        let Ok(mut ended) = self.ended.try_lock() else { return };
+        ended.retain(|(borrower, peer)| {
+            let is_reading =
+                self.loans(*borrower).next().is_some() && !peer.has_released() && !peer.is_gone();
+            for (state, ticket) in self.loans(*borrower).filter(|_| !is_reading) {
+                let _ = state.compare_exchange(ticket, FREE, Release, Relaxed);
+            }
+            is_reading
+        });
     }
 }
 
@@ -76,15 +87,21 @@ impl SharedPool {
         let (first, stride) = (round(count.saturating_mul(8), 4096), round(len, 64));
         let file = SharedFile::create(first.saturating_add(stride.saturating_mul(count)))?;
         let states = (0..count).map(|_| AtomicU64::new(FREE)).collect();
-        let memory = Arc::new(PoolMemory { file, states, first, stride });
+        let memory = Arc::new(PoolMemory { file, states, first, stride, ended: Mutex::default() });
         Ok(Self { memory, len, found: Vec::with_capacity(BATCH), cursor: 0 })
     }
 
     /// A buffer at its full length, with the bytes of its last message. Nothing while all are out: poll,
-    /// and try again.
+    /// and try again. Nothing in a forked child either, since the buffers are its parent's.
     #[inline]
     pub fn take(&mut self) -> Option<SharedBuffer> {
+        if self.memory.file.is_inherited() {
+            return None;
+        } else if self.found.is_empty() {
+            self.look();
+        }
         if self.found.is_empty() {
+            self.memory.reclaim();
             self.look();
         }
         Some(SharedBuffer { index: self.found.pop()?, len: self.len, pool: self.memory.clone() })
@@ -105,6 +122,7 @@ impl SharedPool {
 
     /// How many buffers could be taken now.
     pub fn available(&self) -> usize {
+        self.memory.reclaim();
         let all = 0..self.memory.states.len();
         self.found.len() + all.filter(|&index| self.memory.is_available(index)).count()
     }

@@ -1,12 +1,26 @@
 //! Bytes that other threads and processes may change at any moment, so that no reference may lead to them.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use super::Buffer;
 use crate::base::SharedRegion;
+
+/// A call that the compiler cannot see into, so that it assumes nothing of bytes that others change meanwhile.
+///
+/// # Safety
+///
+/// Both places have `len` bytes.
+#[inline(always)]
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    // SAFETY: the caller's promise.
+    unsafe { (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
 
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
@@ -76,9 +90,8 @@ impl<'a> Span<'a> {
                 to.copy_from_slice(&self.half_word(0).load(Acquire).to_ne_bytes());
             }
             len => {
-                // SAFETY: inside. Any bytes are valid, whoever changes them meanwhile, and the
-                // compiler cannot know where they came from.
-                unsafe { to.as_mut_ptr().copy_from(std::hint::black_box(self.start), len) };
+                // SAFETY: inside, and any bytes are valid, whoever changes them meanwhile.
+                unsafe { copy(to.as_mut_ptr(), self.start, len) };
                 fence(Acquire);
             }
         }
@@ -95,7 +108,7 @@ impl<'a> Span<'a> {
         } else {
             fence(Release);
             // SAFETY: inside, and no reference leads there.
-            unsafe { std::hint::black_box(self.start).copy_from(from.as_ptr(), from.len()) };
+            unsafe { copy(self.start, from.as_ptr(), from.len()) };
         }
     }
 

@@ -3,7 +3,6 @@
 use super::event::Events;
 use super::quarantine::Quarantine;
 use super::rma::{Regions, Unreported};
-use super::shared::OpenLoans;
 use super::{Event, Operations, SendError};
 use crate::base::Counter;
 use crate::conduit::Io;
@@ -25,7 +24,6 @@ pub struct Context {
     pub quarantine: Quarantine,
     pub regions: Regions,
     pub unreported: Unreported,
-    pub open_loans: OpenLoans,
 }
 
 impl Context {
@@ -41,7 +39,6 @@ impl Context {
             quarantine: Quarantine::default(),
             regions: Regions::default(),
             unreported: Unreported::default(),
-            open_loans: OpenLoans::default(),
             io,
         }
     }

@@ -9,7 +9,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{Context, Endpoint, SendError};
 use crate::base::Counter;
 use crate::conduit::Io;
-use crate::link::shm::RemoteMemory;
 use crate::memory::{Mappings, Mover, PoolMemory, SharedBuffer, SharedPool};
 use crate::wire::{FileOffer, Kind, Record, SharedMessage, Stream};
 
@@ -119,14 +118,15 @@ impl SharedPools {
         let (message, stream) = (buffer.describe(ticket), Stream::of(channel));
         let (kind, label, len) = (Kind::SHARED, channel.into(), size_of_val(&message));
         let fill = |to: &mut [u8]| to.copy_from_slice(message.as_bytes());
+        // Never into the backlog, where it could outlast its pool.
         let sent =
             endpoint.try_send(kind, label, len, fill, &mut cx.io).map(Ok).unwrap_or_else(|| {
-                endpoint.admit(stream, is_reply, cx)?;
-                endpoint.send((kind, label, len), fill, (stream, is_reply), cx)
+                endpoint.admit(stream, false, cx)?;
+                endpoint.send((kind, label, len), fill, (stream, false), cx)
             });
         let number = match sent {
             Ok(number) => number,
-            Err(error) => return Err((buffer, Some(error))),
+            Err(error) => return Err((buffer, (!is_reply).then_some(error))),
         };
         offered.ticket = ticket;
         buffer.lend(ticket);
@@ -150,6 +150,15 @@ impl SharedPools {
         let offered = self.offered.iter_mut().filter(|it| it.identity == identity);
         offered.for_each(|it| it.is_mapped = Some(header.label() != 0));
         Some(())
+    }
+
+    /// For a connection that has ended. A peer that lives may still be handing its messages over.
+    pub fn end(&mut self, mover: &Mover) {
+        for offered in self.offered.drain(..) {
+            if let (Some(pool), Some(peer)) = (offered.pool.upgrade(), mover.remote_memory()) {
+                pool.await_end(offered.borrower(), peer);
+            }
+        }
     }
 
     pub fn advance(&mut self, endpoint: &mut Endpoint, io: &mut Io) -> usize {
@@ -185,27 +194,5 @@ impl<'a> Borrowed<'a> {
     #[inline]
     pub fn give_back(self) {
         self.word.store(self.ticket, Release);
-    }
-}
-
-/// The loans of connections that have ended. A peer that lives may still be handing those messages over.
-#[derive(Default)]
-pub struct OpenLoans(Vec<(Offered, RemoteMemory)>);
-
-impl OpenLoans {
-    pub fn add(&mut self, pools: &mut SharedPools, mover: &Mover) {
-        let loans = pools.offered.drain(..).filter_map(|it| Some((it, mover.remote_memory()?)));
-        self.0.extend(loans);
-        self.review();
-    }
-
-    /// Takes back the buffers of the peers that can read no more.
-    pub fn review(&mut self) {
-        self.0.retain(|(offered, peer)| {
-            let pool = offered.pool.upgrade().filter(|it| it.is_lent_to(offered.borrower()));
-            let Some(pool) = pool else { return false };
-            let is_over = peer.has_released() || peer.is_gone();
-            is_over.then(|| pool.reclaim(offered.borrower())).is_none()
-        });
     }
 }

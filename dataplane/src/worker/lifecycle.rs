@@ -231,7 +231,7 @@ pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
         let (rma, mut via) = session.rma(cx);
         rma.origin.fail(&failure, &mut via);
     }
-    session.pools.iter_mut().for_each(|pools| cx.open_loans.add(pools, &session.mover));
+    session.pools.iter_mut().for_each(|pools| pools.end(&session.mover));
     if !is_over {
         return None;
     }
@@ -264,6 +264,11 @@ pub fn wind_up(core: &mut Core, is_orderly: bool) {
     let failure = dropped(Cause::Closed);
     for peer in core.peers.awake().to_vec() {
         let session = core.peers.session(peer).expect("it is awake");
+        if session.rma.as_ref().is_some_and(|it| !it.origin.has_changes()) {
+            // Nobody is left to see what those fetch.
+            let (rma, mut via) = session.rma(&mut core.cx);
+            rma.origin.fail(&failure, &mut via);
+        }
         if session.ending.is_some() {
             end(core, peer, failure.clone(), None, true);
         } else if session.is_settled() {

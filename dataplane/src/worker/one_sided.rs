@@ -1,5 +1,6 @@
 //! The program's calls on regions, remote accesses and shared messages, and their records' way in.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
@@ -8,7 +9,7 @@ use super::lifecycle::cut_off;
 use super::session::{Session, Violation};
 use crate::base::{Counter, Failure, Peer};
 use crate::conduit::Conduit;
-use crate::memory::{Buffer, Region, SharedBuffer, SharedPool, Span};
+use crate::memory::{Buffer, Memory, Region, SharedBuffer, SharedPool, Span};
 use crate::protocol::rma::{Action, Remote, Via};
 use crate::protocol::{Operation, Outgoing, Rejected, SendError, Unsent, unsent};
 use crate::wire::{Kind, Record};
@@ -130,11 +131,20 @@ pub fn forget_access(core: &mut Core, peer: Peer, operation: Operation) {
 }
 
 /// Ends every access to one of the worker's regions, and gives its vector back.
-pub fn deregister(core: &mut Core, region: Region) -> Vec<u8> {
-    if core.cx.regions.revoke(&region) {
+pub fn deregister(core: &mut Core, mut region: Region) -> Vec<u8> {
+    if core.cx.regions.revoke(&mut region) {
         cancel_closed(core);
     }
     region.into_vec()
+}
+
+/// Lets go of the regions that have been dropped, and returns their memory for the caller to free.
+pub fn sweep_regions(core: &mut Core) -> Vec<Arc<Memory>> {
+    let dropped = core.cx.regions.sweep();
+    if !dropped.is_empty() {
+        cancel_closed(core);
+    }
+    dropped
 }
 
 /// Ends the large accesses to regions that have been closed.

@@ -115,8 +115,7 @@ impl Session {
 
     /// Whether a message or an access that was accepted has been given up.
     pub fn has_lost(&self) -> bool {
-        self.sends.most_handled.is_some()
-            || self.rma.as_ref().is_some_and(|it| it.origin.has_failed)
+        self.sends.most_handled.is_some() || self.rma.as_ref().is_some_and(|it| it.origin.has_lost)
     }
 
     /// Whether a poll would find something to do or to look for.

@@ -1,8 +1,8 @@
 //! What is done at most once a millisecond, away from the messages.
 
-use super::Core;
 use super::lifecycle::{self, cut_off};
 use super::ring_readers::RingReaders;
+use super::{Core, one_sided};
 use crate::base::{MILLISECOND, Nanos, Peer, Request};
 use crate::protocol::Event;
 use crate::wire::Stream;
@@ -30,7 +30,9 @@ impl Upkeep {
         self.due = now + EVERY;
         readers.cool_silent(now);
         core.cx.quarantine.review(&mut core.cx.operations);
-        core.cx.open_loans.review();
+        for dropped in one_sided::sweep_regions(core) {
+            core.cx.io.control.request(Request::Discard(Box::new(dropped)));
+        }
         while let Some((peer, transfer)) =
             core.tagged.discard_dropped_claim(&mut core.cx.operations)
         {
@@ -117,9 +119,6 @@ fn trim(core: &mut Core) {
     let pools = [&mut cx.copies.pool, &mut cx.landings.pool, &mut tagged.unexpected.pool];
     for spare in pools.into_iter().filter_map(|pool| pool.trim()) {
         cx.io.control.request(Request::Discard(Box::new(spare)));
-    }
-    for dropped in cx.regions.sweep() {
-        cx.io.control.request(Request::Discard(Box::new(dropped)));
     }
     core.last_named = Peer::NOBODY;
     let are_few = tagged.posted.len() <= 4096;

@@ -33,7 +33,7 @@ const POLLS_PER_LOOK: u32 = 64;
 ///
 /// Dropping a worker delivers all that it has accepted, and closes every connection. Peers take the
 /// bytes whether or not their programs have asked for them, so that is normally prompt; one that has
-/// no room is waited for as long as it lives. [`abort`](Self::abort) gives up on a peer, and a panic on
+/// no room, or has yet to answer a put or an atomic, is waited for as long as it lives. [`abort`](Self::abort) gives up on a peer, and a panic on
 /// all. [`finish`](Self::finish) also says whether that went well. The process's exit does the same
 /// for a worker that is never dropped.
 pub struct Worker {

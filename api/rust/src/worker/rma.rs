@@ -24,6 +24,8 @@ impl Worker {
     /// Makes a region of `len` zeros in the library's shared memory. Peers on this host map it, and then
     /// access it without this process. It holds one descriptor.
     pub fn allocate(&mut self, len: usize) -> Result<Region, Error> {
+        // Regions that were dropped give their memory and descriptors back first.
+        drop(self.driver.core(one_sided::sweep_regions));
         let allocate =
             self.driver.core(|core| core.cx.regions.allocator()).ok_or(SendError::Unusable)?;
         Topology::of(self.link.node()).near_device(|| {

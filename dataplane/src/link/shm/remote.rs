@@ -42,24 +42,38 @@ impl RemoteMemory {
         self.read_unconfirmed(address, to)
     }
 
-    /// The kernel reads the target from shared memory as the call begins. So the peer can
-    /// [revoke](Self::revoke) a write that has not begun, wherever this thread is stopped.
     pub fn write(&mut self, address: u64, from: &[u8], now: Nanos) -> io::Result<()> {
-        self.confirm_identity(now)?;
-        let [base, len, revoked] = [0, 8, 16].map(|at| self.region.word(self.outgoing.target + at));
-        base.store(address, SeqCst);
-        len.store(from.len() as u64, SeqCst);
-        if revoked.load(SeqCst) != 0 {
-            return Err(io::ErrorKind::ConnectionAborted.into());
-        }
         let (local, _) = vectors(from.as_ptr().cast_mut(), address, from.len());
-        let remote = base.as_ptr().cast();
+        let remote = self.aim(address, from.len(), now)?;
         // SAFETY: the kernel only reads the local bytes and the target, and checks the latter itself.
         let copied = unsafe { libc::process_vm_writev(self.pid()?, &local, 1, remote, 1, 0) };
         whole(copied, from.len())
     }
 
-    /// From now on the peer begins no write to our memory.
+    /// For bytes that cannot be discarded afterwards, should the peer have taken its buffer back.
+    pub fn read_revocably(&mut self, address: u64, to: &mut [u8], now: Nanos) -> io::Result<()> {
+        let (local, _) = vectors(to.as_mut_ptr(), address, to.len());
+        let remote = self.aim(address, to.len(), now)?;
+        // SAFETY: the kernel writes only to `to`, and checks the target itself.
+        let copied = unsafe { libc::process_vm_readv(self.pid()?, &local, 1, remote, 1, 0) };
+        whole(copied, to.len())
+    }
+
+    /// The kernel reads this target from shared memory as the call begins. So the peer can
+    /// [revoke](Self::revoke) a copy that has not begun, wherever this thread is stopped.
+    fn aim(&mut self, address: u64, len: usize, now: Nanos) -> io::Result<*const libc::iovec> {
+        self.confirm_identity(now)?;
+        let [start, length, revoked] =
+            [0, 8, 16].map(|at| self.region.word(self.outgoing.target + at));
+        start.store(address, SeqCst);
+        length.store(len as u64, SeqCst);
+        if revoked.load(SeqCst) != 0 {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        Ok(start.as_ptr().cast())
+    }
+
+    /// From now on the peer begins no such copy.
     pub fn revoke(&self) {
         self.region.word(self.incoming.target + 16).store(1, SeqCst);
         self.region.word(self.incoming.target + 8).store(0, SeqCst);

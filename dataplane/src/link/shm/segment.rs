@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::ring::{self, Place};
-use crate::base::{MemoryError, SharedRegion};
+use crate::base::{MemoryError, SharedRegion, random_word};
 
 /// A main ring's size is a power of two in this range.
 pub const RING_SIZES: RangeInclusive<usize> = 128 << 10..=16 << 20;
@@ -61,7 +61,7 @@ impl Segment {
     pub fn create(ring_size: usize, lock: bool) -> Result<(Self, OwnedFd), MemoryError> {
         assert!(ring_size.is_power_of_two() && RING_SIZES.contains(&ring_size));
         let (region, file) = SharedRegion::create("spinwire-rings", Self::size(ring_size), lock)?;
-        let identity = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) | 1;
+        let identity = random_word() | 1;
         region.word(IDENTITY).store(identity, std::sync::atomic::Ordering::Relaxed);
         Ok((Self { region: Arc::new(region), ring_size }, file))
     }

@@ -6,12 +6,13 @@ use std::sync::atomic::fence;
 use zerocopy::IntoBytes;
 
 use super::regions::judge;
-use super::{Denial, Remote, Rights};
+use super::{Denial, Remote, Rights, Via};
 use crate::conduit::Io;
 use crate::memory::{AtomicOp, Atomics, Buffer, Datatype, Mappings, Span};
 use crate::protocol::{Context, Endpoint, Operation, SendError};
 use crate::wire::{
-    ATOMIC_PIECE, AccessHeader, AccessNotification, GET_PIECE, Kind, Stream, Verb, copy_bytes,
+    ATOMIC_PIECE, AccessHeader, AccessNotification, Drain, GET_PIECE, Kind, Stream, Verb,
+    copy_bytes,
 };
 
 /// A put of no more than this is one request, however many packets that takes.
@@ -165,11 +166,20 @@ pub(super) fn notify(
     let kind = if has_taken_effect { Kind::ACTIVE } else { Kind::NOTIFICATION };
     let (record, stream) = ((kind, channel.into(), size_of_val(&news)), Stream::of(channel));
     let fill = |to: &mut [u8]| to.copy_from_slice(news.as_bytes());
-    let sent = endpoint
-        .admit(stream, false, cx)
-        .and_then(|_| endpoint.send(record, fill, (stream, false), cx));
-    // A peer that is leaving takes no more messages.
-    !matches!(sent, Err(SendError::Busy))
+    // It was admitted, so a pause since then must not hold up the accesses behind it.
+    endpoint.send(record, fill, (stream, false), cx).is_ok()
+}
+
+/// Whether the peer takes another access, and the notification that `at` asks for.
+#[inline]
+pub(super) fn admit(at: Remote, via: &Via) -> Result<(), SendError> {
+    match at.notice {
+        Some((channel, _)) => via.endpoint.admit(Stream::of(channel), false, via.cx).map(drop),
+        None if via.endpoint.conduit.peer_signals().drain == Drain::Leaving => {
+            Err(via.endpoint.left().into())
+        }
+        None => Ok(()),
+    }
 }
 
 /// An [`Action`] that borrows nothing.
@@ -266,6 +276,16 @@ impl Access {
             denial,
             copied,
         }
+    }
+
+    pub fn has_more_to_ask(&self) -> bool {
+        !(self.is_sent || self.denial.is_some() || matches!(self.kept, Kept::Flush))
+    }
+
+    /// Whether it does more than look.
+    pub fn is_change(&self) -> bool {
+        self.at.notice.is_some()
+            || !matches!(self.kept, Kept::Get | Kept::Flush | Kept::Atomics(AtomicOp::Load, ..))
     }
 
     /// The bytes that its oldest unanswered request is yet to fetch.

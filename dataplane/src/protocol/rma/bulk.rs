@@ -1,6 +1,6 @@
 //! A large put or get at its origin, where the bytes can move without passing through the conduit.
 //!
-//! On one host the target does the copying, in steps, so it can stop at any of them. With RDMA, the
+//! On one host the target does the copying, in steps, so either end can stop it at any of them. With RDMA, the
 //! end that takes the bytes reads them.
 
 use super::access::{Access, Kept, send_request};
@@ -10,10 +10,10 @@ use crate::wire::Verb;
 
 /// Each of the first three waits for an answer.
 pub(super) enum Bulk {
-    /// The target is reading the access's buffer.
+    /// A target on this host is copying to or from the transfer's buffer.
+    Invited(Transfer),
+    /// The target is reading the access's buffer by RDMA.
     Pulled,
-    /// The target is writing the transfer's buffer.
-    Pushed(Transfer),
     Borrowing,
     Reading(Transfer),
     /// Whether all was read.
@@ -45,16 +45,18 @@ impl Bulk {
 
     /// Sends the first request. Nothing if that must wait, or if the access now `is_indirect`.
     pub fn begin(access: &mut Access, via: &mut Via) -> Option<Self> {
-        let address = access.buffer.address();
-        if matches!(access.kept, Kept::Put) {
-            return request(Verb::PULL, access, address, via).then_some(Self::Pulled);
-        } else if !via.mover.is_local() {
-            return request(Verb::LEND, access, address, via).then_some(Self::Borrowing);
+        let (address, is_put) = (access.buffer.address(), matches!(access.kept, Kept::Put));
+        if !via.mover.is_local() {
+            let (verb, stage) =
+                if is_put { (Verb::PULL, Self::Pulled) } else { (Verb::LEND, Self::Borrowing) };
+            return request(verb, access, address, via).then_some(stage);
         }
-        let mut transfer = Transfer::direct(LARGE_GET, 0, std::mem::take(&mut access.buffer));
+        let mut transfer = Transfer::direct(0, 0, std::mem::take(&mut access.buffer));
         access.is_indirect = !via.mover.invite(&mut transfer, &via.cx.io);
-        if !access.is_indirect && request(Verb::PUSH, access, address, via) {
-            return Some(Self::Pushed(transfer));
+        if !access.is_indirect
+            && request(if is_put { Verb::PULL } else { Verb::PUSH }, access, address, via)
+        {
+            return Some(Self::Invited(transfer));
         }
         access.buffer = via.mover.end_invitation(transfer);
         None
@@ -70,7 +72,7 @@ impl Bulk {
                 let pins = via.cx.reads.revoke(peer, LARGE_PUT, &via.cx.io);
                 (Self::Ending(Reach { write: None, pins }, true), Step::Worked)
             }
-            Self::Pushed(transfer) => {
+            Self::Invited(transfer) => {
                 access.buffer = via.mover.end_invitation(transfer);
                 (ending(true), Step::Worked)
             }
@@ -111,7 +113,7 @@ impl Bulk {
         let (peer, cx) = (via.endpoint.peer, &mut *via.cx);
         match self {
             Self::Pulled => Reach { write: None, pins: cx.reads.revoke(peer, LARGE_PUT, &cx.io) },
-            Self::Pushed(transfer) | Self::Reading(transfer) => {
+            Self::Invited(transfer) | Self::Reading(transfer) => {
                 cx.reads.stop_reading(peer, &cx.io);
                 let reach;
                 (reach, *buffer) = via.mover.cancel(transfer, &cx.io);

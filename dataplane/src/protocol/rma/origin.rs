@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use zerocopy::FromBytes;
 
-use super::access::{Access, Action, Kept, notify};
+use super::access::{Access, Action, Kept, admit, notify};
 use super::bulk::{Bulk, Step};
 use super::{Denial, DenialReason, MAX_AWAITED, MAX_REQUESTS, RegionKey, Remote, Via};
 use crate::base::{Counter, Failure, Peer};
@@ -67,7 +67,9 @@ pub struct Origin {
     /// Whether a peer on this host could not copy directly, and so never will.
     is_indirect: bool,
     /// Set when accesses have been given up. Later answers mean nothing.
-    pub has_failed: bool,
+    has_given_up: bool,
+    /// Whether one of those was to change something.
+    pub has_lost: bool,
 }
 
 impl Origin {
@@ -83,6 +85,18 @@ impl Origin {
 
     pub fn is_moving(&self) -> bool {
         self.bulk.is_some()
+    }
+
+    /// Whether a request that is unanswered belongs to no access in the queue, and so has no completion.
+    fn has_unlisted(&self) -> bool {
+        let unanswered =
+            |it: &Access| it.requests.end.saturating_sub(it.requests.start.max(self.answered));
+        self.queue.iter().map(unanswered).sum::<u64>() < self.requested - self.answered
+    }
+
+    /// Whether an access that has not ended is to change something at the target.
+    pub fn has_changes(&self) -> bool {
+        self.has_unlisted() || self.queue.iter().any(Access::is_change)
     }
 
     /// Whether an access reads or writes memory that the program has lent.
@@ -113,6 +127,9 @@ impl Origin {
         let is_full = self.queue.len() >= MAX_QUEUED || self.copied_bytes >= MAX_COPIED;
         if is_full || completes && !via.cx.operations.has_room() {
             return Err(via.cx.busy().rejecting(buffer));
+        }
+        if let Err(error) = admit(at, via) {
+            return Err(error.rejecting(buffer));
         }
         let (first, is_connected) =
             (self.requested, !matches!(via.endpoint.conduit, Conduit::Connecting));
@@ -161,9 +178,14 @@ impl Origin {
 
     /// Lets an access go on without its completion, which nobody waits for any more.
     pub fn forget(&mut self, operation: Operation, cx: &mut Context) {
-        if let Some(access) = self.queue.iter_mut().find(|it| it.operation == Some(operation)) {
-            access.operation = None;
-            cx.operations.remove(operation);
+        let Some(place) = self.queue.iter().rposition(|it| it.operation == Some(operation)) else {
+            return;
+        };
+        self.queue[place].operation = None;
+        cx.operations.remove(operation);
+        if matches!(self.queue[place].kept, Kept::Flush) {
+            self.queue.remove(place);
+            self.next -= usize::from(place < self.next);
         }
     }
 
@@ -189,60 +211,81 @@ impl Origin {
 
     /// Moves the next access on, unless it must wait. Returns the bytes that this dealt with.
     fn step(&mut self, via: &mut Via) -> Option<usize> {
-        let (is_quiet, has_window) = (self.requested == self.answered, self.has_window(via));
         let access = self.queue.get_mut(self.next)?;
-        let (at, len, has_begun) = (access.at, access.len, access.asked != 0);
         if access.requests.is_empty() {
             access.requests = self.requested..self.requested;
         }
-        let mut count = 0;
-        let has_requested = if let Some(bulk) = &mut self.bulk {
-            match is_quiet.then(|| bulk.step(access, via))? {
-                Step::Waiting => return None,
-                Step::Over => {
-                    self.is_indirect |= access.is_indirect && via.mover.is_local();
-                    (self.bulk, access.is_sent) = (None, !access.is_indirect);
-                    access.has_taken_effect = access.is_sent;
-                    false
-                }
-                step => matches!(step, Step::Requested),
-            }
-        } else if let Some(action) =
-            access.kept.action().filter(|_| !access.is_sent && access.denial.is_none())
-        {
-            if let Some(span) = action.in_place(at, len, &self.mappings).filter(|_| !has_begun) {
-                is_quiet.then(|| action.perform(span, &mut access.buffer))?;
-                via.cx.io.counters.bump(Counter::AccessesMapped);
-                (access.is_sent, access.has_taken_effect, count) = (true, true, len);
-                false
-            } else if !(has_begun || self.is_indirect) && Bulk::suits(access, via) {
-                self.bulk = Some(has_window.then(|| Bulk::begin(access, via))??);
-                via.cx.io.counters.bump(Counter::AccessesSent);
-                true
-            } else {
-                count = action.piece(len, via.endpoint).min(len - access.asked);
-                let (buffer, io) = (&access.buffer, &mut via.cx.io);
-                (has_window
-                    && action.request((at, buffer), [access.asked, count, len], via.endpoint, io))
-                .then_some(())?;
-                io.counters.add(Counter::AccessesSent, access.requests.is_empty().into());
-                self.awaited_bytes += if action.fetches(buffer) { count } else { 0 };
-                access.asked += count;
-                access.is_sent = access.asked == len;
-                true
-            }
-        } else {
-            let is_denied = access.denial.is_some();
-            (is_denied || notify((at, len), access.has_taken_effect, via.endpoint, via.cx))
-                .then_some(())?;
-            self.next += 1;
-            false
-        };
-        if has_requested {
-            self.requested += 1;
-            access.requests.end = self.requested;
+        if self.bulk.is_some() {
+            return self.step_bulk(via).then_some(0);
+        } else if access.has_more_to_ask() {
+            return self.ask(via);
         }
+        let notice = (access.at, access.len);
+        let is_through = access.denial.is_some()
+            || notify(notice, access.has_taken_effect, via.endpoint, via.cx);
+        self.next += usize::from(is_through);
+        is_through.then_some(0)
+    }
+
+    /// Does the next access in place, begins it as a large one, or asks for its next piece.
+    fn ask(&mut self, via: &mut Via) -> Option<usize> {
+        let (is_quiet, has_window) = (self.requested == self.answered, self.has_window(via));
+        let access = &mut self.queue[self.next];
+        let (at, len, action, has_begun) =
+            (access.at, access.len, access.kept.action()?, access.asked != 0);
+        if !has_begun && let Some(span) = action.in_place(at, len, &self.mappings) {
+            // It must not pass the requests that are on their way.
+            if !is_quiet {
+                return None;
+            }
+            action.perform(span, &mut access.buffer);
+            via.cx.io.counters.bump(Counter::AccessesMapped);
+            (access.is_sent, access.has_taken_effect) = (true, true);
+            return Some(len);
+        } else if !has_window {
+            return None;
+        }
+        let mut count = 0;
+        if !(has_begun || self.is_indirect) && Bulk::suits(access, via) {
+            self.bulk = Some(Bulk::begin(access, via)?);
+        } else {
+            count = action.piece(len, via.endpoint).min(len - access.asked);
+            if !action.request(
+                (at, &access.buffer),
+                [access.asked, count, len],
+                via.endpoint,
+                &mut via.cx.io,
+            ) {
+                return None;
+            }
+            self.awaited_bytes += if action.fetches(&access.buffer) { count } else { 0 };
+            access.asked += count;
+            access.is_sent = access.asked == len;
+        }
+        via.cx.io.counters.add(Counter::AccessesSent, access.requests.is_empty().into());
+        self.requested += 1;
+        access.requests.end = self.requested;
         Some(count)
+    }
+
+    /// False if the large access must wait.
+    fn step_bulk(&mut self, via: &mut Via) -> bool {
+        let (access, is_answered) = (&mut self.queue[self.next], self.requested == self.answered);
+        match self.bulk.as_mut().filter(|_| is_answered).map(|bulk| bulk.step(access, via)) {
+            None | Some(Step::Waiting) => return false,
+            Some(Step::Worked) => {}
+            Some(Step::Requested) => {
+                self.requested += 1;
+                access.requests.end = self.requested;
+            }
+            Some(Step::Over) => {
+                self.is_indirect |= access.is_indirect && via.mover.is_local();
+                (access.is_sent, access.has_taken_effect) =
+                    (!access.is_indirect, !access.is_indirect);
+                self.bulk = None;
+            }
+        }
+        true
     }
 
     /// Ends the accesses that have had all their answers.
@@ -268,7 +311,7 @@ impl Origin {
 
     /// Takes in an answer. Nothing if the protocol does not allow it.
     pub fn on_answer(&mut self, Record { header, body }: Record, via: &mut Via) -> Option<()> {
-        if self.has_failed {
+        if self.has_given_up {
             return Some(());
         }
         let peer = via.endpoint.peer;
@@ -283,60 +326,68 @@ impl Origin {
         }
         self.answered = answered;
         self.complete(peer, via.cx);
-        let access = self.queue.front_mut().filter(|it| it.requests.contains(&answered));
-        match (header.kind(), access) {
-            (Kind::REGION_OFFER, _) => {
+        match header.kind() {
+            Kind::REGION_OFFER => {
                 let offer = FileOffer::read_from_bytes(body).ok()?;
                 self.mappings.open(offer, via.mover, &via.cx.io).then_some(())?;
             }
-            (Kind::ACCESS_REPLY, _) if body.is_empty() => {}
-            (Kind::ACCESS_REPLY, access) => {
-                let access = access.filter(|it| body.len() <= it.awaited())?;
-                self.answered += u64::from(body.len() == access.awaited());
-                access.buffer.write(access.answered, body);
-                (access.answered, self.awaited_bytes) =
-                    (access.answered + body.len(), self.awaited_bytes - body.len());
+            Kind::ACCESS_DENIAL => {
+                self.on_denial(AccessDenial::read_from_bytes(body).ok()?, via)?
             }
-            (_, access) => {
-                let denial = AccessDenial::read_from_bytes(body)
-                    .ok()
-                    .filter(|_| answered < self.requested)?;
-                let (key, offset) = (RegionKey::from_bits(denial.key.get()), denial.offset.get());
-                match (DenialReason::from_code(denial.reason), access) {
-                    (Some(reason), Some(access)) => {
-                        access.denial.get_or_insert(Denial {
-                            reason,
-                            key,
-                            offset: access.at.offset,
-                        });
-                        self.awaited_bytes -= access.awaited();
-                        access.answered += access.awaited();
-                    }
-                    (Some(reason), None) => {
-                        via.cx.unreported.add(peer, Outcome::Denied(Denial { reason, key, offset }))
-                    }
-                    (None, access) => access.filter(|_| self.bulk.is_some())?.is_indirect = true,
-                }
-                self.answered += 1;
-            }
+            _ if body.is_empty() => return Some(()),
+            _ => self.on_bytes(body)?,
         }
         self.complete(peer, via.cx);
         Some(())
     }
 
+    fn on_bytes(&mut self, bytes: &[u8]) -> Option<()> {
+        let is_meant =
+            |it: &&mut Access| it.requests.contains(&self.answered) && bytes.len() <= it.awaited();
+        let access = self.queue.front_mut().filter(is_meant)?;
+        self.answered += u64::from(bytes.len() == access.awaited());
+        access.buffer.write(access.answered, bytes);
+        access.answered += bytes.len();
+        self.awaited_bytes -= bytes.len();
+        Some(())
+    }
+
+    #[cold]
+    fn on_denial(
+        &mut self,
+        AccessDenial { key, offset, reason }: AccessDenial,
+        via: &mut Via,
+    ) -> Option<()> {
+        (self.answered < self.requested).then_some(())?;
+        let access = self.queue.front_mut().filter(|it| it.requests.contains(&self.answered));
+        let key = RegionKey::from_bits(key.get());
+        match (DenialReason::from_code(reason), access) {
+            (Some(reason), Some(access)) => {
+                access.denial.get_or_insert(Denial { reason, key, offset: access.at.offset });
+                self.awaited_bytes -= access.awaited();
+                access.answered += access.awaited();
+            }
+            (Some(reason), None) => {
+                let denial = Denial { reason, key, offset: offset.get() };
+                via.cx.unreported.add(via.endpoint.peer, Outcome::Denied(denial));
+            }
+            // It is allowed, but must go in pieces.
+            (None, access) => access.filter(|_| self.bulk.is_some())?.is_indirect = true,
+        }
+        self.answered += 1;
+        Some(())
+    }
+
     /// Gives up every access that has not ended.
     pub fn fail(&mut self, failure: &Failure, via: &mut Via) {
-        let (peer, outcome) = (via.endpoint.peer, Outcome::Failed(failure.clone()));
-        let signalled = self.queue.iter().filter(|it| it.operation.is_some());
-        let heard_of = signalled
-            .map(|it| it.requests.end - it.requests.start.max(self.answered).min(it.requests.end));
-        let is_any_silent = heard_of.sum::<u64>() < self.requested - self.answered
-            || self
-                .queue
-                .iter()
-                .any(|it| it.operation.is_none() && !matches!(it.kept, Kept::Flush));
-        is_any_silent.then(|| via.cx.unreported.add(peer, outcome.clone()));
-        self.has_failed |= !self.is_settled();
+        let outcome = Outcome::Failed(failure.clone());
+        if self.has_unlisted()
+            || self.queue.iter().any(|it| it.is_change() && it.operation.is_none())
+        {
+            via.cx.unreported.add(via.endpoint.peer, outcome.clone());
+        }
+        self.has_given_up |= !self.is_settled();
+        self.has_lost |= self.has_changes();
         for (place, mut access) in self.queue.drain(..).enumerate() {
             let bulk = self.bulk.take_if(|_| place == self.next);
             let reach = bulk.map_or_else(Reach::default, |it| it.cancel(&mut access.buffer, via));

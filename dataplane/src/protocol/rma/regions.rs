@@ -1,12 +1,14 @@
 //! A worker's keys, and the verdict on each access.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use foldhash::HashMap;
 
 use super::{DenialReason, RegionKey, Rights};
-use crate::base::{MemoryError, Nanos, Peer};
-use crate::memory::{Buffer, Memory, Region, SharedFile, Span, random_word};
+use crate::base::{MemoryError, Nanos, Peer, random_word};
+use crate::memory::{Buffer, Memory, Region, SharedFile, Span};
 use crate::wire::{AccessHeader, FileOffer};
 
 /// Peers that a key is known to have been offered to. Forgetting one only repeats an offer.
@@ -18,18 +20,13 @@ pub(super) struct Grant {
     offered_to: Vec<Peer>,
 }
 
+#[derive(Default)]
 pub struct Regions {
-    /// Tells this worker's regions from another's.
-    id: u64,
+    /// Set by a region that is dropped with keys. It also tells this worker's regions from another's.
+    has_dropped: Arc<AtomicBool>,
     grants: HashMap<u64, Grant>,
     /// When a peer last accessed one, or tried to.
     pub accessed_at: Option<Nanos>,
-}
-
-impl Default for Regions {
-    fn default() -> Self {
-        Self { id: random_word(), grants: HashMap::default(), accessed_at: None }
-    }
 }
 
 /// The part of `all` that an access reaches, if `granted` allows it and it is aligned to `size`.
@@ -49,17 +46,17 @@ pub(super) fn judge(
 impl Regions {
     /// Nothing if the buffer is in several pieces.
     pub fn register(&self, buffer: Buffer) -> Option<Region> {
-        Region::of_buffer(buffer, self.id)
+        Region::of_buffer(buffer, self.has_dropped.clone())
     }
 
     /// How to make a region in the library's memory. That may take long, so it needs no worker.
     pub fn allocator(&self) -> impl FnOnce(usize) -> Result<Region, MemoryError> + use<> {
-        let id = self.id;
-        move |len| Ok(Region::of_file(SharedFile::create(len)?, id))
+        let worker = self.has_dropped.clone();
+        move |len| Ok(Region::of_file(SharedFile::create(len)?, worker))
     }
 
     pub fn owns(&self, region: &Region) -> bool {
-        region.keys.worker == self.id
+        Arc::ptr_eq(&region.keys.worker, &self.has_dropped)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,9 +82,9 @@ impl Regions {
     }
 
     /// Lets no other access to the region begin. Says whether one may be under way.
-    pub fn revoke(&mut self, region: &Region) -> bool {
+    pub fn revoke(&mut self, region: &mut Region) -> bool {
         region.memory.close();
-        region.keys.granted.iter().for_each(|key| _ = self.grants.remove(key));
+        region.keys.granted.drain(..).for_each(|key| _ = self.grants.remove(&key));
         region.is_in_use()
     }
 
@@ -99,6 +96,9 @@ impl Regions {
 
     /// Takes the memory of the regions that have been dropped.
     pub fn sweep(&mut self) -> Vec<Arc<Memory>> {
+        if !(self.has_dropped.load(Relaxed) && self.has_dropped.swap(false, Acquire)) {
+            return Vec::new();
+        }
         self.grants.extract_if(|_, it| it.memory.is_closed()).map(|(_, it)| it.memory).collect()
     }
 

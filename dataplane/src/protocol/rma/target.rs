@@ -178,6 +178,9 @@ impl Target {
         let mut work = 0;
         if let Some(large) = &mut self.large {
             let (is_write, has_worked, outcome) = match &mut large.stage {
+                Stage::Pulling(Pull { transfer, .. }) if via.mover.is_local() => {
+                    (true, true, via.mover.read_part(transfer, &mut via.cx.io))
+                }
                 Stage::Pulling(Pull { transfer, .. }) => {
                     let (mover, mut means) = via.means();
                     (true, mover.step(transfer, &mut Turn::Free, &mut means), transfer.outcome())

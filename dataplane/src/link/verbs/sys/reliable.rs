@@ -1,7 +1,6 @@
 //! A reliable-connected queue pair that carries RDMA READs one way, and the memory that they use.
 
 use std::ffi::c_int;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
@@ -14,6 +13,7 @@ use super::library::{Owned, check};
 use super::objects::register;
 use super::queue_pair::{create, enter};
 use super::{Domain, Target};
+use crate::base::random_word;
 use crate::link::verbs::CallError;
 use crate::wire::PairTerms;
 
@@ -129,7 +129,7 @@ impl ReliablePair {
         let queue_pair = unsafe { (*raw.raw()).qp_num };
         let depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
         // Random, so that packets for an earlier queue pair of this number are refused.
-        let first_packet = RandomState::new().hash_one(queue_pair) as u32 & PairTerms::LAST_NUMBER;
+        let first_packet = random_word() as u32 & PairTerms::LAST_NUMBER;
         let terms = PairTerms {
             queue_pair: queue_pair.into(),
             first_packet: first_packet.into(),
