@@ -11,11 +11,15 @@ use crate::world::Terms;
 /// A message of one packet, and one that goes in chunks.
 const LENS: [usize; 2] = [1400, 128 << 10];
 
-fn endless(len: usize, megabits: u64, queue: u64, delay: Nanos) -> Traffic {
+/// The datagrams that a socket holds: a large one, and one under the usual `rmem_max` of 208 KiB.
+const ROOMY: usize = 2048;
+const STOCK: usize = 36;
+
+fn endless(len: usize, (megabits, queue, delay): (u64, u64, Nanos), port_room: usize) -> Traffic {
     let (terms, weather) =
         (Terms { mtu: 1472, ..Terms::default() }, Weather { delay, ..Weather::FAIR });
-    let mut traffic =
-        Traffic::star(&[Setup { pace: 20 * MICROSECOND, ..Setup::default() }; 2], terms, weather);
+    let setup = Setup { pace: 20 * MICROSECOND, port_room, ..Setup::default() };
+    let mut traffic = Traffic::star(&[setup; 2], terms, weather);
     let link = Bottleneck { megabits, queue, ..Bottleneck::default() };
     traffic.world.network.bottlenecks.insert(1, link);
     traffic.start(0, 1, usize::MAX, len);
@@ -28,11 +32,16 @@ fn delivered(traffic: &Traffic, len: usize) -> f64 {
 
 #[test]
 fn a_long_path_is_filled_and_not_flooded() {
-    // Mbit/s, the queue, and the delay each way in ms.
-    for (megabits, queue, delay) in [(100, 256 << 10, 10), (20, 64 << 10, 20), (10, 64 << 10, 100)]
-    {
-        for len in LENS {
-            let mut traffic = endless(len, megabits, queue, delay * MILLISECOND);
+    // Mbit/s, the queue, the delay each way in ms, and the receiver's socket.
+    for (megabits, queue, delay, room, lens) in [
+        (100, 256 << 10, 10, ROOMY, &LENS[..]),
+        (20, 64 << 10, 20, ROOMY, &LENS),
+        (10, 64 << 10, 100, ROOMY, &LENS),
+        (200, 512 << 10, 10, STOCK, &LENS),
+        (500, 1 << 20, 10, ROOMY, &[1 << 20]),
+    ] {
+        for &len in lens {
+            let mut traffic = endless(len, (megabits, queue, delay * MILLISECOND), room);
             traffic.run_for(30 * delay * MILLISECOND);
             let before = delivered(&traffic, len);
             // The start overshoots once, as TCP's does.
@@ -57,7 +66,8 @@ fn a_connection_takes_about_as_much_of_a_link_as_reno() {
         [(64 << 10, Reno::STEP), (16 << 10, Reno::STEP), (64 << 10, 10 * MILLISECOND)]
     {
         for len in LENS {
-            let (mut traffic, mut reno) = (endless(len, 20, queue, delay), Reno::new(delay));
+            let (mut traffic, mut reno) =
+                (endless(len, (20, queue, delay), ROOMY), Reno::new(delay));
             for _ in 0..5 * SECOND / Reno::STEP {
                 reno.turn(
                     traffic.world.now,

@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::confirmations::Confirmations;
 use super::flight::{MAIN, SIDE};
 use super::inbound::{Arrival, Inbound, ack_soon};
 use super::keys::{Keys, Phase};
@@ -9,17 +10,18 @@ use super::migration::Candidate;
 use super::outbound::Outbound;
 use super::path::{Path, Trailer, Unchecked};
 use super::path_mtu::Pieces;
-use super::probing::{self, Inquiry, Prober};
+use super::probing::{self, Prober};
 use super::rail::{Rail, Rails};
 use super::reorder::Held;
 use super::round_trip::ACK_DELAY;
+use super::signals::SignalExchange;
 use super::{NetworkRoute, Protection};
 use crate::base::{Blockage, Counter, Flow, Flows, MILLISECOND, NEVER, Nanos, Peer};
 use crate::conduit::{Chunks, Io, StallReason};
 use crate::link::{Capabilities, Destination, Transmitter};
 use crate::wire::{
     Ack, ConnectionId, Flags, Form, Header, Kind, Packet, PacketNumber, Record, RecordHeader,
-    Sequence, SignalRecord, Signals,
+    Sequence, Signals,
 };
 
 /// A datagram overtaken by this many is dropped, since its sequence may have come round again.
@@ -34,19 +36,8 @@ pub struct Connection {
     pub(super) path: Path,
     pub(super) outbound: Outbound,
     pub(super) inbound: Inbound,
-    /// Messages accepted, how many of them the peer had handled when we last worked that out, and the
-    /// low bits of its latest word on it.
-    pub(super) sent: u64,
-    pub(super) confirmed: u64,
-    pub(super) peer_handled: u16,
-    /// Whether the program is waiting for `confirmed` to catch up.
-    is_flushing: bool,
-    /// Signals that are yet to be queued, and the peer's.
-    unsent_signals: Option<Signals>,
-    peer_signals: Signals,
-    /// The serial number of the last signals sent, and of the last received since the connection woke.
-    pub(super) serial: u16,
-    peer_serial: Option<u16>,
+    pub(super) confirmations: Confirmations,
+    pub(super) signals: SignalExchange,
     /// When the control thread last had the rails checked.
     checked_at: Nanos,
     /// The packets sent and received that the link's totals include.
@@ -91,14 +82,8 @@ impl Connection {
             outbound: Outbound::new(outgoing, &path, io),
             inbound: Inbound::new(incoming, &mut path),
             path,
-            sent: 0,
-            confirmed: 0,
-            peer_handled: 0,
-            is_flushing: false,
-            unsent_signals: None,
-            peer_signals: Signals::default(),
-            serial: 0,
-            peer_serial: None,
+            confirmations: Confirmations::default(),
+            signals: SignalExchange::default(),
             checked_at: 0,
             counted: [0; 2],
             candidate: None,
@@ -120,7 +105,7 @@ impl Connection {
         if !self.outbound.is_clear(size, io) {
             return false;
         }
-        self.sent += 1;
+        self.confirmations.sent += 1;
         self.outbound.send_alone(
             size,
             #[inline(always)]
@@ -141,7 +126,7 @@ impl Connection {
         io: &'a mut Io,
     ) -> Option<&'a mut [u8]> {
         let record = self.outbound.extend(RecordHeader::size_for(len), io)?;
-        self.sent += 1;
+        self.confirmations.sent += 1;
         Some(Record::lay_out(record, kind, label, len))
     }
 
@@ -156,7 +141,7 @@ impl Connection {
     ) -> bool {
         let fill = |record: &mut [u8]| fill(Record::lay_out(record, kind, label, len));
         let is_accepted = self.outbound.send(RecordHeader::size_for(len), fill, &mut self.path, io);
-        self.sent += u64::from(is_accepted);
+        self.confirmations.sent += u64::from(is_accepted);
         is_accepted
     }
 
@@ -244,7 +229,8 @@ impl Connection {
         if !Form::is_known(packet.form) || index != 0 && index >= self.path.rails.len() {
             return self.drop_as(Counter::DroppedMalformed, io);
         } else if is_latest {
-            (self.largest_received, self.peer_handled) = (number, packet.header.handled.get());
+            (self.largest_received, self.confirmations.low_bits) =
+                (number, packet.header.handled.get());
             self.outbound.flight.on_credit(packet.header.credit.get());
         } else if !self.on_overtaken(number, index) {
             return self.drop_as(Counter::DroppedDuplicate, io);
@@ -288,16 +274,9 @@ impl Connection {
         Arrival::Dropped
     }
 
-    fn on_handled(&mut self, count: u64) {
-        if self.confirmed() < count && count <= self.sent {
-            (self.confirmed, self.peer_handled) = (count, count as u16);
-        }
-    }
-
     #[inline]
     fn review(&mut self, heard_at: Nanos) {
-        self.confirmed = self.confirmed();
-        self.outbound.flight.review(self.confirmed, heard_at);
+        self.outbound.flight.review(self.confirmations.review(), heard_at);
     }
 
     #[inline(never)]
@@ -306,52 +285,14 @@ impl Connection {
             let arrival = self.on_probe_or_piece(packet, io);
             return arrival.unwrap_or_else(|| self.drop_as(Counter::DroppedMalformed, io));
         };
-        self.on_handled(ack.handled.get());
+        self.confirmations.on_count(ack.handled.get());
         if self.is_moving() {
             self.move_if_answered(ack.largest_received.into());
         }
         if let len @ 1.. = ack.flags.get() >> Ack::PROBED_SHIFT {
             self.outbound.mtu.on_passed(len as usize, &self.path, io.now);
         }
-        let (flight, path, index) = (&mut self.outbound.flight, &mut self.path, packet.rail());
-        let named = PacketNumber::from(ack.largest_received);
-        let age = named.age(path.last_number());
-        let largest_acked = path.packet_number.saturating_sub(age.into());
-        let is_answer = largest_acked > path.rails[index].largest_acked && age < 1 << 31;
-        // No packet has the next number, so a repeated answer gives no round trip.
-        let timed =
-            if is_answer { named } else { PacketNumber(path.last_number().0.wrapping_add(1)) };
-        flight.on_header(packet, Some(timed), path, io);
-        flight.on_bitmaps(packet, bitmaps, timed, path, io);
-        let rail = &mut path.rails[index];
-        if ack.has(Ack::REORDERED) {
-            rail.round_trip.saw_reordering(std::mem::take(&mut rail.took_loss));
-        }
-        if ack.has(Ack::NO_ROOM) {
-            // The path works: it is the receiver that is full. Nor is an answer overdue.
-            (flight.progress, flight.probes) = (flight.progress + 1, flight.probes.min(1));
-        }
-        if is_answer {
-            if let Some((number, at)) = rail.timed.take_if(|(number, _)| !named.is_before(*number))
-                && number == named
-                && !packet.has(Flags::RESCUED)
-            {
-                rail.round_trip.sample(at, io.now);
-            }
-            let was_probed = rail.unanswered != 0;
-            rail.largest_acked = largest_acked;
-            rail.on_answer(io.now);
-            // With packets in flight only their acknowledgement counts: pings pass an MTU black hole.
-            flight.progress += u64::from(flight.unacked(path) == 0);
-            flight.detect_losses(index, path, io);
-            if was_probed {
-                path.report_rail(index, true, io);
-                path.choose_best_rail();
-                flight.send_limit = 0;
-                // The timers may have been set for a long silence, which has now ended.
-                path.wake_by(io.now + ACK_DELAY, io);
-            }
-        }
+        self.outbound.flight.on_ack(packet, (ack, bitmaps), &mut self.path, io);
         self.review(io.now);
         Arrival::Nothing
     }
@@ -409,50 +350,38 @@ impl Connection {
         ack_soon(self.path.best, &mut self.path, io);
     }
 
-    /// How many of our messages the peer is known to have handled. Low bits can only understate that.
+    /// How many of our messages the peer is known to have handled.
     #[inline]
     pub fn confirmed(&self) -> u64 {
-        let count =
-            self.confirmed + u64::from(self.peer_handled.wrapping_sub(self.confirmed as u16));
-        if count <= self.sent { count } else { self.confirmed }
+        self.confirmations.count()
     }
 
     /// Asks how many messages the peer has handled, and keeps asking until it is all of them.
     pub fn inquire(&mut self, io: &mut Io) {
-        if self.confirmed() < self.sent && !std::mem::replace(&mut self.is_flushing, true) {
+        if self.confirmations.await_all() {
             self.path.wake_by(io.now, io);
         }
     }
 
     pub fn signal(&mut self, signals: Signals, io: &mut Io) {
-        self.unsent_signals = Some(signals);
+        self.signals.unsent = Some(signals);
         self.path.hurry(io);
     }
 
     pub fn peer_signals(&self) -> Signals {
-        self.peer_signals
+        self.signals.theirs
     }
 
-    /// False if `body` is no [`SignalRecord`].
+    /// False if `body` is no record of signals.
     pub fn on_signals(&mut self, body: &[u8]) -> bool {
-        let Ok(record) = SignalRecord::read_from_bytes(body) else { return false };
-        if self.peer_serial.is_none_or(|last| record.serial.get().wrapping_sub(last) as i16 > 0) {
-            self.peer_serial = Some(record.serial.get());
-            self.peer_signals = Signals::from_words(record.words.map(|word| word.get()));
-            self.on_handled(record.handled.get());
-        }
-        true
+        self.signals.on_record(body).map(|count| self.confirmations.on_count(count)).is_some()
     }
 
     /// Sends what is due when a poll or a batch ends: data first, so that it can carry the acks.
     pub fn service(&mut self, io: &mut Io) {
-        if let Some(signals) = self.unsent_signals {
-            let serial = self.serial.wrapping_add(1);
-            let (words, handled) =
-                (signals.to_words().map(Into::into), self.inbound.handled.into());
-            let record = SignalRecord { words, handled, serial: serial.into() };
+        if let Some(record) = self.signals.record(self.inbound.handled) {
             if self.send_control(Kind::SIGNALS, record.as_bytes(), io) {
-                (self.unsent_signals, self.serial) = (None, serial);
+                self.signals.on_queued();
             } else {
                 self.path.wake_by(io.now + ACK_DELAY, io);
             }
@@ -480,7 +409,6 @@ impl Connection {
             return self.path.deadline;
         }
         self.review(self.inbound.last_data_at);
-        self.is_flushing &= self.confirmed < self.sent;
         if self.path.is_key_due(io.now) {
             self.prober(io).renew_key();
         }
@@ -488,11 +416,7 @@ impl Connection {
         if io.now >= self.outbound.mtu.raise_at && self.path.rails.in_flight() != 0 {
             self.outbound.mtu.probe_up(&mut self.path, io);
         }
-        let inquiry = match self.confirmed < self.sent {
-            true if self.is_flushing => Inquiry::Urgent,
-            true => Inquiry::Idle,
-            false => Inquiry::None,
-        };
+        let inquiry = self.confirmations.inquiry();
         let lapse = self.outbound.flight.review_credit(&self.path, io.now);
         let (mut deadline, used_at) =
             (lapse.min(self.inbound.review_grant(&mut self.path, io)), self.used_at());
@@ -506,14 +430,14 @@ impl Connection {
         }
         if deadline <= io.now + ACK_DELAY
             || self.outbound.flight.is_waiting
-            || self.unsent_signals.is_some()
+            || self.signals.unsent.is_some()
         {
             let packets = self.path.packet_number;
             self.service(io);
             // What has just been sent is looked at once an answer could be there.
             if deadline <= io.now || self.path.packet_number != packets {
                 deadline = io.now + ACK_DELAY;
-            } else if self.unsent_signals.is_some() {
+            } else if self.signals.unsent.is_some() {
                 deadline = deadline.min(io.now + MILLISECOND);
             }
         }
@@ -607,7 +531,7 @@ impl Connection {
 
     /// Whether every packet has been sent and acknowledged.
     pub fn is_drained(&self) -> bool {
-        self.outbound.flight.holding(&self.path) == 0 && self.unsent_signals.is_none()
+        self.outbound.flight.holding(&self.path) == 0 && self.signals.unsent.is_none()
     }
 
     /// Datagrams heard, and signs that ours arrive.

@@ -4,12 +4,13 @@
 //! them all. So it keeps one congestion window for them together, and shares that evenly too.
 
 use super::congestion::{Regime, Window};
+use super::round_trip::RoundTrip;
 use crate::base::{MILLISECOND, Nanos};
-use crate::wire::MAIN_WINDOW;
+use crate::wire::{MAIN_WINDOW, SIDE_WINDOW};
 
 /// Packets that any peer may have in flight without a grant. This much is overcommitted.
 pub const ALLOWANCE: u32 = 8;
-pub const MAX_CREDIT: u32 = MAIN_WINDOW as u32;
+const MAX_CREDIT: u32 = MAIN_WINDOW as u32;
 /// Packets after which an acknowledgement is sent at the latest, whatever the credit.
 const ACK_EVERY: u32 = 64;
 /// What each arrival can add to a grant. The first to ask must not get all, as more may follow.
@@ -21,6 +22,43 @@ const LEAST_WINDOW: u32 = 32;
 /// A sender gives up a grant that it has not used for this long; the receiver waits twice as long.
 pub fn lapse(round_trip: Nanos) -> Nanos {
     20 * MILLISECOND + 2 * round_trip
+}
+
+/// A sender's credit. A grant is room at the receiver, but on a long path most packets are on the wire. So
+/// there it counts once for each millisecond of the round trip, and the sender works up to that as TCP's slow
+/// start does.
+pub struct Credit {
+    /// Packets that may be in flight.
+    pub packets: u32,
+    pub granted: u32,
+    /// The sum of both lanes' acknowledged sequences, when it last grew.
+    acked: u16,
+}
+
+impl Credit {
+    pub const UNASKED: Self = Self { packets: ALLOWANCE, granted: ALLOWANCE, acked: 0 };
+    /// The shortest round trip of a long path.
+    pub const LONG_PATH: Nanos = 2 * MILLISECOND;
+
+    /// A grant below the allowance comes from a receiver that is congested, and counts only once.
+    pub fn set_grant(&mut self, granted: u16) {
+        let granted = u32::from(granted).clamp(1, MAX_CREDIT);
+        let extra = if granted < ALLOWANCE { 0 } else { self.packets - self.granted };
+        (self.granted, self.packets) = (granted, (granted + extra).min(SIDE_WINDOW as u32));
+    }
+
+    /// The credit has run out on a path that seems long. A peer that is short of CPU seems so too, but its
+    /// round trips vary.
+    #[cold]
+    pub fn stretch(&mut self, round_trip: &RoundTrip, acked: u16) {
+        let arrived = acked.wrapping_sub(std::mem::replace(&mut self.acked, acked));
+        let step = u32::from(arrived).min(self.granted).min(ACK_EVERY);
+        let most = u64::from(self.granted) * (round_trip.shortest() / MILLISECOND);
+        self.packets = match self.granted >= ALLOWANCE && round_trip.is_steady() {
+            true => (self.packets + step).min(most.min(SIDE_WINDOW as u64) as u32),
+            false => (self.packets - step).max(self.granted),
+        };
+    }
 }
 
 pub struct CreditPool {
@@ -119,7 +157,7 @@ impl CreditPool {
             if self.window.packets() < self.granted() {
                 // The more senders, the less loss is put down to noise.
                 let crowd = senders.min(64);
-                self.window.on_arrived(packets, 64 + crowd * (3 + crowd / 32), || Regime::Near);
+                self.window.on_arrived(packets, 64 + crowd * (3 + crowd / 32 * 2), || Regime::Near);
             }
             let total = self.window.packets() + self.remainder;
             self.remainder = total % senders;

@@ -3,6 +3,7 @@
 //! The peer is not told, and cannot tell: all that is dropped has its first value again whenever a
 //! connection has been idle.
 
+use super::confirmations::Confirmations;
 use super::keys::{Keys, Phase};
 use super::path::{Path, Trailer};
 use super::rail::{PROBES_TO_FAIL, Rail, Rails};
@@ -75,7 +76,7 @@ fn numbers(connection: &Connection) -> Option<(Phase, [u32; 2], [u32; 2])> {
     let narrow = |[out, back]: [u64; 2]| Some([out.try_into().ok()?, back.try_into().ok()?]);
     let datagrams =
         [path.packet_number - u64::from(origins[0].0), received - u64::from(origins[1].0)];
-    Some((phase, narrow(datagrams)?, narrow([connection.sent, inbound.handled])?))
+    Some((phase, narrow(datagrams)?, narrow([connection.confirmations.sent, inbound.handled])?))
 }
 
 impl Dormant {
@@ -85,7 +86,7 @@ impl Dormant {
         let is_settled = path.deadline == NEVER
             && !path.is_urgent
             && connection.is_drained()
-            && connection.confirmed() == connection.sent
+            && connection.confirmed() == connection.confirmations.sent
             && connection.outbound.flight.lanes.iter().all(|lane| lane.len() == 0)
             && !(inbound.has_held || inbound.reorder.is_reassembling())
             && inbound.side.count == 0
@@ -97,7 +98,7 @@ impl Dormant {
     /// For a connection that [is idle](Self::idle_since).
     pub fn new(connection: Connection) -> Self {
         let (phase, datagrams, messages) = numbers(&connection).expect("it is idle");
-        let Connection { id, path, outbound, inbound, serial, .. } = connection;
+        let Connection { id, path, outbound, inbound, signals, .. } = connection;
         let (remote_id, count) = (path.header.id(), path.rails.len());
         let mut rails = path.rails.into_rails().map(|rail| DormantRail {
             round_trip_micros: (rail.round_trip.smoothed() / MICROSECOND).min(0xffff) as u16,
@@ -126,7 +127,7 @@ impl Dormant {
                 outbound.flight.lanes.map(|lane| lane.end),
                 [inbound.main.next, inbound.side.next],
             ],
-            serial,
+            serial: signals.serial,
             phase,
             rails: match count {
                 1 => DormantRails::One(rails.next().expect("there is one")),
@@ -212,8 +213,8 @@ impl Dormant {
         };
         let path = Path::new(peer, self.remote_id, last_sent, terms, rails);
         let mut connection = Connection::new(id, largest_received, path, self.sequences, io);
-        (connection.sent, connection.confirmed, connection.serial) = (sent, sent, self.serial);
-        connection.peer_handled = sent as u16;
+        (connection.confirmations, connection.signals.serial) =
+            (Confirmations::settled(sent), self.serial);
         connection
     }
 }

@@ -1,12 +1,13 @@
 //! A connection's packets that are not yet acknowledged: freeing them, and finding those that are lost.
 
-use super::credit::{ALLOWANCE, MAX_CREDIT};
+use super::credit::{ALLOWANCE, Credit};
 use super::lateness::Lateness;
 use super::path::Path;
 use super::resend::{ResendRing, Slot, State};
+use super::round_trip::ACK_DELAY;
 use crate::base::{NEVER, Nanos};
 use crate::conduit::Io;
-use crate::wire::{Flags, Form, Packet, PacketNumber, Sequence};
+use crate::wire::{Ack, Flags, Form, Packet, PacketNumber, Sequence};
 
 pub const MAIN: usize = 0;
 pub const SIDE: usize = 1;
@@ -18,7 +19,7 @@ pub struct Flight {
     /// While the main lane is shorter than this, a new packet can leave without further thought.
     /// Whatever narrows a window sets it to zero, and the next pump works it out again.
     pub send_limit: usize,
-    pub credit: u32,
+    pub credit: Credit,
     /// Packets that wait to be sent again.
     pub lost: u32,
     /// Whether an acknowledgement may let something more leave.
@@ -40,7 +41,7 @@ impl Flight {
         Self {
             lanes: first.map(ResendRing::new),
             send_limit: 0,
-            credit: ALLOWANCE,
+            credit: Credit::UNASKED,
             lost: 0,
             is_waiting: false,
             waiting_since: now,
@@ -96,22 +97,24 @@ impl Flight {
     /// Gives up credit that has not been used. Returns when to look again.
     #[inline]
     pub fn review_credit(&mut self, path: &Path, now: Nanos) -> Nanos {
-        if self.credit == ALLOWANCE || self.lanes[MAIN].len() + self.lanes[SIDE].len() != 0 {
+        if self.credit.packets == ALLOWANCE || self.lanes[MAIN].len() + self.lanes[SIDE].len() != 0
+        {
             return NEVER;
         }
         let lapse = self.waiting_since + path.credit_lapse();
         if now < lapse {
             return lapse;
         }
-        (self.credit, self.send_limit) = (ALLOWANCE, 0);
+        (self.credit, self.send_limit) = (Credit::UNASKED, 0);
         NEVER
     }
 
     #[inline(always)]
     pub fn on_credit(&mut self, credit: u16) {
-        if u32::from(credit) != self.credit {
+        if u32::from(credit) != self.credit.granted {
             std::hint::cold_path();
-            (self.credit, self.send_limit) = (u32::from(credit).clamp(1, MAX_CREDIT), 0);
+            self.credit.set_grant(credit);
+            self.send_limit = 0;
         }
     }
 
@@ -150,8 +153,58 @@ impl Flight {
         }
     }
 
+    /// Takes in what an `Ack` says of our packets and of its rail.
+    #[inline(always)]
+    pub fn on_ack(
+        &mut self,
+        packet: Packet,
+        (ack, bitmaps): (&Ack, [&[u8]; 2]),
+        path: &mut Path,
+        io: &mut Io,
+    ) {
+        let index = packet.rail();
+        let named = PacketNumber::from(ack.largest_received);
+        let age = named.age(path.last_number());
+        let largest_acked = path.packet_number.saturating_sub(age.into());
+        let is_answer = largest_acked > path.rails[index].largest_acked && age < 1 << 31;
+        // No packet has the next number, so a repeated answer gives no round trip.
+        let timed =
+            if is_answer { named } else { PacketNumber(path.last_number().0.wrapping_add(1)) };
+        self.on_header(packet, Some(timed), path, io);
+        self.on_bitmaps(packet, bitmaps, timed, path, io);
+        let rail = &mut path.rails[index];
+        if ack.has(Ack::REORDERED) {
+            rail.round_trip.saw_reordering(std::mem::take(&mut rail.took_loss));
+        }
+        if ack.has(Ack::NO_ROOM) {
+            // The path works: it is the receiver that is full. Nor is an answer overdue.
+            (self.progress, self.probes) = (self.progress + 1, self.probes.min(1));
+        }
+        if is_answer {
+            if let Some((number, at)) = rail.timed.take_if(|(number, _)| !named.is_before(*number))
+                && number == named
+                && !packet.has(Flags::RESCUED)
+            {
+                rail.round_trip.sample(at, io.now);
+            }
+            let was_probed = rail.unanswered != 0;
+            rail.largest_acked = largest_acked;
+            rail.on_answer(io.now);
+            // With packets in flight only their acknowledgement counts: pings pass an MTU black hole.
+            self.progress += u64::from(self.unacked(path) == 0);
+            self.detect_losses(index, path, io);
+            if was_probed {
+                path.report_rail(index, true, io);
+                path.choose_best_rail();
+                self.send_limit = 0;
+                // The timers may have been set for a long silence, which has now ended.
+                path.wake_by(io.now + ACK_DELAY, io);
+            }
+        }
+    }
+
     /// Takes in the bitmaps of an `Ack` whose header has been taken in.
-    pub fn on_bitmaps(
+    fn on_bitmaps(
         &mut self,
         packet: Packet,
         bitmaps: [&[u8]; 2],
@@ -190,7 +243,7 @@ impl Flight {
                 let due = slot.sent_at + rail.round_trip.loss_delay();
                 if is_overtaken && io.now >= due {
                     (slot.state, self.lost) = (State::Lost, self.lost + 1);
-                    rail.on_lost(self.credit.max(ALLOWANCE) + 1, slot.sent_at, io.now);
+                    rail.on_lost(self.credit.packets.max(ALLOWANCE) + 1, slot.sent_at, io.now);
                     continue;
                 } else if is_overtaken {
                     rail.loss_deadline = rail.loss_deadline.min(due);

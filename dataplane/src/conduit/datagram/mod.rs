@@ -4,6 +4,7 @@
 //! control records and chunks in any order, so that they pass messages that are stuck.
 //! `docs/protocol.md` gives the rules.
 
+mod confirmations;
 mod congestion;
 mod connection;
 mod credit;
@@ -23,6 +24,7 @@ mod reorder;
 mod resend;
 mod round_trip;
 mod route;
+mod signals;
 
 pub use connection::Connection;
 pub use dormant::Dormant;

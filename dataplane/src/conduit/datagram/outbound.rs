@@ -1,6 +1,6 @@
 //! The sending side of a connection: packing records, and the windows that let packets leave.
 
-use super::credit::ALLOWANCE;
+use super::credit::{ALLOWANCE, Credit};
 use super::flight::{Flight, MAIN, SIDE};
 use super::path::Path;
 use super::path_mtu::{self, PathMtu};
@@ -9,7 +9,8 @@ use super::round_trip::ACK_DELAY;
 use crate::base::{Counter, MAX_PACKET, PacketId};
 use crate::conduit::{Chunks, Io};
 use crate::wire::{
-    CHUNK_HEADER, Flags, Form, HEADER, Kind, Record, RecordHeader, SIDE_WINDOW, Sequence,
+    CHUNK_HEADER, Flags, Form, HEADER, Kind, MAIN_WINDOW, Record, RecordHeader, SIDE_WINDOW,
+    Sequence,
 };
 
 /// Packets that may be queued in one lane before the sender gets back-pressure.
@@ -155,14 +156,14 @@ impl Outbound {
                 }
             }
             // Past half of the credit, packets ask for more.
-            self.is_credit_blocked |=
-                self.flight.unacked(path) as usize + queued > self.flight.credit as usize / 2;
+            self.is_credit_blocked |= self.flight.unacked(path) as usize + queued
+                > self.flight.credit.granted as usize / 2;
             self.launch_small(MAIN, path, io);
         }
         io.network.flush();
         let flight = &mut self.flight;
         flight.is_waiting = flight.lost != 0 || flight.queued() != 0;
-        let window = (flight.credit / 2).min(path.rails[rail].window.packets()) as usize;
+        let window = (flight.credit.granted / 2).min(path.rails[rail].window.packets()) as usize;
         let window = window.min(flight.lanes[MAIN].capacity());
         let is_plain = !(flight.is_waiting || self.mirrors) && rail == 0;
         flight.send_limit =
@@ -171,13 +172,19 @@ impl Outbound {
 
     pub fn lacks_credit(&self, path: &Path) -> bool {
         let flight = &self.flight;
-        flight.unacked(path) >= flight.credit
-            || flight.lanes[MAIN].span() >= flight.credit.max(ALLOWANCE) as usize
+        flight.unacked(path) >= flight.credit.packets
+            || flight.lanes[MAIN].span()
+                >= flight.credit.packets.clamp(ALLOWANCE, MAIN_WINDOW as u32) as usize
     }
 
     fn want_credit(&mut self, path: &mut Path, io: &mut Io) {
         if !std::mem::replace(&mut self.is_credit_blocked, true) {
             path.count_trouble(Counter::CreditStalls, io);
+        }
+        let round_trip = &path.rails[path.best].round_trip;
+        if round_trip.shortest() >= Credit::LONG_PATH {
+            let [main, side] = self.flight.lanes.each_ref().map(|lane| lane.acked.0);
+            self.flight.credit.stretch(round_trip, main.wrapping_add(side));
         }
         // With nothing in flight, only a probe can bring news of a wider window.
         path.wake_by(io.now + ACK_DELAY, io);
@@ -264,7 +271,7 @@ impl Outbound {
         let (mut sent, mut rail, unacked) = (0, path.best, self.flight.unacked(path));
         while sent < 2 * stripe && chunks.left() > 0 && self.flight.lanes[SIDE].queued() == 0 {
             // The last place in each window is kept for a small message.
-            let has_credit = unacked + (sent as u32) + 1 < self.flight.credit.max(2);
+            let has_credit = unacked + (sent as u32) + 1 < self.flight.credit.packets.max(2);
             let span = self.flight.lanes[SIDE].span();
             if !has_credit {
                 self.want_credit(path, io);

@@ -68,6 +68,16 @@ impl RoundTrip {
         }
     }
 
+    /// Zero until it is measured.
+    #[inline]
+    pub fn shortest(&self) -> Nanos {
+        self.least[0]
+    }
+
+    pub fn is_steady(&self) -> bool {
+        8 * self.deviation < self.smoothed
+    }
+
     /// The usual round trip, also while too few samples have come for the smoothed one to reach it.
     pub fn usual(&self) -> Nanos {
         self.smoothed.max(self.least[0])
