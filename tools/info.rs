@@ -123,8 +123,12 @@ fn try_out(settings: Settings) -> Result<(Inventory, Vec<String>), SetupError> {
 
 fn survey(settings: &Settings) -> Result<Host, SetupError> {
     let (inventory, notices) = try_out(settings.clone())?;
-    let interfaces = spinwire_control::usable_interfaces()?.into_iter();
+    let mut interfaces = spinwire_control::usable_interfaces()?;
+    // Nearly every interface has a link-local address, which is used only if it has no other.
+    let mut seen = std::collections::HashSet::new();
+    interfaces.retain(|it| seen.insert(it.name.clone()) || !it.needs_scope());
     let interfaces = interfaces
+        .into_iter()
         .map(|it| Interface { name: it.name, address: format!("{}/{}", it.ip, it.prefix) });
     let rdma_ports = rdma_ports(settings);
     Ok(Host {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spinwire::{Event, Idle, LinkKind, Node, Peer, Selector, Settings, Worker};
+use spinwire::{Event, HostPort, Idle, LinkKind, Node, Peer, Selector, Settings, Worker};
 
 use crate::exit::note;
 use crate::key::NewKey;
@@ -35,7 +35,7 @@ fn modest(settings: &Settings) -> Settings {
 }
 
 impl Line {
-    pub fn dial(protocol: Protocol, settings: &Settings, to: &[SocketAddr]) -> Result<Self> {
+    pub fn dial(protocol: Protocol, settings: &Settings, to: &HostPort) -> Result<Self> {
         NewKey::if_missing(settings)?.announce();
         let mut worker = Node::start(modest(settings))?.worker()?;
         Ok(Self { protocol, peer: worker.dial(to)?, worker })

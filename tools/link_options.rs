@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use spinwire::{Idle, Origin, Settings, SetupError};
+use spinwire::{HostPort, Idle, Origin, Settings, SetupError};
+use spinwire_control::names::to_listen_on;
 use spinwire_control::settings::{Values, credit_to_flag};
 
 use crate::exit::{bad_input, note};
@@ -115,15 +116,16 @@ pub fn frugal(settings: Settings) -> Settings {
 /// Every address of a `host:port`; at least one.
 fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     let resolved =
-        address.trim().to_socket_addrs().map(Vec::from_iter).map_err(anyhow::Error::from);
+        HostPort(address.into()).to_socket_addrs().map(Vec::from_iter).map_err(anyhow::Error::from);
     let resolved =
         resolved.and_then(|all| Some(all).filter(|all| !all.is_empty()).context("no such host"));
     resolved.with_context(|| format!("{address:?} is not a host:port that can be found"))
 }
 
-/// Where to listen for a `host:port`: at an IPv4 address if it has one, as a subscriber would choose.
+/// Where to listen for a `host:port`: at an address that this host has, of IPv4 if it can.
 pub fn listening_address(address: &str) -> Result<SocketAddr> {
-    let chosen = preferred(&resolve(address).map_err(bad_input)?);
+    let chosen =
+        to_listen_on(resolve(address).map_err(bad_input)?.into_iter()).expect("there is one");
     let is_plain = address.trim().parse::<SocketAddr>().is_ok() || address.contains("localhost");
     if chosen.ip().is_loopback() && !is_plain {
         note(format_args!(
@@ -134,10 +136,6 @@ pub fn listening_address(address: &str) -> Result<SocketAddr> {
         ));
     }
     Ok(chosen)
-}
-
-pub fn preferred(all: &[SocketAddr]) -> SocketAddr {
-    all.iter().copied().find(SocketAddr::is_ipv4).unwrap_or(all[0])
 }
 
 /// Marks the errors of a node that come from what the user typed.

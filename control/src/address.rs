@@ -49,22 +49,45 @@ impl fmt::Display for Identity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
 pub struct Locator {
     port: u16,
-    /// IPv4 addresses are mapped into IPv6, and zeros stand for none.
+    /// IPv4 addresses are mapped into IPv6, and zeros stand for none. One that starts with [`PACKED`] has
+    /// two more IPv4 addresses in bytes 4 to 11.
     ips: [[u8; 16]; 2],
 }
 
+/// How a multicast address starts, which no node has.
+const PACKED: [u8; 4] = [0xff, 0, 0, 0];
+
 impl Locator {
-    /// Keeps the first two of `ips`.
+    /// How many addresses there is always room for.
+    pub const BEST: usize = 2;
+
+    /// Keeps the first two of `ips`. Each of those that is of IPv4 leaves room for two more of IPv4.
     pub fn new(ips: impl IntoIterator<Item = IpAddr>, port: u16) -> Self {
-        let mut locator = Self { port, ..Self::default() };
-        for (place, ip) in locator.ips.iter_mut().zip(ips) {
+        let (mut locator, mut ips) = (Self { port, ..Self::default() }, ips.into_iter());
+        for (place, ip) in locator.ips.iter_mut().zip(&mut ips) {
             *place = to_ipv6(ip).octets();
+        }
+        let mut more = ips.filter_map(|ip| to_ipv6(ip).to_ipv4_mapped()).map(|ip| ip.octets());
+        for place in &mut locator.ips {
+            if Ipv6Addr::from(*place).to_ipv4_mapped().is_some()
+                && let Some(next) = more.next()
+            {
+                place[..12].copy_from_slice(
+                    [PACKED, next, more.next().unwrap_or_default()].as_flattened(),
+                );
+            }
         }
         locator
     }
 
+    /// Best first.
     pub fn endpoints(self) -> impl Iterator<Item = SocketAddr> {
-        let ips = self.ips.into_iter().map(|octets| Ipv6Addr::from(octets).to_canonical());
+        let unpack = |place: [u8; 16]| match place.as_chunks().0 {
+            &[PACKED, second, third, first] => [first, second, third].map(IpAddr::from),
+            _ => [place, [0; 16], [0; 16]].map(|it| Ipv6Addr::from(it).to_canonical()),
+        };
+        let [[first, third, fourth], [second, fifth, sixth]] = self.ips.map(unpack);
+        let ips = [first, second, third, fourth, fifth, sixth].into_iter();
         ips.filter(|ip| !ip.is_unspecified()).map(move |ip| SocketAddr::new(ip, self.port))
     }
 }
@@ -174,6 +197,18 @@ mod tests {
         assert_eq!((size_of::<Address>(), copy.secret()), (64, [9; 16]));
         let printed = "Address(0000000000000abc/3 at 10.0.0.1:7000, [fd00::2]:7000)";
         assert_eq!(format!("{copy:?}"), printed);
+    }
+
+    #[test]
+    fn a_locator_keeps_its_first_two_addresses_and_those_of_ipv4_that_fit() {
+        let kept = |ips: &str| {
+            let locator = Locator::new(ips.split(' ').map(|ip| ip.parse().unwrap()), 1);
+            Vec::from_iter(locator.endpoints().map(|it| it.ip().to_string())).join(" ")
+        };
+        let six = "1.0.0.1 2.0.0.1 3.0.0.1 4.0.0.1 5.0.0.1 6.0.0.1";
+        assert_eq!(kept(&format!("{six} 7.0.0.1")), six);
+        assert_eq!(kept("fd00::1 2.0.0.1 fd00::3 4.0.0.1"), "fd00::1 2.0.0.1 4.0.0.1");
+        assert_eq!(kept("fd00::1 fd00::2 3.0.0.1"), "fd00::1 fd00::2");
     }
 
     #[test]

@@ -23,6 +23,7 @@ mod inventory;
 pub mod job;
 pub mod key;
 mod limits;
+pub mod names;
 mod node;
 mod notices;
 mod ports;

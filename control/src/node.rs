@@ -1,7 +1,7 @@
 //! One process's presence: its control thread, and the workers that attach to it.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -24,10 +24,7 @@ use crate::text::printable;
 use crate::thread::{
     ControlThread, Devices, Inbox, LocalSocket, Requests, Sockets, SystemHost, WorkerShared,
 };
-use crate::{Address, Error, Inventory, Opener, Settings};
-
-/// What Debian and Ubuntu resolve a host's own name to.
-const OWN_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
+use crate::{Address, Error, Inventory, Opener, Settings, names};
 
 /// A node runs until its last clone, [`WorkerLink`](crate::WorkerLink) and [`CoreClaim`] are dropped. That last drop
 /// waits until every peer has heard its goodbye: for a third of a second at most, or ten seconds
@@ -51,7 +48,7 @@ struct Inner {
     keys: Arc<KeyStore>,
     key_log: KeyLog,
     rdma: Rdma,
-    shared_port: Option<SharedPort>,
+    shared_port: Option<Arc<SharedPort>>,
     next_worker: AtomicU32,
     publishers: AtomicU32,
     inbox: Arc<Inbox>,
@@ -86,12 +83,7 @@ impl Node {
         if listen.is_some() {
             keys.load()?.shared_key("listen")?;
         }
-        if listen_ip == Some(OWN_NAME.into()) {
-            notices.add(format!(
-                "no other host can connect to {OWN_NAME}, the loopback address that /etc/hosts gives \
-                 this host's name; listen on 0.0.0.0, or on the address that others dial"
-            ));
-        }
+        listen.iter().for_each(|it| names::note_if_own_name(it.ip(), &notices));
         let key_log = KeyLog::open(values.key_log.as_deref(), &notices)?;
         let socket = match (listen.filter(|address| address.port() != 0), &values.port_range) {
             (Some(address), Some(range)) if !range.contains(&address.port()) => {
@@ -105,21 +97,17 @@ impl Node {
         let local_address =
             socket.local_addr().map_err(Error::system("open the control socket"))?;
         let mut ips = interfaces::advertised(&values, local_address.ip())?;
-        // The kernel hands an ICMP error to any socket of a shared port, and without a timeout only such
-        // an error tells of a peer's death.
-        let is_shared = listen.is_some()
-            && values.bind == listen_ip
-            && values.fail_on_timeout
-            && values.allows(LinkKind::Udp)
-            && interfaces::named(&values)?.is_empty();
-        let shared_port = is_shared.then(|| SharedPort::new(&socket)).and_then(|shared| {
+        let is_shared = listen.is_some() && values.allows(LinkKind::Udp);
+        // Without a timeout, only an ICMP error tells of a peer's death.
+        let hears_icmp = !values.fail_on_timeout;
+        let shared_port = is_shared.then(|| SharedPort::new(&socket, hears_icmp)).and_then(|shared| {
             let text =
                 "callers need each worker's port open too, as the listening one cannot be shared";
-            shared.inspect_err(|error| notices.add(format!("{text}: {error}"))).ok()
+            shared.inspect_err(|error| notices.add(format!("{text}: {error}"))).ok().map(Arc::new)
         });
         let mut udp = vec![socket];
         if let Some(ip) = interfaces::second_rail(&values, local_address.ip())? {
-            match udp::bind_exactly((ip, local_address.port()).into()) {
+            match udp::bind_exactly(interfaces::scoped(ip, local_address.port())) {
                 Ok(second) => {
                     udp.push(second);
                     ips.push(ip);
@@ -138,14 +126,9 @@ impl Node {
             notices.add(format!("shm cannot be used, as a Unix socket cannot be bound: {error}"));
         });
         let has_local_socket = local.is_ok();
-        let sockets = Sockets::new(
-            udp,
-            local.ok(),
-            values.traffic_class.unwrap_or(0),
-            !values.fail_on_timeout,
-        )
-        .and_then(|sockets| if shared_port.is_some() { sockets.listening() } else { Ok(sockets) })
-        .map_err(Error::system("set up the control socket"))?;
+        let sockets = Sockets::new(udp, local.ok(), values.traffic_class.unwrap_or(0), hears_icmp)
+            .and_then(|sockets| shared_port.iter().try_fold(sockets, Sockets::listening))
+            .map_err(Error::system("set up the control socket"))?;
 
         let profile = Profile {
             node: id,
@@ -206,7 +189,7 @@ impl Node {
         }
         let counters = Counters::default();
         let context = Context { values, counters: &counters, notices, pool: &pool, rdma };
-        let (view, ports) = Ports::open(&context, self.0.shared_port.as_ref())?;
+        let (view, ports) = Ports::open(&context, self.0.shared_port.as_deref())?;
 
         let devices = view.network().iter().map(|port| port.info(0).device).collect();
         let worker = self.0.next_worker.fetch_add(1, Relaxed);

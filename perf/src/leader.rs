@@ -1,13 +1,12 @@
 //! The end that chooses the work, keeps the time and reports.
 
-use std::net::SocketAddr;
 use std::process::Command;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use quanta::Clock;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
-use spinwire::{Address, LinkKind, Node, Settings};
+use spinwire::{Address, HostPort, LinkKind, Node, Settings};
 
 use crate::child::Child;
 use crate::clock::{ClockCheck, Moment};
@@ -28,8 +27,8 @@ use crate::workloads::{self, Fresh};
 pub enum Partner {
     /// A process to start, which calls [`follow_parent`](crate::follow_parent).
     Child(Box<Command>),
-    /// One that is in [`follow`](crate::follow) at one of these addresses.
-    Listener(Vec<SocketAddr>),
+    /// One that is in [`follow`](crate::follow) there.
+    Listener(HostPort),
 }
 
 pub struct Leader {
@@ -92,7 +91,7 @@ fn lead_pinned(
     let node = Node::start(settings.clone())?;
     let mut worker = node.worker()?;
     let (peer, local) = match partner {
-        Partner::Listener(addresses) => (worker.dial(&addresses[..])?, None),
+        Partner::Listener(address) => (worker.dial(address)?, None),
         Partner::Child(command) => {
             let mut child = Child::start(*command)?;
             let introduction = child.introduction()?;

@@ -11,7 +11,7 @@ pub fn run_on(host: &Host, words: &str) -> Running {
     run_in(host, "239.1.2.3:7500", words)
 }
 
-fn run_in(host: &Host, group: &str, words: &str) -> Running {
+pub fn run_in(host: &Host, group: &str, words: &str) -> Running {
     let mut command = spinwire(&format!("{words} {group} --peer-timeout 60s"));
     host.enter(|| start(command.env_remove("SPINWIRE_BIND").env_remove("SPINWIRE_MULTICAST_TTL")))
 }

@@ -103,3 +103,13 @@ impl Host {
         [ipv4, ipv6].iter().map(|count| count.trim().parse::<u64>().unwrap()).sum()
     }
 }
+
+/// Has this thread, and those that it starts, see `file` at `place`.
+pub fn mount_privately(file: &std::path::Path, place: &str) {
+    // SAFETY: this leaves the table of descriptors shared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
+    let script = r#"mount --make-rprivate / && mount --bind "$0" "$1""#;
+    assert!(
+        Command::new("sh").args(["-c", script]).arg(file).arg(place).status().unwrap().success()
+    );
+}

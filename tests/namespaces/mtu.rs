@@ -37,6 +37,16 @@ fn a_black_hole_that_opens_in_mid_transfer_loses_nothing() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_handshake_passes_a_black_hole_of_576_bytes() {
+    let hosts = Host::pair();
+    hosts.iter().for_each(|host| host.filter("meta length > 576 drop"));
+    let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));
+    near.converse(&mut far, 50);
+    assert_eq!(hosts.each_ref().map(Host::fragments_made), [0, 0]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn an_interface_whose_mtu_is_lowered_loses_nothing() {
     let hosts = Host::pair();
     let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use spinwire::{Event, Node, Peer, Settings};
 
+use crate::addresses::launch;
+use crate::feed::run_on;
 use crate::host::Host;
 use crate::process::KEY;
+use crate::support::command::spinwire;
 use crate::support::{until, with};
 use crate::talker::{Talker, as_long_as_it_moves};
 
@@ -102,6 +105,82 @@ fn one_forwarded_port_serves_every_worker_from_whichever_address_was_dialled() {
             talk(&mut client, &mut server, peers, 50);
             servers.push(worker());
         }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_forwarded_port_is_enough_whatever_the_listeners_settings() {
+    for (listen, setting) in [
+        ("0.0.0.0:7400", ("device", "outside")),
+        ("10.1.0.1:7400", ("device", "outside")),
+        ("[::]:7400", ("device", "spare,outside")),
+        ("10.1.0.1:7400", ("device", "outside,spare")),
+        ("0.0.0.0:7400", ("bind", "10.1.0.1")),
+        ("0.0.0.0:7400", ("fail_on_timeout", "false")),
+    ] {
+        let site = Site::new("udp dport 7400");
+        site.server.cable(&site.router, "spare", ["10.3.0.1/24", "10.3.0.254/24"]);
+        site.translate("10.1.0.1:7400");
+        let chosen = with(settings("10s"), &[setting]);
+        let mut server = site.server.enter(|| Talker::on(Node::listen(chosen, listen).unwrap()));
+        let mut client = site.client.enter(|| Talker::start(&settings("10s")));
+        let peers = dial(&mut client, &mut server, "10.96.0.1:80");
+        talk(&mut client, &mut server, peers, 50);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn data_keeps_to_the_listeners_device_when_another_was_dialled() {
+    for setting in [("device", "data"), ("bind", "10.8.0.1")] {
+        let hosts = Host::pair();
+        hosts[0].cable(&hosts[1], "data", ["10.8.0.1/24", "10.8.0.2/24"]);
+        // Control messages start with SPWC.
+        hosts[0].filter("iifname eth0 meta l4proto udp @th,64,32 != 0x53505743 drop");
+        let chosen = with(settings("10s"), &[setting]);
+        let mut server =
+            hosts[0].enter(|| Talker::on(Node::listen(chosen, "0.0.0.0:7400").unwrap()));
+        let mut client =
+            hosts[1].enter(|| Talker::start(&with(settings("10s"), &[("device", "data")])));
+        let peers = dial(&mut client, &mut server, "10.9.0.1:7400");
+        talk(&mut client, &mut server, peers, 50);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_listener_without_a_timeout_learns_of_each_killed_caller_whichever_socket_gets_the_error() {
+    let hosts = Host::pair();
+    hosts[1].run("echo 0 >/proc/sys/net/ipv4/icmp_ratelimit");
+    let patient = settings("1s").fail_on_timeout(false);
+    let node = hosts[0].enter(|| Node::listen(patient, "0.0.0.0:7400").unwrap());
+    let mut workers = [(); 4].map(|()| hosts[0].enter(|| Talker::on(node.clone())));
+    let call = |()| {
+        launch(
+            &hosts[1],
+            spinwire("pipe --link udp --connect 10.9.0.1:7400").env("SPINWIRE_KEY", KEY),
+        )
+    };
+    let (mut callers, server) = ([(); 4].map(call), &mut workers[0]);
+    let count =
+        |server: &Talker, is_it: fn(&&Event) -> bool| server.events.iter().filter(is_it).count();
+    server.until(|it| count(it, |event| matches!(event, Event::Up { .. })) == 4);
+    callers.iter_mut().for_each(|caller| caller.child.kill().unwrap());
+    server.until(|it| count(it, |event| matches!(event, Event::Down { .. })) == 4);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_feed_by_unicast_comes_from_the_address_that_was_called() {
+    for listen in ["0.0.0.0:7400", "[::]:7400"] {
+        let site = Site::new("udp dport 7400");
+        site.server.run("ip address add 10.1.0.2/24 dev outside");
+        site.translate("10.1.0.2:7400");
+        let subscriber = run_on(&site.client, "sub --connect 10.96.0.1:80");
+        let mut publisher = run_on(&site.server, &format!("pub --wait-for 1 --listen {listen}"));
+        publisher.feed(b"a price\n".into());
+        assert_eq!(subscriber.end().text(), "a price\n");
     }
 }
 

@@ -18,7 +18,7 @@ use spinwire_control::interface_advice;
 use super::{HINT_AFTER, Station, Venue, interrupt};
 use crate::blocking::Blocking;
 use crate::exit::{note, verdict};
-use crate::link_options::{blame, preferred};
+use crate::link_options::blame;
 
 const OUTPUT_BYTES: usize = 64 << 10;
 const DELIVERIES_IN_A_TURN: usize = 1024;
@@ -57,11 +57,11 @@ impl Sub {
     /// Says whether nothing was missed.
     fn subscribe(&self) -> Result<bool> {
         let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let found = self.connect.iter().map(|it| Ok(preferred(&self.venue.link.find(it)?)));
-        let mut station = self.venue.start(found.collect::<Result<_>>()?)?;
+        let found = self.connect.iter().map(|it| self.venue.link.find(it));
+        let mut station = self.venue.start(found.collect::<Result<Vec<_>>>()?.concat())?;
         let options = SubscriberOptions::new(self.venue.group).start(self.from);
         let options = self.venue.feed_b.into_iter().fold(options, SubscriberOptions::feed_b);
-        let options = station.unicast.iter().copied().fold(options, SubscriberOptions::connect);
+        let options = self.connect.iter().fold(options, SubscriberOptions::connect_by_name);
         let mut subscriber = station.worker.subscribe(options)?;
         station.worker.acknowledge(&subscriber);
         let mut printer = Printer {

@@ -52,10 +52,9 @@ fn play(plan: &Plan, options: &Options) -> Result<()> {
         });
     }
     let (settings, partner) = if let Some(address) = &options.connect {
-        let addresses = options.link.find(address)?;
-        let settings = options.link.settings_towards(&addresses)?;
+        let settings = options.link.settings_towards(&options.link.find(address)?)?;
         NewKey::if_missing(&settings)?.announce();
-        (settings, Partner::Listener(addresses))
+        (settings, Partner::Listener(spinwire::HostPort(address.clone())))
     } else {
         let settings = options.link.settings_towards(&[(Ipv4Addr::LOCALHOST, 0).into()])?;
         if options.child {

@@ -11,7 +11,7 @@ use crate::input::Input;
 const LONGEST_ANSWER: usize = 1024;
 
 pub fn run(mut worker: Worker, listener: &str) -> Result<()> {
-    let peer = worker.dial(listener)?;
+    let peer = worker.dial(spinwire::HostPort(listener.into()))?;
     let outcome = stream(&mut worker, peer);
     match outcome {
         // The answer is in, so a listener that has left already is no error.

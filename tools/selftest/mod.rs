@@ -75,13 +75,12 @@ pub fn run(selftest: Selftest) -> Result<ExitCode> {
 
 fn lead(selftest: &Selftest, address: &str) -> Result<ExitCode> {
     let Selftest { report, only, duration, step_timeout: limit, link, .. } = selftest;
-    let addresses = link.find(address)?;
-    let settings = link.settings_towards(&addresses)?;
+    let settings = link.settings_towards(&link.find(address)?)?;
     draft(report)
         .with_context(|| format!("cannot write {}", report.display()))
         .map_err(bad_input)?;
 
-    let mut line = Line::dial(SELFTEST, &settings, &addresses)?;
+    let mut line = Line::dial(SELFTEST, &settings, &spinwire::HostPort(address.into()))?;
     line.tell(&Order::Describe(*limit))?;
     let (end, listener): (_, Host) = (End::new(&settings, *limit)?, line.hear()?);
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host);

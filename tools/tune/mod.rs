@@ -115,9 +115,8 @@ impl Tune {
         let (outcome, ours) = if let Some(address) = &self.listen {
             (remote::serve(settings, listening_address(address)?, cores)?, 1..2)
         } else if let Some(address) = &self.connect {
-            let addresses = self.link.find(address)?;
-            let settings = self.link.settings_towards(&addresses)?;
-            let mut remote = Remote::dial(&settings, addresses)?;
+            let settings = self.link.settings_towards(&self.link.find(address)?)?;
+            let mut remote = Remote::dial(&settings, spinwire::HostPort(address.clone()))?;
             let outcome = session::lead(&settings, cores, Some(&mut remote), self.duration)?;
             remote.finish(outcome.clone())?;
             (outcome, 0..1)

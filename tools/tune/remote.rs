@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
-use spinwire::Settings;
+use spinwire::{HostPort, Settings};
 use spinwire_control::settings::Values;
 
 use super::knobs::suits;
@@ -33,12 +33,12 @@ enum Order {
 /// The listener, as the connector knows it.
 pub struct Remote {
     line: Line,
-    addresses: Vec<SocketAddr>,
+    address: HostPort,
 }
 
 impl Remote {
-    pub fn dial(settings: &Settings, addresses: Vec<SocketAddr>) -> Result<Self> {
-        Ok(Self { line: Line::dial(TUNE, settings, &addresses)?, addresses })
+    pub fn dial(settings: &Settings, address: HostPort) -> Result<Self> {
+        Ok(Self { line: Line::dial(TUNE, settings, &address)?, address })
     }
 
     pub fn rank(&mut self, duration: Duration) -> Result<Ranking> {
@@ -46,12 +46,10 @@ impl Remote {
     }
 
     /// Where a follower with these settings waits.
-    pub fn prepare(&mut self, overrides: &Overrides) -> Result<Vec<SocketAddr>> {
+    pub fn prepare(&mut self, overrides: &Overrides) -> Result<HostPort> {
         let port: Result<u16, String> = self.line.ask(&Order::Follow(overrides.clone()))?;
         let port = port.map_err(|reason| anyhow!("at the listener: {}", printable(&reason)))?;
-        let mut addresses = self.addresses.clone();
-        addresses.iter_mut().for_each(|address| address.set_port(port));
-        Ok(addresses)
+        Ok(self.address.with_port(port))
     }
 
     pub fn finish(mut self, outcome: Outcome) -> Result<()> {

@@ -407,6 +407,7 @@ typedef struct spinwire_subscriber_options {
   // The group of a second feed, which takes the second rail if there is one.
   const char *feed_b;
   // In place of multicast: the "host:port" of each publisher, or of each of a publisher's feeds.
+  // While no publisher is heard, a name is looked up again and each of its addresses is tried.
   const char *const *connect;
   size_t connect_count;
   // For later versions. It must be zero.

@@ -1,9 +1,8 @@
 //! What publishers and subscribers share: groups, addresses and names.
 
 use std::ffi::c_char;
-use std::net::{SocketAddr, ToSocketAddrs};
 
-use spinwire::{Error, Group, SetupError};
+use spinwire::{Group, HostPort};
 
 use crate::foreign::{slice, text};
 use crate::status::Refusal;
@@ -25,13 +24,12 @@ pub unsafe fn addresses(
     list: *const *const c_char,
     count: usize,
     name: &str,
-) -> Result<Vec<SocketAddr>, Refusal> {
-    let resolve = |&address: &*const c_char| {
-        // SAFETY: passed on from the caller.
-        let all = unsafe { text(address, name) }?.to_socket_addrs().map_err(Error::Resolve)?;
-        // IPv4 first, as for `pub` and `sub`: both ends must make the same of a name.
-        Ok(all.min_by_key(SocketAddr::is_ipv6).ok_or(SetupError::BadEndpoint)?)
-    };
+) -> Result<Vec<HostPort>, Refusal> {
     // SAFETY: passed on from the caller.
-    unsafe { slice(list, count, name) }?.iter().map(resolve).collect()
+    unsafe { slice(list, count, name)?.iter().map(|&it| host_port(it, name)).collect() }
+}
+
+pub unsafe fn host_port(address: *const c_char, name: &str) -> Result<HostPort, Refusal> {
+    // SAFETY: passed on from the caller.
+    Ok(HostPort(unsafe { text(address, name) }?.into()))
 }

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use spinwire::{Node, Settings};
 
 use crate::foreign::{required, text, write_text};
+use crate::group::host_port;
 use crate::status::{Refusal, guarded, spinwire_status};
 
 /// A set of settings, as docs/settings.md lists them.
@@ -87,7 +88,7 @@ pub unsafe extern "C" fn spinwire_node_start(
             Node::start(settings)
         } else {
             // SAFETY: passed on from the caller.
-            Node::listen(settings, unsafe { text(listen, "listen") }?)
+            Node::listen(settings, unsafe { host_port(listen, "listen") }?)
         };
         out.write(Box::new(spinwire_node(started?)));
         Ok(())

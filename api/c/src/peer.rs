@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 
 use spinwire::{Address, Error, LinkKind, Peer};
 
-use crate::foreign::{offer, required, text, timeout, write_text};
+use crate::foreign::{offer, required, timeout, write_text};
+use crate::group::host_port;
 use crate::status::{Refusal, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
 
@@ -87,7 +88,9 @@ pub unsafe extern "C" fn spinwire_dial(
 ) -> spinwire_status {
     // SAFETY: passed on from the caller.
     unsafe {
-        with_worker(worker, |worker| offer(peer, worker.dial(text(address, "address")?)?.to_bits()))
+        with_worker(worker, |worker| {
+            offer(peer, worker.dial(host_port(address, "address")?)?.to_bits())
+        })
     }
 }
 

@@ -108,7 +108,9 @@ unsafe fn apply(
             options = options.feed_b(parse_group(given.feed_b, "feed_b")?);
         }
         let listen = addresses(given.listen, given.listen_count, "listen")?;
-        Ok(listen.into_iter().fold(options, PublisherOptions::listen))
+        listen.iter().try_fold(options, |options, address| {
+            Ok(options.listen(address.to_listen_on().map_err(spinwire::Error::Resolve)?))
+        })
     }
 }
 

@@ -28,6 +28,7 @@ pub struct spinwire_subscriber_options {
     /// The group of a second feed, which takes the second rail if there is one.
     pub feed_b: *const c_char,
     /// In place of multicast: the "host:port" of each publisher, or of each of a publisher's feeds.
+    /// While no publisher is heard, a name is looked up again and each of its addresses is tried.
     pub connect: *const *const c_char,
     pub connect_count: usize,
     /// For later versions. It must be zero.
@@ -131,7 +132,7 @@ unsafe fn apply(
             options = options.feed_b(parse_group(given.feed_b, "feed_b")?);
         }
         let connect = addresses(given.connect, given.connect_count, "connect")?;
-        Ok(connect.into_iter().fold(options, SubscriberOptions::connect))
+        Ok(connect.into_iter().map(|it| it.0).fold(options, SubscriberOptions::connect_by_name))
     }
 }
 

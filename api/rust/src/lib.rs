@@ -48,6 +48,7 @@ pub use poller::{NotSpawned, Poller};
 pub use rail::Rail;
 pub use ring::{RingReader, RingWriter};
 pub use spinwire_control::job::Absence;
+pub use spinwire_control::names::HostPort;
 pub use spinwire_control::settings::{Idle, Origin, Setting};
 pub use spinwire_control::{
     Address, Error as SetupError, Group, PublisherOptions, Settings, SubscriberOptions,

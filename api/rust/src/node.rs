@@ -2,6 +2,8 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
+use spinwire_control::names::to_listen_on;
+
 use crate::{Error, Settings, SetupError, Worker};
 
 /// One process's presence: a control thread, which sets up connections and watches peers, and any
@@ -18,9 +20,9 @@ impl Node {
     }
 
     /// Starts a node that also accepts whoever [dials](Worker::dial) `address` and proves the key.
-    /// They reach its first worker.
+    /// They reach its first worker. Of a name it takes the first address that this host has.
     pub fn listen(settings: Settings, address: impl ToSocketAddrs) -> Result<Self, Error> {
-        let address = address.to_socket_addrs().map_err(Error::Resolve)?.next();
+        let address = to_listen_on(address.to_socket_addrs().map_err(Error::Resolve)?);
         Self::new(spinwire_control::Node::listen_on(
             settings,
             address.ok_or(SetupError::BadEndpoint)?,

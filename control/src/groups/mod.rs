@@ -1,6 +1,7 @@
 //! Opening a publisher or a subscriber: its feeds, and its Unix sockets to others on this host.
 
 mod handle;
+mod lookup;
 mod options;
 mod rails;
 mod shared;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use handle::GroupHandle;
-use options::Feeds;
+use options::{Feeds, Unicast};
 pub use options::{Group, PublisherOptions, SubscriberOptions};
 pub use rails::interface_advice;
 use rustix::io::Errno;
@@ -273,7 +274,7 @@ impl Opener<'_> {
         let ((mut opened, interfaces), listening) = match feeds.unicast[..] {
             [] => (join(feeds, role, shared.map(|it| (it, id)), &context)?, Vec::new()),
             _ => {
-                let (opened, listening) = open_unicast(&feeds.unicast, role, &context)?;
+                let (opened, listening) = open_unicast(&feeds.unicast, &context)?;
                 ((opened, Vec::new()), listening)
             }
         };
@@ -385,6 +386,8 @@ fn join(
         assign(rails.len()).enumerate().map(join).collect()
     });
     match joined {
+        // Subscribers on other hosts must not be lost to a lack of descriptors.
+        Err(error @ Error::System { .. }) => Err(error),
         Err(error) if values.link.is_none() && interfaces::named(values)?.is_empty() => {
             context.notices.add(format!("group {} stays on this host: {error}", feeds.a));
             Ok(Default::default())
@@ -394,21 +397,24 @@ fn join(
 }
 
 fn open_unicast(
-    addresses: &[SocketAddr],
-    role: Role,
+    all: &[Unicast],
     context: &Context<'_>,
 ) -> Result<(Vec<Feed>, Vec<SocketAddr>), Error> {
-    let each = addresses.iter().copied();
-    match (context.values.link, role) {
-        (Some(LinkKind::Shm), _) => Ok(Default::default()),
-        (Some(LinkKind::Verbs), _) => Err(Error::LinkUnavailable {
+    let mut listening = Vec::new();
+    let open = |unicast: &Unicast| match unicast {
+        Unicast::Listen(address) => udp::listen(*address, context).map(|(feed, bound)| {
+            listening.push(bound);
+            feed
+        }),
+        Unicast::Connect(address) => udp::connect(*address, context),
+        Unicast::ConnectByName(name) => udp::connect_by_name(name, context),
+    };
+    match context.values.link {
+        Some(LinkKind::Shm) => Ok(Default::default()),
+        Some(LinkKind::Verbs) => Err(Error::LinkUnavailable {
             link: LinkKind::Verbs,
             reason: "a group goes by unicast only over UDP; use multicast, or another link".into(),
         }),
-        (_, Role::Publisher) => each.map(|address| udp::listen(address, context)).collect(),
-        (_, Role::Subscriber) => {
-            let feeds = each.map(|address| udp::connect(address, context));
-            Ok((feeds.collect::<Result<_, _>>()?, Vec::new()))
-        }
+        _ => Ok((all.iter().map(open).collect::<Result<_, _>>()?, listening)),
     }
 }

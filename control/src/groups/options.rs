@@ -9,6 +9,7 @@ use spinwire_dataplane::multicast::{Policy, Start};
 use spinwire_dataplane::wire::group::{HISTORY_SIZES, LONGEST_NAME};
 
 use crate::Error;
+use crate::names::HostPort;
 
 /// A group's name on every link: a multicast address and a port, such as `239.1.2.3:7500` or
 /// `[ff15::1]:7500`.
@@ -63,7 +64,14 @@ pub(super) struct Feeds {
     pub a: Group,
     pub b: Option<Group>,
     /// To listen on or connect to, in place of multicast.
-    pub unicast: Vec<SocketAddr>,
+    pub unicast: Vec<Unicast>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Unicast {
+    Listen(SocketAddr),
+    Connect(SocketAddr),
+    ConnectByName(HostPort),
 }
 
 impl Feeds {
@@ -161,7 +169,7 @@ impl PublisherOptions {
     /// Uses no multicast, but sends a copy over UDP to each subscriber that connects to `address`.
     /// Each call adds a feed.
     pub fn listen(mut self, address: SocketAddr) -> Self {
-        self.feeds.unicast.push(address);
+        self.feeds.unicast.push(Unicast::Listen(address));
         self
     }
 
@@ -215,7 +223,16 @@ impl SubscriberOptions {
     /// Uses no multicast, but keeps calling the publisher that listens at `address`. Call it once
     /// for each publisher, or for each of a publisher's feeds.
     pub fn connect(mut self, address: SocketAddr) -> Self {
-        self.feeds.unicast.push(address);
+        self.feeds.unicast.push(Unicast::Connect(address));
+        self
+    }
+
+    /// As [`connect`](Self::connect), to a `host:port`. Whenever no publisher is heard there, it looks the
+    /// name up again and tries each of its addresses. So the name may appear late, or move.
+    pub fn connect_by_name(mut self, address: impl Into<String>) -> Self {
+        let name = HostPort(address.into());
+        let plain = name.0.trim().parse();
+        self.feeds.unicast.push(plain.map_or(Unicast::ConnectByName(name), Unicast::Connect));
         self
     }
 }

@@ -3,14 +3,13 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
-use nix::ifaddrs::getifaddrs;
 use nix::net::if_::if_nametoindex;
-use nix::sys::socket::SockaddrStorage;
 use socket2::{Domain, Socket, Type};
 use spinwire_dataplane::link::udp;
 
 use crate::Error;
 use crate::ports::interfaces::{self, Interface};
+use crate::ports::routes;
 use crate::settings::Values;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -73,20 +72,12 @@ pub fn rails(values: &Values, usable: &[Interface], group: SocketAddr) -> Result
         ip => ip.is_loopback().then(|| with_address(Ipv4Addr::LOCALHOST.into())),
     };
     let routed = || {
-        let probe = UdpSocket::bind((unspecified(group), 0)).ok()?;
-        // A group of link-local scope has no route, so one of the site's stands in for it.
-        let of_site = || (Ipv6Addr::new(0xff05, 0, 0, 0, 0, 0, 1, 1), group.port());
-        probe.connect(group).or_else(|_| probe.connect(of_site())).ok()?;
-        match probe.local_addr().ok()?.ip() {
-            // Those that are usable for connections leave these out.
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-                let is_it =
-                    |it: &SockaddrStorage| it.as_sockaddr_in6().is_some_and(|it| it.ip() == ip);
-                let owner = getifaddrs().ok()?.find(|it| it.address.as_ref().is_some_and(is_it))?;
-                Some((owner.interface_name, ip.into()))
-            }
-            ip => (!ip.is_unspecified()).then(|| with_address(ip)),
+        if let IpAddr::V6(group) = group.ip() {
+            return Some((routes::to_ipv6_group(group)?, Ipv6Addr::UNSPECIFIED.into()));
         }
+        let probe = UdpSocket::bind((unspecified(group), 0)).ok()?;
+        let ip = probe.connect(group).and_then(|()| probe.local_addr()).ok()?.ip();
+        (!ip.is_unspecified()).then(|| with_address(ip))
     };
     let best = || {
         let best = all().find(|it| !values.exclude_device.contains(&it.name))?;
@@ -98,7 +89,10 @@ pub fn rails(values: &Values, usable: &[Interface], group: SocketAddr) -> Result
 }
 
 pub fn cannot_join(group: SocketAddr, on: &str, error: io::Error) -> Error {
-    Error::Join { group, on: on.into(), reason: error.to_string() }
+    match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => Error::system("open a UDP socket")(error),
+        _ => Error::Join { group, on: on.into(), reason: error.to_string() },
+    }
 }
 
 /// Every address of the family of `like`.

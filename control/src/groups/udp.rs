@@ -1,24 +1,28 @@
 //! Feeds over UDP: by IP multicast, or by unicast where there is none.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use socket2::{SockFilter, SockRef, Socket};
-use spinwire_dataplane::base::{MAX_PACKET, Pool};
+use spinwire_dataplane::base::{MAX_PACKET, Nanos, Pool};
 use spinwire_dataplane::link::group::{Feed, Listener, Membership, Reach, Role};
 use spinwire_dataplane::link::{Destination, Transmitter, udp};
 use spinwire_dataplane::wire::group::Header;
 
+use super::lookup::Lookup;
 use super::rails::{Rail, cannot_join, unspecified};
 use super::shared::{Share, SharedSockets};
 use crate::Error;
+use crate::names::{self, HostPort};
 use crate::ports::Context;
 use crate::ports::udp::{bind, bind_exactly};
 use crate::settings::Values;
+use crate::thread::listening::Listening;
 
 const UDP_HEADER: usize = 8;
+const ETHERNET_MTU: usize = 1500;
 
 /// `shared` has the sockets to use, and the end's id and feed, unless it gets a socket of its own.
 pub fn join(
@@ -72,6 +76,7 @@ pub fn join(
 
 /// Also gives the address that was bound.
 pub fn listen(address: SocketAddr, context: &Context<'_>) -> Result<(Feed, SocketAddr), Error> {
+    names::note_if_own_name(address.ip(), context.notices);
     let socket = match (address.port(), &context.values.port_range) {
         (0, _) => bind(context.values, Some(address.ip()))?,
         (port, Some(range)) if !range.contains(&port) => {
@@ -84,7 +89,7 @@ pub fn listen(address: SocketAddr, context: &Context<'_>) -> Result<(Feed, Socke
         _ => bind_exactly(address)?,
     };
     let open = || {
-        let (bound, callers) = (socket.local_addr()?, Callers(socket.try_clone()?));
+        let (bound, callers) = (socket.local_addr()?, Callers::new(socket.try_clone()?)?);
         // Each subscriber says what the route between the two takes.
         let options = udp::Options { connect_busiest: true, ..options(context.values, None) };
         let reach = Reach::Callers(Box::new(callers));
@@ -102,8 +107,33 @@ pub fn connect(address: SocketAddr, context: &Context<'_>) -> Result<Feed, Error
     let socket = bind(context.values, bound.or(Some(unspecified(address))))?;
     let mtu = udp::largest_datagram(address, &udp::Options::default())
         .map_err(|error| Error::NoRoute { address, error })?;
+    call(socket, (address, mtu), None, context)
+}
+
+pub fn connect_by_name(name: &HostPort, context: &Context<'_>) -> Result<Feed, Error> {
+    let Ok((_, port @ 1..)) = name.parts() else { return Err(Error::BadEndpoint) };
+    let socket = bind(context.values, context.values.bind)?;
+    let lookup = Lookup::new(name.clone(), context.notices.clone());
+    // This is never called: the look-up gives each call its address.
+    let nowhere = (Ipv6Addr::UNSPECIFIED, port).into();
+    let route = |address| udp::largest_datagram(address, &udp::Options::default()).ok();
+    let mtu = lookup.addresses().into_iter().filter_map(route).min();
+    call(
+        socket,
+        (nowhere, mtu.unwrap_or(udp::datagram_within(ETHERNET_MTU, nowhere))),
+        Some(lookup),
+        context,
+    )
+}
+
+fn call(
+    socket: UdpSocket,
+    (address, mtu): (SocketAddr, usize),
+    lookup: Option<Arc<Lookup>>,
+    context: &Context<'_>,
+) -> Result<Feed, Error> {
     let (options, reach) = (options(context.values, None), Reach::Publisher(destination(address)));
-    feed(socket, &options, mtu, reach, Default::default(), context)
+    feed(socket, &options, mtu, reach, UdpMembership { lookup, ..Default::default() }, context)
         .map_err(Error::system("set up a UDP port"))
 }
 
@@ -134,18 +164,36 @@ fn feed(
     Ok(Feed::new(port, mtu, reach, Arc::new(UdpMembership { handle: Some(handle), ..membership })))
 }
 
-struct Callers(UdpSocket);
+struct Callers(UdpSocket, Option<Listening>);
+
+impl Callers {
+    fn new(socket: UdpSocket) -> io::Result<Self> {
+        let has_many_addresses = socket.local_addr()?.ip().is_unspecified();
+        let listening = has_many_addresses.then(|| Listening::new(&socket)).transpose()?;
+        Ok(Self(socket, listening))
+    }
+
+    /// A caller behind NAT or a firewall hears only what comes from the address that it called.
+    fn take(&mut self, buffer: &mut [u8]) -> io::Result<(usize, udp::Destination)> {
+        let Self(socket, Some(listening)) = self else {
+            return self.0.recv_from(buffer).map(|(len, from)| (len, udp::Destination::new(from)));
+        };
+        let (len, from) = listening.receive(socket, buffer)?;
+        let back = udp::Destination::new(from);
+        Ok((len, listening.dialled_by(from).map_or(back, |ip| back.leaving_from(ip))))
+    }
+}
 
 impl Listener for Callers {
     fn receive(&mut self, buffer: &mut [u8]) -> Option<(usize, Destination)> {
-        let received = self.0.recv_from(buffer).or_else(|error| {
+        let received = self.take(buffer).or_else(|error| {
             if error.kind() == io::ErrorKind::WouldBlock {
                 return Err(error);
             }
             udp::mute(&SockRef::from(&self.0));
-            self.0.recv_from(buffer)
+            self.take(buffer)
         });
-        received.ok().map(|(len, from)| (len, destination(from)))
+        received.ok().map(|(len, back)| (len, Destination::Udp(back)))
     }
 }
 
@@ -156,6 +204,7 @@ struct UdpMembership {
     share: Option<Share>,
     announced: Option<SocketAddr>,
     rail: Option<Rail>,
+    lookup: Option<Arc<Lookup>>,
 }
 
 impl Membership for UdpMembership {
@@ -178,6 +227,11 @@ impl Membership for UdpMembership {
         Ok(destination(
             parse().ok_or("its address is not one of UDP; give both ends the same link")?,
         ))
+    }
+
+    fn aim(&self, now: Nanos, has_answer: bool, to: &mut Destination) -> bool {
+        let Some(lookup) = &self.lookup else { return true };
+        lookup.next(now, has_answer).map(|address| *to = destination(address)).is_some()
     }
 
     fn ignore(&self, epochs: &[u64]) {
@@ -209,6 +263,7 @@ impl Membership for UdpMembership {
 
     fn tidy(&self) {
         self.handle.iter().for_each(udp::Handle::tidy);
+        self.lookup.iter().for_each(Lookup::refresh);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -8,7 +8,7 @@ pub mod interfaces;
 mod paths;
 mod rails;
 mod rdma;
-mod routes;
+pub mod routes;
 mod shared;
 mod shm;
 mod sys;
@@ -48,6 +48,16 @@ pub trait NetworkPort: Send + Sync {
     /// Whether it is for connections by key, or for those by address.
     fn serves(&self, _by_key: bool) -> bool {
         true
+    }
+
+    /// Whether it is offered to one who has `dialled` that address of this host. With none, whether it calls.
+    fn is_offered(&self, _dialled: Option<IpAddr>) -> bool {
+        true
+    }
+
+    /// Whether the peer's port at `theirs` is the one that it listens on.
+    fn is_listening_port(&self, _theirs: &[u8]) -> bool {
+        false
     }
 
     /// What the ids of its connections must hold, if it shares the port that the node listens on.
@@ -252,8 +262,8 @@ impl Ports {
         )
     }
 
-    pub fn offers(&self, path: Path, by_key: bool) -> Offers {
-        let network = self.network.iter().filter(|port| port.serves(by_key));
+    pub fn offers(&self, path: Path, by_key: bool, dialled: Option<IpAddr>) -> Offers {
+        let network = self.network.iter().filter(|it| it.serves(by_key) && it.is_offered(dialled));
         let network =
             network.map(|port| Endpoint { link: port.link(), address: port.address(path, None) });
         let mut offers = Offers { endpoints: network.collect(), files: Vec::new() };

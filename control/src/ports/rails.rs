@@ -24,7 +24,8 @@ fn choose<'a>(
     let ours: Vec<_> = (0..ports.len()).filter(suits).collect();
     Ok(match &job.task {
         Task::Propose(offers) => {
-            let theirs: Vec<_> = offers.iter().take(MOST_RAILS).map(Vec::as_slice).collect();
+            let theirs: Vec<_> = offers.iter().take(MOST_RAILS + 1).map(Vec::as_slice).collect();
+            let ours: Vec<_> = ours.into_iter().filter(|&it| ports[it].is_offered(None)).collect();
             let pairs = pair(ports, &ours, &theirs, job.path)?;
             (theirs, pairs)
         }
@@ -101,7 +102,8 @@ fn resolve(
     Ok(rails)
 }
 
-/// Uses each port at most once: the best-suited pairs first, and otherwise in order.
+/// Uses each port at most once: the best-suited pairs first, and otherwise in order. A lone rail goes to
+/// the peer's listening port unless another suits better, since NAT and firewalls let only that through.
 fn pair(
     ports: &[Box<dyn NetworkPort>],
     ours: &[usize],
@@ -111,21 +113,23 @@ fn pair(
     let (mut candidates, mut obstacle) = (Vec::new(), None);
     for &port in ours {
         for (offer, address) in theirs.iter().enumerate() {
+            let is_rail = !ports[port].is_listening_port(address);
             match ports[port].affinity(address, path) {
-                Ok(affinity) => candidates.push((Reverse(affinity), port, offer)),
+                Ok(affinity) => candidates.push((Reverse(affinity), is_rail, port, offer)),
                 Err(reason) => obstacle = obstacle.or(Some(reason)),
             }
         }
     }
     candidates.sort_unstable();
     let mut pairs: Vec<Pair> = Vec::new();
-    for (_, port, offer) in candidates {
-        if pairs.iter().all(|taken| taken.0 != port && taken.1 != offer) {
+    for &(_, is_rail, port, offer) in &candidates {
+        if is_rail && pairs.iter().all(|taken| taken.0 != port && taken.1 != offer) {
             pairs.push((port, offer));
         }
     }
-    if pairs.is_empty() {
-        return Err(obstacle.unwrap_or_else(|| "there are no ports".into()));
+    if pairs.len() < 2 {
+        let best = candidates.first().map(|&(_, _, port, offer)| vec![(port, offer)]);
+        return best.ok_or(obstacle.unwrap_or_else(|| "there are no ports".into()));
     }
     pairs.sort_unstable();
     Ok(pairs)

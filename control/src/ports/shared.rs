@@ -6,12 +6,15 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_RSH};
 use nix::sys::socket::{setsockopt, sockopt};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use socket2::{Domain, SockRef, Socket, Type};
+use spinwire_dataplane::link::udp;
 use spinwire_dataplane::wire::{Header, VERSION};
 
 use crate::fork::ClosedOnFork;
@@ -19,16 +22,19 @@ use crate::protocol::message::ConnectionId;
 use crate::sync::lock;
 
 pub struct SharedPort {
-    address: SocketAddr,
+    pub address: SocketAddr,
     /// In the kernel's order, after the control socket. It would renumber them if one were closed, so that
     /// of a worker that has gone waits for the next.
     sockets: Mutex<Vec<(ClosedOnFork, Arc<UdpSocket>)>>,
+    /// An epoll set of their ICMP errors, if those matter. The kernel hands each to any one socket of the port.
+    errors: Option<OwnedFd>,
 }
 
 impl SharedPort {
     /// `control` was bound without `SO_REUSEPORT`, so a second listener is refused as usual.
-    pub fn new(control: &UdpSocket) -> io::Result<Self> {
-        let this = Self { address: control.local_addr()?, sockets: Mutex::default() };
+    pub fn new(control: &UdpSocket, hears_icmp: bool) -> io::Result<Self> {
+        let errors = hears_icmp.then(|| epoll::create(CreateFlags::CLOEXEC)).transpose()?;
+        let this = Self { address: control.local_addr()?, sockets: Mutex::default(), errors };
         SockRef::from(control).set_reuse_port(true)?;
         // The program needs a group, and a group needs a second socket.
         this.take()?;
@@ -58,11 +64,32 @@ impl SharedPort {
                 socket.set_only_v6(false)?;
             }
             socket.set_reuse_port(true)?;
+            if let Some(errors) = &self.errors {
+                udp::keep_errors(&socket)?;
+                epoll::add(errors, &socket, EventData::new_u64(free as u64), EventFlags::ERR)?;
+            }
             socket.bind(&self.address.into())?;
             sockets
                 .push((ClosedOnFork::new([socket.as_fd()].into_iter()), Arc::new(socket.into())));
         }
         Ok(Some((number, sockets[free].1.clone())))
+    }
+
+    /// Readable while a worker's socket has an error.
+    pub fn errors(&self) -> Option<BorrowedFd<'_>> {
+        self.errors.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Has `read` take the next error of such a socket.
+    pub fn take_error<T>(&self, read: impl FnOnce(&UdpSocket) -> Option<T>) -> Option<T> {
+        let mut space = [MaybeUninit::uninit()];
+        let (ready, _) =
+            epoll::wait(self.errors()?, &mut space, Some(&Timespec::default())).ok()?;
+        let (_, socket) = &lock(&self.sockets)[ready.first()?.data.u64() as usize];
+        let error = read(socket);
+        // Or one that its queue had no room for would keep the set readable.
+        _ = socket.take_error();
+        error
     }
 }
 

@@ -1,5 +1,5 @@
-//! UDP ports: one for each named interface, or else one that any interface may carry. In a node that
-//! listens, that one leaves connections by key to another on the [shared port](SharedPort).
+//! UDP ports: one for each named interface, or else one that any interface may carry. A node that listens
+//! has one more on the [shared port](SharedPort), for connections by key.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -10,7 +10,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use socket2::{Domain, Socket, Type};
 use spinwire_dataplane::link::{Destination, LinkKind, udp};
 
-use super::interfaces::{self, Interface};
+use super::interfaces::{self, Interface, with_scope};
 use super::{Context, NetworkPort, Opened, Resolved, SharedPort};
 use crate::address::{WorkerId, to_ipv6};
 use crate::fork::ClosedOnFork;
@@ -36,7 +36,33 @@ enum Use {
     ByKey {
         steering: u8,
         socket: Arc<UdpSocket>,
+        confined: Option<Confinement>,
     },
+}
+
+/// Where `device` or `bind` keeps data. The shared port serves only those who dial an address there.
+struct Confinement {
+    ips: Vec<IpAddr>,
+    devices: Vec<String>,
+}
+
+impl Confinement {
+    fn of(values: &Values, rails: &[Interface], listening: IpAddr) -> Option<Self> {
+        let (mut ips, devices): (Vec<_>, _) =
+            rails.iter().map(|it| (it.ip, it.name.clone())).unzip();
+        if ips.is_empty() {
+            ips.push(values.bind.filter(|&ip| ip != listening && !ip.is_unspecified())?);
+        }
+        Some(Self { ips, devices })
+    }
+
+    fn covers(&self, dialled: IpAddr) -> bool {
+        // A load balancer's address is often kept on loopback.
+        let is_ours =
+            |name: String| self.devices.contains(&name) || name == "lo" && !dialled.is_loopback();
+        self.ips.contains(&dialled)
+            || !self.devices.is_empty() && interfaces::owner(dialled).is_some_and(is_ours)
+    }
 }
 
 struct UdpPort {
@@ -50,23 +76,30 @@ struct UdpPort {
 }
 
 pub fn open(context: &Context<'_>, shared: Option<&SharedPort>) -> Result<Vec<Opened>, Error> {
-    let named = interfaces::named(context.values)?;
-    if !named.is_empty() {
-        let rails = named.into_iter().take(context.values.max_ports);
-        return rails.map(|interface| open_port(context, Some(interface), Use::All)).collect();
-    }
+    let mut rails = interfaces::named(context.values)?;
+    rails.truncate(context.values.max_ports);
     let taken =
         shared.map(SharedPort::take).transpose().map_err(Error::system("share the port"))?;
-    let Some((steering, socket)) = taken.flatten() else {
-        if shared.is_some() {
-            let text =
-                "only 255 workers share the listening port; further ones need their own open";
-            context.notices.add(text.into());
+    if let Some(None) = taken {
+        let text = "only 255 workers share the listening port; further ones need their own open";
+        context.notices.add(text.into());
+    }
+    let by_key = shared.zip(taken.flatten()).map(|(shared, (steering, socket))| {
+        let confined = Confinement::of(context.values, &rails, shared.address.ip());
+        Use::ByKey { steering, socket, confined }
+    });
+    let mut ports: Vec<_> = rails.into_iter().map(|it| (Some(it), Use::All)).collect();
+    match by_key {
+        Some(all @ Use::ByKey { confined: None, .. }) => {
+            ports = vec![(None, all), (None, Use::ByAddress)];
         }
-        return Ok(vec![open_port(context, None, Use::All)?]);
-    };
-    let uses = [Use::ByKey { steering, socket }, Use::ByAddress];
-    uses.into_iter().map(|usage| open_port(context, None, usage)).collect()
+        // It comes last, so that the other offers have the same numbers without it.
+        by_key => {
+            ports.extend(ports.is_empty().then_some((None, Use::All)));
+            ports.extend(by_key.map(|usage| (None, usage)));
+        }
+    }
+    ports.into_iter().map(|(interface, usage)| open_port(context, interface, usage)).collect()
 }
 
 fn open_port(
@@ -75,9 +108,12 @@ fn open_port(
     usage: Use,
 ) -> Result<Opened, Error> {
     let values = context.values;
-    let socket = match &usage {
-        Use::ByKey { socket, .. } => socket.try_clone().map_err(Error::system("share the port"))?,
-        _ => bind(values, interface.as_ref().map(|interface| interface.ip).or(values.bind))?,
+    let socket = match (&usage, &interface) {
+        (Use::ByKey { socket, .. }, _) => {
+            socket.try_clone().map_err(Error::system("share the port"))?
+        }
+        (_, Some(interface)) => bind_in_range(values, with_scope(interface.ip, interface.index))?,
+        _ => bind(values, values.bind)?,
     };
     let options = udp::Options {
         interface: interface.as_ref().map(|interface| interface.name.clone()),
@@ -114,17 +150,21 @@ pub fn bind(values: &Values, ip: Option<IpAddr>) -> Result<UdpSocket, Error> {
     let has_ipv6 = || Socket::new(Domain::IPV6, Type::DGRAM, None).is_ok();
     let every =
         || if has_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    let ip = ip.unwrap_or_else(every);
-    let Some(range) = values.port_range.clone() else { return bind_exactly((ip, 0).into()) };
+    bind_in_range(values, interfaces::scoped(ip.unwrap_or_else(every), 0))
+}
+
+fn bind_in_range(values: &Values, mut address: SocketAddr) -> Result<UdpSocket, Error> {
+    let Some(range) = values.port_range.clone() else { return bind_exactly(address) };
     let (first, last) = (*range.start(), *range.end());
     // From the top, as a listener that starts later is most likely to want the first.
     for port in range.rev() {
-        match bind_exactly((ip, port).into()) {
+        address.set_port(port);
+        match bind_exactly(address) {
             Err(Error::Bind { error, .. }) if error.kind() == ErrorKind::AddrInUse => {}
             outcome => return outcome,
         }
     }
-    Err(Error::PortRangeFull { ip, first, last })
+    Err(Error::PortRangeFull { ip: address.ip(), first, last })
 }
 
 pub fn bind_exactly(address: SocketAddr) -> Result<UdpSocket, Error> {
@@ -162,6 +202,19 @@ impl UdpPort {
         Resolved { destination: Destination::Udp(remote), mtu, is_private: false, description }
     }
 
+    /// The interface behind which a link-local address lies, of a peer that is heard on `path`.
+    fn scope(&self, path: Path) -> u32 {
+        match (&self.interface, path) {
+            (Some(interface), _) => interface.index,
+            (_, Path::Ip(SocketAddr::V6(heard))) => heard.scope_id(),
+            _ => 0,
+        }
+    }
+
+    fn confinement(&self) -> Option<&Confinement> {
+        if let Use::ByKey { confined, .. } = &self.usage { confined.as_ref() } else { None }
+    }
+
     /// Where the peer's port is, if this one is of a family that can reach it.
     fn locate(&self, mut theirs: &[u8], path: Path) -> Result<udp::Destination, String> {
         let offer =
@@ -169,7 +222,7 @@ impl UdpPort {
         let local = self.handle.local_address;
         let ip = Ipv6Addr::from(offer.ip).to_canonical();
         let mut remote = match path {
-            _ if !ip.is_unspecified() => SocketAddr::new(ip, 0),
+            _ if !ip.is_unspecified() => with_scope(ip, self.scope(path)),
             // This keeps the scope of a link-local address.
             Path::Ip(heard) => heard,
             Path::Local(_) if local.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, 0).into(),
@@ -209,6 +262,14 @@ impl NetworkPort for UdpPort {
             Use::ByAddress => !by_key,
             Use::ByKey { .. } => by_key,
         }
+    }
+
+    fn is_offered(&self, dialled: Option<IpAddr>) -> bool {
+        self.confinement().is_none_or(|it| dialled.is_some_and(|ip| it.covers(ip)))
+    }
+
+    fn is_listening_port(&self, mut theirs: &[u8]) -> bool {
+        Offer::deserialize(&mut theirs).is_ok_and(|offer| offer.steering != 0)
     }
 
     fn steering(&self) -> Option<u8> {
@@ -255,11 +316,12 @@ impl NetworkPort for UdpPort {
     fn info(&self, worker: WorkerId) -> PortInfo {
         let [receive, send] =
             [self.handle.receive_buffer, self.handle.send_buffer].map(format_size);
+        let only_device = self.confinement().map(|it| &it.devices).filter(|all| all.len() == 1);
         PortInfo {
             data_path: None,
             worker,
             link: LinkKind::Udp,
-            device: self.options.interface.clone(),
+            device: self.options.interface.clone().or(only_device.map(|all| all[0].clone())),
             address: self.handle.local_address.to_string(),
             detail: format!("buffers of {receive} to receive and {send} to send"),
         }

@@ -46,6 +46,16 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn seal(&self, profile: &Profile, path: Path, body: &Body) -> Vec<u8> {
+        self.seal_padded(profile, path, body, message::PADDED_LEN)
+    }
+
+    pub fn seal_padded(
+        &self,
+        profile: &Profile,
+        path: Path,
+        body: &Body,
+        padded: usize,
+    ) -> Vec<u8> {
         let versions = match body {
             Body::Hello(_) => profile.versions.clone(),
             _ => self.version..=self.version,
@@ -63,7 +73,7 @@ impl Credentials {
         // Here, so that the log also opens a handshake that fails.
         let number = self.key.connection;
         profile.key_log.add("CONTROL", number, || message::control_key(&self.secret, number));
-        message::encode(&header, &self.name, body, &self.secret)
+        message::encode_padded(&header, &self.name, (body, padded), &self.secret)
     }
 }
 

@@ -21,6 +21,8 @@ pub const LONGEST_ENDPOINT: usize = 48;
 pub const LONGEST_REASON: usize = 480;
 /// Hellos and proposals are padded to this length, so that no answer is larger.
 pub const PADDED_LEN: usize = 800;
+/// Or to this, which passes a hop of 576 bytes and has room for the usual answers.
+pub const SHORT_PADDED_LEN: usize = 512;
 pub const LONGEST_MESSAGE: usize = 1200;
 
 const MAGIC: [u8; 4] = *b"SPWC";
@@ -287,11 +289,21 @@ pub fn encode_refusal(header: &Header, refusal: Refusal) -> Vec<u8> {
 
 /// Writes any message but a refusal. `name` is that of the credential, and stays in the clear.
 pub fn encode(header: &Header, name: &str, body: &Body, secret: &Secret) -> Vec<u8> {
+    encode_padded(header, name, (body, PADDED_LEN), secret)
+}
+
+/// The same, with the length of a hello or a proposal.
+pub fn encode_padded(
+    header: &Header,
+    name: &str,
+    (body, padded): (&Body, usize),
+    secret: &Secret,
+) -> Vec<u8> {
     let mut bytes = borsh::to_vec(&(MAGIC, header, body)).expect("a vector takes any message");
     let clear = [&[name.len() as u8], name.as_bytes(), &[0; size_of::<Nonce>()]].concat();
     let clear_len = FIXED_LEN + clear.len();
     bytes.splice(FIXED_LEN..FIXED_LEN, clear);
-    let least = if matches!(body, Body::Hello(_) | Body::Proposal(_)) { PADDED_LEN } else { 0 };
+    let least = if matches!(body, Body::Hello(_) | Body::Proposal(_)) { padded } else { 0 };
     bytes.resize(least.max(bytes.len() + TAG), 0);
     // Only the same message gets the same nonce, so no count has to be kept.
     let nonce = secret.short_tag(&bytes);

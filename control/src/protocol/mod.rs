@@ -382,9 +382,20 @@ impl<H: Host> Engine<H> {
         body: &Body,
         files: &[File],
     ) -> Delivery {
+        self.transmit_on(to.paths(everywhere), &to.credentials, (body, message::PADDED_LEN), files)
+    }
+
+    fn transmit_on(
+        &mut self,
+        paths: impl Iterator<Item = Path>,
+        credentials: &Credentials,
+        (body, padded): (&Body, usize),
+        files: &[File],
+    ) -> Delivery {
         let mut worst = Delivery::Sent;
-        for path in to.paths(everywhere) {
-            match self.host.send(path, &to.credentials.seal(&self.profile, path, body), files) {
+        for path in paths {
+            let datagram = credentials.seal_padded(&self.profile, path, body, padded);
+            match self.host.send(path, &datagram, files) {
                 Delivery::Sent => {}
                 trouble => worst = trouble,
             }

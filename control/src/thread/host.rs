@@ -82,7 +82,12 @@ impl Host for SystemHost {
     }
 
     fn offers(&mut self, worker: WorkerId, path: Path, by_key: bool) -> Offers {
-        self.monitors.get(&worker).map(|it| it.ports.offers(path, by_key)).unwrap_or_default()
+        let dialled = match (path, &self.sockets.listening) {
+            (Path::Ip(caller), Some(listening)) => listening.dialled_by(caller),
+            _ => None,
+        };
+        let monitor = self.monitors.get(&worker);
+        monitor.map(|it| it.ports.offers(path, by_key, dialled)).unwrap_or_default()
     }
 
     fn steering(&self, worker: WorkerId) -> Option<u8> {

@@ -7,7 +7,7 @@ mod exit;
 mod gaps;
 mod host;
 mod inbox;
-mod listening;
+pub mod listening;
 mod monitor;
 mod sockets;
 mod sys;
@@ -114,6 +114,8 @@ impl ControlThread {
             let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
             let local = host.sockets.local.as_ref().map(|local| (local.as_fd(), Source::Local));
             let udp = host.sockets.udp.iter().map(|udp| (udp.as_fd(), Source::Udp));
+            let shared = host.sockets.shared.upgrade();
+            let udp = udp.chain(shared.iter().filter_map(|it| Some((it.errors()?, Source::Udp))));
             let always =
                 udp.chain([(host.inbox.as_fd(), Source::Inbox), (groups.as_fd(), Source::Groups)]);
             for (descriptor, source) in always.chain(local).chain(devices.sources()) {

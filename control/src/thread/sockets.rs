@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
 
 use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
 use nix::sys::socket::{MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
@@ -19,6 +20,7 @@ use super::listening::Listening;
 use super::sys;
 use crate::address::NodeId;
 use crate::fork::ClosedOnFork;
+use crate::ports::{SharedPort, interfaces};
 use crate::protocol::{Delivery, Enclosure, File, Path};
 
 /// A doorbell and a segment.
@@ -35,6 +37,7 @@ pub struct Sockets {
     /// The source of the last datagram, and which of the sockets it came to.
     last_arrival: Option<(SocketAddr, usize)>,
     pub(super) listening: Option<Listening>,
+    pub(super) shared: Weak<SharedPort>,
 }
 
 impl Sockets {
@@ -60,6 +63,7 @@ impl Sockets {
             local,
             last_arrival: None,
             listening: None,
+            shared: Weak::new(),
         };
         if hears_icmp {
             sockets.hear_icmp()?;
@@ -67,9 +71,10 @@ impl Sockets {
         Ok(sockets)
     }
 
-    /// For a node with one socket, whose port its workers share.
-    pub fn listening(self) -> io::Result<Self> {
-        Ok(Self { listening: Some(Listening::new(&self.udp[0])?), ..self })
+    /// For a node whose workers share the port of its first socket.
+    pub fn listening(self, shared: &Arc<SharedPort>) -> io::Result<Self> {
+        let listening = Some(Listening::new(&self.udp[0])?);
+        Ok(Self { listening, shared: Arc::downgrade(shared), ..self })
     }
 
     pub fn hear_icmp(&self) -> io::Result<()> {
@@ -84,6 +89,16 @@ impl Sockets {
 
     pub fn send(&mut self, path: Path, datagram: &[u8], files: &[File]) -> Delivery {
         match (path, &mut self.local) {
+            // An address has no room for a scope, and a link-local peer may be behind any interface.
+            (Path::Ip(SocketAddr::V6(mut to)), _)
+                if to.ip().is_unicast_link_local() && to.scope_id() == 0 =>
+            {
+                for scope in interfaces::link_local_scopes() {
+                    to.set_scope_id(scope);
+                    self.send_udp(to.into(), datagram);
+                }
+                Delivery::Sent
+            }
             (Path::Ip(to), _) => self.send_udp(to, datagram),
             (Path::Local(node), Some(local)) => local.send(node, datagram, files),
             (Path::Local(_), None) => Delivery::Absent,
@@ -93,7 +108,9 @@ impl Sockets {
     /// An answer leaves by the socket that was asked. All else leaves by each, as the peer answers
     /// to the source, and either address may be out of its reach.
     fn send_udp(&self, to: SocketAddr, datagram: &[u8]) -> Delivery {
-        if self.listening.as_ref().is_some_and(|it| it.answer(&self.udp[0], to, datagram)) {
+        if let ([socket], Some(listening)) = (&self.udp[..], &self.listening)
+            && listening.answer(socket, to, datagram)
+        {
             return Delivery::Sent;
         }
         let sockets = match self.last_arrival {
@@ -114,8 +131,8 @@ impl Sockets {
         let mut turns = (next..next + self.udp.len()).map(|turn| turn % self.udp.len());
         let (socket, (len, source)) = turns.find_map(|socket| {
             let receive = || match &mut self.listening {
-                Some(listening) => listening.receive(&self.udp[socket], buffer),
-                None => self.udp[socket].recv_from(buffer),
+                Some(listening) if socket == 0 => listening.receive(&self.udp[0], buffer),
+                _ => self.udp[socket].recv_from(buffer),
             };
             Some((socket, past_icmp(receive).ok()?))
         })?;
@@ -125,7 +142,7 @@ impl Sockets {
 
     /// Takes the next ICMP error, with the start of the datagram that drew it.
     pub fn receive_icmp(&self, buffer: &mut [u8]) -> Option<Icmp> {
-        self.udp.iter().find_map(|socket| {
+        let mut read = |socket: &UdpSocket| {
             let parts = &mut [IoSliceMut::new(buffer)];
             let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
             let (socket, flags) = (socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
@@ -137,7 +154,8 @@ impl Sockets {
             });
             let to = error.address.filter(|_| is_closed_port).and_then(socket_address);
             Some(to.map_or(Icmp::Other, |to| Icmp::PortUnreachable(canonical(to), error.bytes)))
-        })
+        };
+        self.udp.iter().find_map(&mut read).or_else(|| self.shared.upgrade()?.take_error(read))
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::{Capabilities, Destination, Port, Receiver, Transmitter};
-use crate::base::Pool;
+use crate::base::{Nanos, Pool};
 
 /// The most feeds of one publisher or subscriber.
 pub const MAX_FEEDS: usize = 8;
@@ -76,6 +76,12 @@ pub trait Membership: Send + Sync {
     /// Makes all that a subscriber needs to send to `address`, which is unchecked input. It runs
     /// on a helper thread, and may block.
     fn resolve(&self, address: &[u8]) -> Result<Destination, String>;
+
+    /// A subscriber is about to call `to`. Unless it has had an answer, a name may give another address.
+    /// Says whether there is one to call.
+    fn aim(&self, _now: Nanos, _has_answer: bool, _to: &mut Destination) -> bool {
+        true
+    }
 
     /// Spares the port the datagrams of these publishers, where the link can.
     fn ignore(&self, _epochs: &[u64]) {}

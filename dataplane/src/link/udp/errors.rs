@@ -7,7 +7,7 @@
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
-use super::sys::set_option;
+use super::sys::{is_set, set_option};
 
 /// Turning it off empties the error queue. An IPv4 socket refuses the second option.
 pub fn report(socket: &Socket, on: bool) {
@@ -15,9 +15,18 @@ pub fn report(socket: &Socket, on: bool) {
     _ = set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVERR, on.into());
 }
 
+/// For a socket whose error queue another thread waits on and empties. It is never muted.
+pub fn keep_errors(socket: &Socket) -> std::io::Result<()> {
+    report(socket, true);
+    set_option(socket, libc::SOL_SOCKET, libc::SO_SELECT_ERR_QUEUE, 1)
+}
+
 /// For a socket on which a call has failed, other than for want of a datagram or of room.
 #[cold]
 pub fn mute(socket: &Socket) {
+    if is_set(socket, libc::SOL_SOCKET, libc::SO_SELECT_ERR_QUEUE) {
+        return;
+    }
     report(socket, false);
     if socket.take_error().is_ok_and(|error| error.is_some()) {
         // Another core may have queued that one after the queue was emptied.

@@ -9,7 +9,7 @@ mod sys;
 mod transmit;
 
 pub use destination::Destination;
-pub use errors::mute;
+pub use errors::{keep_errors, mute};
 pub use receive::Receiver;
 pub use socket::{
     Handle, Options, datagram_within, largest_datagram, open, second_transmitter, share,

@@ -29,16 +29,24 @@ pub fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> i
     .map(drop)
 }
 
-/// How often the kernel has dropped what arrived for `socket`. It wraps.
-pub fn drops(socket: &Socket) -> io::Result<u32> {
-    let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+pub fn is_set(socket: &Socket, level: c_int, name: c_int) -> bool {
+    get_option(socket, level, name).is_ok_and(|[value]| value != 0)
+}
+
+fn get_option<const N: usize>(socket: &Socket, level: c_int, name: c_int) -> io::Result<[u32; N]> {
+    let mut figures = [0u32; N];
     let mut len = size_of_val(&figures) as libc::socklen_t;
-    let (level, name) = (libc::SOL_SOCKET, libc::SO_MEMINFO);
     // SAFETY: the pointer and length describe `figures`.
     check(unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, name, figures.as_mut_ptr().cast(), &mut len)
     })?;
-    Ok(figures[libc::SK_MEMINFO_DROPS as usize])
+    Ok(figures)
+}
+
+/// How often the kernel has dropped what arrived for `socket`. It wraps.
+pub fn drops(socket: &Socket) -> io::Result<u32> {
+    const PLACE: usize = libc::SK_MEMINFO_DROPS as usize;
+    Ok(get_option::<{ PLACE + 1 }>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?[PLACE])
 }
 
 /// A control message that holds one number.

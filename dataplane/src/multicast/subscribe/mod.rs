@@ -227,7 +227,10 @@ impl Subscription {
         if cx.now >= self.call_at {
             self.call_at = cx.now + self.publishers.heartbeat(cx).min(CALL_EVERY);
             for feed in (0..cx.feeds.ports.len()).filter(|&feed| !self.publishers.is_heard(feed)) {
-                cx.call(feed);
+                let (port, has_answer) = (&mut cx.feeds.ports[feed], self.publishers.has_answer());
+                if port.to.as_mut().is_none_or(|to| port.membership.aim(cx.now, has_answer, to)) {
+                    cx.call(feed);
+                }
             }
             cx.feeds.flush();
         }

@@ -106,6 +106,12 @@ impl Publishers {
         })
     }
 
+    /// Whether a publisher has answered that no feed shows as heard: it has yet to admit us, or has a ring.
+    pub fn has_answer(&self) -> bool {
+        let is_local = |it: &Stream| !it.is_over() && matches!(it.source, Source::Local(_));
+        self.is_joining() || self.streams.iter().any(is_local)
+    }
+
     pub fn heartbeat(&self, cx: &Context) -> Nanos {
         heartbeat(self.timeout(cx))
     }
