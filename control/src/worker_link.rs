@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use spinwire_dataplane::base::{Counters, Nanos, Peer};
-use spinwire_dataplane::worker::{Parts, Rescue};
+use spinwire_dataplane::worker::{Alarm, Parts, Rescue};
 
 use crate::address::WorkerId;
 use crate::groups::Sharing;
@@ -75,6 +75,12 @@ impl WorkerLink {
     pub fn set_rescue(&self, rescue: Box<dyn Rescue>) {
         let id = self.id;
         let _ = self.node.inbox().run(move |thread| thread.set_rescue(id, Some(rescue)));
+    }
+
+    /// What has the control thread [flush](Rescue::flush) the worker.
+    pub fn alarm(&self) -> Result<Box<dyn Alarm>, Error> {
+        let id = self.id;
+        self.node.inbox().call(move |thread| thread.alarm(id))?
     }
 
     /// From now on a peer on this host is waited for as long as it lives, whatever its timeout.

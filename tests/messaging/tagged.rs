@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spinwire::{
     Buffer, Cause, Completion, Envelope, Error, Event, Operation, Outcome, Selector, Status,
@@ -64,6 +64,59 @@ fn eager_and_rendezvous_messages_never_overtake_each_other() {
             assert_eq!((source, tag, immediate), (pair.to_near, 5, u64::MAX - index as u64));
             assert!(completion.data() == pattern(index, sizes[index]));
         }
+    }
+}
+
+#[test]
+fn try_receive_takes_only_what_is_here_and_fits() {
+    for settings in every_path() {
+        let mut pair = Pair::new(settings);
+        let sizes = [0, 24, 25, 5000, 300_000];
+        sizes.into_iter().for_each(|len| pair.send(len as u64, &pattern(1, len)));
+        pair.settle();
+        for len in sizes.into_iter().rev() {
+            let (tag, mut room) = (len as u64, vec![0; len + 1]);
+            if len > 0 {
+                assert_eq!(pair.far.try_receive(tag, &mut room[..len - 1]), None);
+            }
+            match pair.far.try_receive(tag, &mut room) {
+                Some(status) => assert!(status.tag == tag && room[..status.len] == pattern(1, len)),
+                None => assert_eq!(status(&pair.receive(tag, len)).len, 300_000),
+            }
+            assert_eq!(pair.far.probe(tag), None);
+        }
+        assert_eq!(counter(&mut pair.far, "unexpected_bytes"), 0);
+    }
+}
+
+#[test]
+fn coalesced_sends_share_packets_and_leave_though_no_poll_comes() {
+    let mut pair = Pair::new(settings("udp"));
+    pair.near.coalesce_sends().unwrap();
+    let window = |pair: &mut Pair, polls: bool| {
+        let before = counter(&mut pair.near, "packets_sent");
+        for tag in 0..64 {
+            while !accepted(pair.near.send_tagged(pair.to_far, tag, &[])) {
+                pair.near.poll();
+                pair.far.poll();
+            }
+        }
+        if polls {
+            pair.settle();
+        }
+        for tag in 0..64 {
+            let received = pair.far.receive(Selector::any(), Vec::new(), PATIENCE).unwrap();
+            assert_eq!(status(&received).tag, tag);
+        }
+        counter(&mut pair.near, "packets_sent") - before
+    };
+    let start = Instant::now();
+    while counter(&mut pair.near, "coalescing_timeouts") < 3 {
+        while !(0..10).all(|_| window(&mut pair, true) <= 8) {
+            assert!(start.elapsed() < PATIENCE, "windows do not share packets");
+        }
+        window(&mut pair, false);
+        assert!(start.elapsed() < PATIENCE, "the alarm does not send what is held");
     }
 }
 

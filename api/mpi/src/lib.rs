@@ -13,6 +13,9 @@ use std::sync::{Mutex, PoisonError};
 pub use adaptive_yield::AdaptiveYield;
 use spinwire::{Error, Node, Origin, Settings, Worker};
 
+/// Below the usual one, as ranks compute between `MPI_Isend` and `MPI_Wait`, and a direct copy does not
+/// need its sender to poll.
+const DIRECT_THRESHOLD: usize = 32 << 10;
 /// Printed lines that are remembered, so as not to repeat them.
 const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -25,13 +28,23 @@ pub fn start_node() -> Result<(Node, bool), Error> {
 
 /// As [`start_node`], on an address that the program has chosen, if any.
 pub fn start_node_at(bind: Option<IpAddr>) -> Result<(Node, bool), Error> {
-    let settings = bind.into_iter().fold(Settings::load()?, Settings::bind);
+    let mut settings = bind.into_iter().fold(Settings::load()?, Settings::bind);
     let setting =
         |name| settings.entries().find(|it| it.name == name && it.origin != Origin::Default);
     // A rank that is held in a debugger is silent too, so only the user can make silence fatal.
     let times_out = setting("fail_on_timeout")
         .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
+    if setting("direct_threshold").is_none() {
+        settings = settings.direct_threshold(DIRECT_THRESHOLD);
+    }
     Ok((Node::start(settings.fail_on_timeout(times_out))?, times_out))
+}
+
+/// MPI does not say which send is the last of a window, so the worker has to guess.
+pub fn new_worker(node: &Node) -> Result<Worker, Error> {
+    let mut worker = node.worker()?;
+    worker.coalesce_sends()?;
+    Ok(worker)
 }
 
 /// Prints one line, once, for an error that will end the job: MPI shows only the error's number.

@@ -51,7 +51,8 @@ impl Domain {
         attributes: &Attributes,
         source: Option<Place>,
     ) -> Result<usize> {
-        let mut endpoint = Endpoint::new(self.node.worker()?, attributes, self.times_out);
+        let worker = spinwire_mpi::new_worker(&self.node)?;
+        let mut endpoint = Endpoint::new(worker, attributes, self.times_out);
         if let Some(place) = source.filter(Place::has_service) {
             endpoint.listen(&place)?;
         }

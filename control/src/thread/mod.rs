@@ -1,6 +1,7 @@
 //! The control thread: it sleeps in `epoll` and feeds the engine.
 
 mod affinity;
+mod alarm;
 mod blocking;
 mod devices;
 mod exit;
@@ -29,7 +30,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use sockets::Icmp;
 pub use sockets::{LocalSocket, Sockets, canonical};
 use spinwire_dataplane::base::{Clock, Counters, MILLISECOND, NEVER, Nanos};
-use spinwire_dataplane::worker::{Mailbox, Request, Rescue, Surveys};
+use spinwire_dataplane::worker::{Alarm, Mailbox, Request, Rescue, Surveys};
 
 use crate::address::WorkerId;
 use crate::discovery::{GroupReactor, OldVersion};
@@ -53,6 +54,7 @@ enum Source {
     Local,
     Groups,
     Device(usize),
+    Alarm(WorkerId),
     Port(WorkerId, usize),
 }
 
@@ -64,7 +66,8 @@ impl Source {
             Self::Local => 2,
             Self::Groups => 3,
             Self::Device(index) => 4 + index as u64,
-            Self::Port(worker, port) => (port as u64 + 1) << 32 | u64::from(worker),
+            Self::Alarm(worker) => 1 << 32 | u64::from(worker),
+            Self::Port(worker, port) => (port as u64 + 2) << 32 | u64::from(worker),
         }
     }
 
@@ -75,7 +78,8 @@ impl Source {
             2 => Self::Local,
             3 => Self::Groups,
             4..=0xffff_ffff => Self::Device(code as usize - 4),
-            _ => Self::Port(code as u32, (code >> 32) as usize - 1),
+            _ if code >> 32 == 1 => Self::Alarm(code as u32),
+            _ => Self::Port(code as u32, (code >> 32) as usize - 2),
         }
     }
 }
@@ -225,6 +229,9 @@ impl ControlThread {
                     self.engine.host.monitors.values_mut().for_each(WorkerMonitor::ring_for_verbs);
                 }
             }
+            Source::Alarm(worker) => {
+                self.engine.host.monitors.get_mut(&worker).into_iter().for_each(|it| it.on_alarm());
+            }
             Source::Port(worker, port) => {
                 if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
                     monitor.port_is_readable(port, self.epoll.as_fd());
@@ -338,11 +345,16 @@ impl ControlThread {
         }
     }
 
+    pub fn alarm(&mut self, worker: WorkerId) -> Result<Box<dyn Alarm>, Error> {
+        let monitor = self.engine.host.monitors.get_mut(&worker).ok_or(Error::Stopped)?;
+        Ok(Box::new(monitor.alarm(self.epoll.as_fd()).map_err(Error::system("make a timer"))?))
+    }
+
     pub fn detach(&mut self, worker: WorkerId) {
         self.engine.detach(worker);
         self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.detach(worker));
         if let Some(mut monitor) = self.engine.host.monitors.remove(&worker) {
-            monitor.set_watched(0, self.epoll.as_fd());
+            monitor.unwatch(self.epoll.as_fd());
         }
     }
 

@@ -8,6 +8,7 @@ use spinwire_dataplane::base::{Clock, MILLISECOND, Nanos};
 use spinwire_dataplane::worker::{Command, Mailbox, Rescue, Rescued};
 
 use super::Source;
+use super::alarm::Timer;
 use super::gaps::Gaps;
 use crate::address::WorkerId;
 use crate::ports::Ports;
@@ -19,6 +20,7 @@ pub struct WorkerMonitor {
     pub ports: Arc<Ports>,
     mailbox: Mailbox,
     pub rescue: Option<Box<dyn Rescue>>,
+    alarm: Option<Timer>,
     pub gaps: Gaps,
     pub attention: Attention,
     looked_at: Nanos,
@@ -48,6 +50,7 @@ impl WorkerMonitor {
             ports,
             mailbox,
             rescue: None,
+            alarm: None,
             gaps: Gaps::new(clock),
             attention,
             looked_at: now,
@@ -106,6 +109,28 @@ impl WorkerMonitor {
         self.rewatch(epoll);
     }
 
+    /// The timer by which the worker has its coalesced sends flushed.
+    pub fn alarm(&mut self, epoll: BorrowedFd<'_>) -> rustix::io::Result<Timer> {
+        if let Some(timer) = &self.alarm {
+            return Ok(timer.clone());
+        }
+        let (timer, source) = (Timer::new()?, EventData::new_u64(Source::Alarm(self.id).code()));
+        epoll::add(epoll, &timer, source, EventFlags::IN)?;
+        Ok(self.alarm.insert(timer).clone())
+    }
+
+    pub fn on_alarm(&mut self) {
+        if self.alarm.as_ref().is_some_and(Timer::has_rung) {
+            self.rescue.iter_mut().for_each(|rescue| rescue.flush());
+        }
+    }
+
+    /// Closing its descriptors would not do, as a forked child may have them too.
+    pub fn unwatch(&mut self, epoll: BorrowedFd<'_>) {
+        self.set_watched(0, epoll);
+        self.alarm.iter().for_each(|timer| _ = epoll::delete(epoll, timer));
+    }
+
     pub fn watch(&mut self, port: usize, epoll: BorrowedFd<'_>) {
         if port < self.ports.network().len() {
             self.asked |= 1 << port;
@@ -134,7 +159,7 @@ impl WorkerMonitor {
         self.set_watched(if self.wants_arrivals { u32::MAX } else { self.asked }, epoll);
     }
 
-    pub fn set_watched(&mut self, wanted: u32, epoll: BorrowedFd<'_>) {
+    fn set_watched(&mut self, wanted: u32, epoll: BorrowedFd<'_>) {
         let changed = wanted ^ self.watched;
         for (index, port) in self.ports.network().iter().enumerate() {
             let bit = 1 << index;

@@ -46,6 +46,7 @@ counters! {
     PacketsResent "packets_resent" "Datagrams sent again.",
     PacketsRepaired "packets_repaired" "Datagrams whose repeat came first, as the original was lost or late.",
     AcksSent "acks_sent" "Datagrams sent without data: acknowledgements and pings.",
+    CoalescingTimeouts "coalescing_timeouts" "Times that sends were held for a poll that did not come, and the control thread sent them.",
     Probes "probes" "Times that an acknowledgement was overdue.",
     CreditStalls "credit_stalls" "Times that data waited for the receiver's credit.",
     RailFailovers "rail_failovers" "Times that a silent rail's traffic moved to another.",

@@ -1,5 +1,6 @@
 //! A worker's state, and the program's calls on it apart from sending.
 
+use super::coalescing::Coalescer;
 use super::peers::{InactivePeer, Peers};
 use super::session::{Progress, Session};
 use super::{Sender, datagrams, lifecycle};
@@ -54,6 +55,7 @@ pub struct Core {
     pub(super) last_named: Peer,
     /// Whether the program may be writing a message that is already queued.
     pub(super) is_filling: bool,
+    pub(super) coalescer: Option<Box<Coalescer>>,
 }
 
 impl Core {
@@ -68,6 +70,7 @@ impl Core {
             refusal: Refusal::default(),
             last_named: Peer::NOBODY,
             is_filling: false,
+            coalescer: None,
         }
     }
 
@@ -295,6 +298,11 @@ impl Core {
         {
             operations.fail(receive, transfer.buffer, &failure);
         }
+    }
+
+    #[inline(always)]
+    pub fn try_receive(&mut self, selector: Selector, room: &mut [u8]) -> Option<Status> {
+        self.tagged.unexpected.take_into(&selector.0, room)
     }
 
     pub fn probe(&mut self, selector: Selector) -> Option<Status> {

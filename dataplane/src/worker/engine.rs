@@ -106,6 +106,7 @@ impl Engine {
         }
         let core = &mut self.core;
         datagrams::service_urgent(core);
+        core.coalescer.iter_mut().for_each(|it| it.on_poll(core.cx.io.now));
         if due >= core.cx.io.network.next_deadline {
             datagrams::run_timers(core);
         }

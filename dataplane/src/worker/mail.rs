@@ -59,6 +59,9 @@ pub trait Rescue: Send {
     /// Polls the worker, but runs none of its handlers.
     fn rescue(&mut self) -> Rescued;
 
+    /// Sends what [coalescing](super::Core::coalesce_sends) holds, unless the owner is inside a call.
+    fn flush(&mut self) {}
+
     /// Takes the worker from its owner for good, as the process exits with a status of success or not.
     fn seize(&mut self, _has_failed: bool) -> Option<Departure> {
         None

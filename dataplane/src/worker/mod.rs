@@ -1,5 +1,6 @@
 //! The table of peers, the poll loop, and what joins a worker to other threads.
 
+mod coalescing;
 mod core;
 mod datagrams;
 mod departure;
@@ -28,6 +29,7 @@ mod waker;
 pub use self::core::{Core, PeerStatus};
 pub use crate::base::{Blockage, Control, Limits, Request, Vitals};
 pub use crate::conduit::datagram::{NetworkRoute, Protection, RailRoute};
+pub use coalescing::Alarm;
 pub use departure::Departure;
 pub use driver::{BoxedHandler, Driver};
 pub use idle::{IdlePolicy, Idler, give_way};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::dispatch::Handler;
 use super::engine::Engine;
 use super::gate::Visitor;
-use super::{Core, Departure, Rescue, Rescued};
+use super::{Core, Departure, Rescue, Rescued, coalescing};
 use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::link::shm::Doorbell;
 use crate::multicast::Keepalives;
@@ -51,6 +51,14 @@ pub struct Rescuer {
     pub keepalives: Keepalives,
 }
 
+impl Rescuer {
+    /// The gate stays shut after a panic, and the control thread has other workers to serve.
+    fn enter<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        let done = catch_unwind(AssertUnwindSafe(|| self.engine.visit(work)));
+        done.inspect_err(|_| self.activity.has_panicked.store(true, Relaxed)).ok().flatten()
+    }
+}
+
 impl Rescue for Rescuer {
     fn is_parked(&self) -> bool {
         self.activity.parked.load(Relaxed)
@@ -67,15 +75,14 @@ impl Rescue for Rescuer {
     }
 
     fn rescue(&mut self) -> Rescued {
-        let Self { engine: gate, activity, .. } = self;
-        // The gate stays shut after a panic, and the control thread has other workers to serve.
-        let visit = AssertUnwindSafe(|| gate.visit(|engine| visit(engine, &|| gate.is_wanted())));
-        let rescued =
-            catch_unwind(visit).inspect_err(|_| activity.has_panicked.store(true, Relaxed));
-        let rescued = rescued.ok().flatten();
+        let rescued = self.enter(|engine| visit(engine, &|| self.engine.is_wanted()));
         // One that is shut for good will never take another message.
         self.keepalives.tend(rescued.is_none() && self.engine.is_alive());
         rescued.unwrap_or(Rescued::Occupied)
+    }
+
+    fn flush(&mut self) {
+        self.enter(|engine| coalescing::flush(&mut engine.core));
     }
 
     fn seize(&mut self, has_failed: bool) -> Option<Departure> {

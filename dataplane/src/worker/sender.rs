@@ -1,6 +1,6 @@
 //! Sending: the short way for a message that needs no thought, and the long way for any other.
 
-use super::{Core, one_sided};
+use super::{Core, coalescing, one_sided};
 use crate::base::{Cause, Failure, Peer, new_failure};
 use crate::memory::{Atomic, Atomics, Buffer, Number, SharedBuffer};
 use crate::multicast::Publisher;
@@ -386,8 +386,10 @@ fn send_in_any_way(
     len: usize,
     fill: &mut dyn FnMut(&mut [u8]),
 ) -> Result<u64, SendError> {
-    let (session, cx) = core.contact(peer)?;
-    let sent = outgoing.send_copy(len, fill, &mut session.endpoint, &mut session.sends, cx);
+    let sent = coalescing::around(core, peer, len, |core| {
+        let (session, cx) = core.contact(peer)?;
+        outgoing.send_copy(len, fill, &mut session.endpoint, &mut session.sends, cx)
+    });
     after_send(core, peer, outgoing, sent.as_ref().err());
     sent
 }
@@ -399,10 +401,10 @@ fn post(
     outgoing: &Outgoing,
     buffer: Buffer,
 ) -> Result<Operation, Rejected> {
-    let posted = match core.contact(peer) {
+    let posted = coalescing::around(core, peer, buffer.len(), |core| match core.contact(peer) {
         Ok((session, cx)) => outgoing.post(buffer, &mut session.endpoint, &mut session.sends, cx),
         Err(failure) => Err(SendError::from(failure).rejecting(buffer)),
-    };
+    });
     after_send(core, peer, outgoing, posted.as_ref().err().map(|rejected| &rejected.error));
     posted
 }

@@ -1,7 +1,7 @@
 //! Active messages: each goes to the handler of its channel.
 
 use super::Worker;
-use crate::{Buffer, Message, Operation, Peer, Rejected, SendError, Sender, TimeSource};
+use crate::{Buffer, Error, Message, Operation, Peer, Rejected, SendError, Sender, TimeSource};
 
 impl Worker {
     /// Has `handler` take the messages of `channel`, in place of any earlier one. It may reply
@@ -84,5 +84,16 @@ impl Worker {
         sends: impl FnOnce(&mut Sender<'_>) -> Result<T, SendError>,
     ) -> Result<T, SendError> {
         self.driver.batch(sends).unwrap_or(Err(SendError::Unusable))
+    }
+
+    /// From now on, small sends that come in a row share UDP packets, for a caller that cannot
+    /// [`batch`](Self::batch) them since it does not know when the last has come.
+    ///
+    /// The first few leave at once. The rest wait for the next poll, but only if a poll
+    /// has promptly followed the program's last few bursts. If none comes this time, the control
+    /// thread sends them after 200 µs.
+    pub fn coalesce_sends(&mut self) -> Result<(), Error> {
+        let alarm = self.link.alarm()?;
+        Ok(self.driver.core(|core| core.coalesce_sends(alarm)).ok_or(SendError::Unusable)?)
     }
 }

@@ -55,6 +55,21 @@ impl Worker {
         )
     }
 
+    /// Receives the oldest waiting message that `selector` takes, with no operation, if it came
+    /// eagerly and fits `room`. Otherwise nothing changes, and the caller
+    /// [posts](Self::post_receive) a receive. It does not poll.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        selector: impl Into<Selector>,
+        room: &mut [u8],
+    ) -> Option<Status> {
+        self.driver.core(
+            #[inline(always)]
+            move |core| core.try_receive(selector.into(), room),
+        )?
+    }
+
     /// The oldest waiting message that `selector` takes, which stays where it is. It does not poll.
     pub fn probe(&mut self, selector: impl Into<Selector>) -> Option<Status> {
         self.driver.core(|core| core.probe(selector.into())).flatten()

@@ -34,6 +34,8 @@ pub struct Network {
     pub(in crate::conduit) flags: u8,
     /// Whether the caller is batching, so that packets wait to be filled.
     pub corked: bool,
+    /// With this many packets in flight on UDP, a send no longer takes the short way.
+    pub lone_packets: usize,
     /// A bit for each port that every poll reads, and for each that has been used since that was cleared.
     pub hot_ports: u16,
     pub used_ports: u16,
@@ -63,6 +65,7 @@ impl Network {
             staging: vec![1; MAX_RECORD].into(),
             flags: 0,
             corked: false,
+            lone_packets: usize::MAX,
             hot_ports: 0,
             used_ports: 0,
             unflushed_ports: 0,

@@ -8,6 +8,7 @@ use super::resend::{Slot, State};
 use super::round_trip::ACK_DELAY;
 use crate::base::{Counter, MAX_PACKET, PacketId};
 use crate::conduit::{Chunks, Io};
+use crate::link::LinkKind;
 use crate::wire::{
     CHUNK_HEADER, Flags, Form, HEADER, Kind, MAIN_WINDOW, Record, RecordHeader, SIDE_WINDOW,
     Sequence,
@@ -164,7 +165,10 @@ impl Outbound {
         let flight = &mut self.flight;
         flight.is_waiting = flight.lost != 0 || flight.queued() != 0;
         let window = (flight.credit.granted / 2).min(path.rails[rail].window.packets()) as usize;
-        let window = window.min(flight.lanes[MAIN].capacity());
+        let mut window = window.min(flight.lanes[MAIN].capacity());
+        if window > io.network.lone_packets && path.capabilities(io).kind == LinkKind::Udp {
+            window = io.network.lone_packets;
+        }
         let is_plain = !(flight.is_waiting || self.mirrors) && rail == 0;
         flight.send_limit =
             if is_plain { window.saturating_sub(flight.lanes[SIDE].len()) } else { 0 };

@@ -193,12 +193,53 @@ impl UnexpectedMessages {
         self.queue.find(pattern).map(|key| self.remove(key))
     }
 
+    /// Copies that message to `room` and removes it, if its bytes are here and fit.
+    #[inline(always)]
+    pub fn take_into(&mut self, pattern: &Pattern, room: &mut [u8]) -> Option<Status> {
+        let mut is_larger = false;
+        let taken = self.queue.take_with(
+            pattern,
+            #[inline(always)]
+            |label, (immediate, body)| {
+                let Body::Inline { len, bytes } = body else {
+                    is_larger = true;
+                    return None;
+                };
+                let len = usize::from(*len);
+                copy_bytes(room.get_mut(..len)?, &bytes[..len]);
+                Some(Status { source: label.source, tag: label.tag, immediate: *immediate, len })
+            },
+        );
+        let Some(status) = taken else {
+            return is_larger.then(|| self.take_copy_into(&{ *pattern }, room))?;
+        };
+        self.on_removed(status.source);
+        Some(status)
+    }
+
+    #[inline(never)]
+    fn take_copy_into(&mut self, pattern: &Pattern, room: &mut [u8]) -> Option<Status> {
+        let key = self.queue.find(pattern)?;
+        let (_, (_, Body::Copied(bytes))) = self.queue.get(key) else { return None };
+        room.get_mut(..bytes.len())?.copy_from_slice(bytes);
+        let (status, body) = self.remove(key);
+        if let Body::Copied(bytes) = body {
+            self.give_back(status.source, bytes.len(), bytes);
+        }
+        Some(status)
+    }
+
     #[inline]
     fn remove(&mut self, key: Key) -> (Status, Body) {
         let (label, (immediate, body)) = self.queue.remove(key);
-        self.account(label.source).messages -= 1;
-        self.review_report();
+        self.on_removed(label.source);
         (status(&label, immediate, &body), body)
+    }
+
+    #[inline(always)]
+    fn on_removed(&mut self, source: Peer) {
+        self.accounts[source.index()].as_mut().expect("its message was counted").messages -= 1;
+        self.review_report();
     }
 
     #[inline]

@@ -40,7 +40,7 @@ impl Index {
     }
 
     /// Adds an entry that is newer than all in the index.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: Key, hash: u32) {
         if key.slot() >= self.links.len() {
             self.grow(key.slot() + 1);
@@ -58,7 +58,7 @@ impl Index {
     }
 
     /// Removes an entry, and says whether it was there.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: Key) -> bool {
         let Some(link) = self.links.get_mut(key.slot()).filter(|link| link.newer != Key::NONE)
         else {
@@ -88,7 +88,7 @@ impl Index {
     }
 
     /// The oldest entry with this hash that is `wanted`. The index must not be empty.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: u32, wanted: impl Fn(Key) -> bool) -> Option<Key> {
         let oldest = self.oldest(hash)?;
         let mut key = oldest;
@@ -113,7 +113,7 @@ impl Index {
         hash as usize & (self.buckets.len() - 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn oldest(&self, hash: u32) -> Option<Key> {
         let mut ring = self.buckets[self.bucket(hash)];
         loop {

@@ -71,7 +71,7 @@ impl<E> Queue<E> {
         self.slots.push(Slot { older: Key::NONE, newer: Key::NONE, entry: None });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: Key) -> E {
         let slot = &mut self.slots[key.slot()];
         let (older, newer) = (slot.older, slot.newer);

@@ -88,7 +88,10 @@ proptest! {
                 }
                 Step::Receive(pattern) => {
                     let expected = take_first(&mut messages, |message| fits(&pattern, &message.0));
-                    let found = unexpected.find(&pattern).map(|key| unexpected.remove(key));
+                    let found = match id % 2 {
+                        0 => unexpected.find(&pattern).map(|key| unexpected.remove(key)),
+                        _ => unexpected.take_with(&pattern, |&label, &id| Some((label, id))),
+                    };
                     prop_assert_eq!(found, expected.map(|message| (message.0, message.1)));
                     if expected.is_none() {
                         // As in a worker, an index is used again once it is free.

@@ -50,6 +50,34 @@ impl<T> Unexpected<T> {
         if pattern.accepts(label) { Some(oldest) } else { self.search(pattern) }
     }
 
+    /// Removes the oldest message that `pattern` accepts, if `take` makes something of it. It is
+    /// [`Self::find`] and [`Self::remove`] in one straight piece, for the first class's index.
+    #[inline(always)]
+    pub fn take_with<R>(
+        &mut self,
+        pattern: &Pattern,
+        take: impl FnOnce(&Label, &T) -> Option<R>,
+    ) -> Option<R> {
+        let (oldest, (label, _)) = self.queue.oldest()?;
+        let key = match self.classes.first() {
+            _ if pattern.accepts(label) => oldest,
+            Some((class, index)) if *class == pattern.class() && index.len() == self.len() => {
+                self.look_up(0, pattern)?
+            }
+            _ => self.search(&{ *pattern })?,
+        };
+        let (label, value) = self.queue.get(key);
+        let taken = take(label, value)?;
+        match &mut self.classes[..] {
+            [(_, only)] => self.indexed -= usize::from(only.remove(key)),
+            [] => {}
+            _ => self.unindex(key),
+        }
+        self.queue.remove(key);
+        Some(taken)
+    }
+
+    #[inline(always)]
     pub fn get(&self, key: Key) -> &(Label, T) {
         self.queue.get(key)
     }
@@ -82,7 +110,13 @@ impl<T> Unexpected<T> {
         if self.classes[place].1.len() < self.len() {
             self.index_newcomers(place);
         }
-        let hash = self.hasher.pattern(class, pattern);
+        self.look_up(place, pattern)
+    }
+
+    /// In an index of the pattern's class that holds every message.
+    #[inline(always)]
+    fn look_up(&self, place: usize, pattern: &Pattern) -> Option<Key> {
+        let hash = self.hasher.pattern(pattern.class(), pattern);
         self.classes[place].1.find(hash, |key| pattern.accepts(&self.queue.get(key).0))
     }
 
