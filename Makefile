@@ -1,16 +1,20 @@
 # Builds with the verbs link, which takes these Debian packages or their like:
 #     pkg-config libclang-dev libibverbs-dev librdmacm-dev libfabric-dev
-# What is installed needs none of them to start.
+# What is installed needs none of them to start. The Open MPI component is built if MPICC, or the mpicc
+# on the PATH, is of an Open MPI 4.1 with its internal headers, as in libopenmpi-dev.
 
 PREFIX ?= /usr/local
 PROFILE ?= release
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+# In full, so that cargo notices when the PATH leads to another.
+export MPICC ?= $(shell command -v mpicc || echo mpicc)
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 BUILT = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 ROOT = $(DESTDIR)$(PREFIX)
 STAGE = $(CARGO_TARGET_DIR)/debian
+COMPONENT = $(BUILT)/openmpi/mca_pml_spinwire.so
 MANUAL = $(CARGO_TARGET_DIR)/manual
 ZSH_FOLDER ?= site-functions
 
@@ -19,6 +23,10 @@ ZSH_FOLDER ?= site-functions
 all:
 	$(CARGO) build --locked --profile $(PROFILE) --workspace --exclude spinwire-simulation --features verbs \
 		--target-dir "$(CARGO_TARGET_DIR)"
+	rm -f "$(COMPONENT)"
+	if grep -q mca_pml_spinwire_component "$(BUILT)/libmca_pml_spinwire.so"; then \
+		install -D -m 755 "$(BUILT)/libmca_pml_spinwire.so" "$(COMPONENT)"; \
+	fi
 
 install: all
 	install -D -m 755 "$(BUILT)/spinwire" "$(ROOT)/bin/spinwire"
@@ -27,6 +35,10 @@ install: all
 	install -D -m 755 "$(BUILT)/libspinwire_c.so" "$(ROOT)/lib/libspinwire.so.0"
 	ln -sf libspinwire.so.0 "$(ROOT)/lib/libspinwire.so"
 	install -D -m 755 "$(BUILT)/libspinwire_fi.so" "$(ROOT)/lib/libfabric/libspinwire-fi.so"
+	if [ -f "$(COMPONENT)" ]; then install -D -m 755 -t "$(ROOT)/lib/spinwire" "$(COMPONENT)"; else \
+		rm -f "$(ROOT)/lib/spinwire/mca_pml_spinwire.so"; \
+		echo "note: there is no Open MPI component, for the reason that cargo gave; Open MPI will use the provider" >&2; \
+	fi
 	install -d "$(ROOT)/lib/pkgconfig"
 	{ realpath -ms "$(PREFIX)" | sed 's/ /\\ /g; s/^/prefix=/'; sed 's/@VERSION@/$(VERSION)/' api/c/spinwire.pc.in; } \
 		>"$(ROOT)/lib/pkgconfig/spinwire.pc"
@@ -42,7 +54,8 @@ install: all
 
 uninstall:
 	cd "$(ROOT)" && rm -f bin/spinwire include/spinwire.h lib/libspinwire.* lib/pkgconfig/spinwire.pc \
-		lib/libfabric/libspinwire-fi.so share/man/man1/spinwire.1.gz share/man/man1/spinwire-*.1.gz \
+		lib/libfabric/libspinwire-fi.so lib/spinwire/mca_pml_spinwire.so \
+		share/man/man1/spinwire.1.gz share/man/man1/spinwire-*.1.gz \
 		share/bash-completion/completions/spinwire share/zsh/$(ZSH_FOLDER)/_spinwire \
 		share/fish/vendor_completions.d/spinwire.fish share/spinwire/spinwire.lua
 

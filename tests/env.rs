@@ -54,3 +54,17 @@ fn a_folder_that_cannot_serve_is_refused_with_the_remedy() {
         assert!(ended.errors.contains(remedy), "{}", ended.errors);
     }
 }
+
+#[test]
+fn a_component_that_open_mpi_does_not_load_is_passed_over_and_a_missing_one_is_refused() {
+    let (command, folder) = installed("component");
+    let select = || {
+        run(program(&command).args(["env", "openmpi", "--json", "--component-dir"]).arg(&folder))
+    };
+    let ended = select();
+    assert!(ended.code == Some(2) && ended.errors.contains("make install"), "{}", ended.errors);
+    std::fs::write(folder.join("mca_pml_spinwire.so"), "").unwrap();
+    let ended = select();
+    assert!(ended.errors.contains("does not fit"), "{}", ended.errors);
+    assert_eq!(ended.json()["OMPI_MCA_pml"], "cm");
+}

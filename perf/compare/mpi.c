@@ -145,6 +145,26 @@ static double match(int depth, long count) {
     return spent * 1e9 / count / depth;
 }
 
+/* Nanoseconds a call. The size plays no part. */
+static double barrier(int size, long count) {
+    double start = MPI_Wtime();
+    (void)size;
+    for (long i = 0; i < count; i++) MPI_Barrier(MPI_COMM_WORLD);
+    return (MPI_Wtime() - start) * 1e9 / count;
+}
+
+/* Nanoseconds a call, to sum 64-bit words. */
+static double allreduce(int size, long count) {
+    require(size % 8 == 0, "the size of an allreduce is a multiple of 8");
+    double start = MPI_Wtime();
+    for (long i = 0; i < count; i++) {
+        stamp(outgoing, size, i);
+        MPI_Allreduce(outgoing, incoming, size / 8, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+        check(incoming, size, 2 * i);
+    }
+    return (MPI_Wtime() - start) * 1e9 / count;
+}
+
 /* Rounds of about 10 ms. Those that begin in the first fifth of the time only warm up. */
 static void measure(const char *name, double (*workload)(int, long), int amount, double seconds) {
     double start = MPI_Wtime(), before = cache_line();
@@ -180,7 +200,8 @@ int main(int count, char **arguments) {
     static const struct {
         const char *name;
         double (*run)(int, long);
-    } workloads[] = {{"latency", latency}, {"rate", rate}, {"bandwidth", bandwidth}, {"match", match}, {0}};
+    } workloads[] = {{"latency", latency}, {"rate", rate}, {"bandwidth", bandwidth}, {"match", match},
+                     {"windowed", windowed}, {"barrier", barrier}, {"allreduce", allreduce}, {0}};
     const int largest = 64 << 20;
     int ranks;
     MPI_Win window;
@@ -200,7 +221,7 @@ int main(int count, char **arguments) {
         int fields = sscanf(arguments[i], "%15[a-z]:%9d", name, &amount);
         require(fields == 2 && amount > 0 && amount <= largest, "an amount is from 1 to 67108864");
         while (workloads[chosen].name && strcmp(workloads[chosen].name, name)) chosen++;
-        require(workloads[chosen].name != NULL, "a workload is latency, rate, bandwidth or match");
+        require(workloads[chosen].name != NULL, "a workload is latency, rate, bandwidth, match, windowed, barrier or allreduce");
         measure(name, workloads[chosen].run, amount, atof(arguments[1]));
     }
     MPI_Win_free(&window);

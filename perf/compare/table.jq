@@ -7,7 +7,7 @@ def median: sort | (.[(length - 1) / 2 | floor] + .[length / 2 | floor]) / 2;
 def digits: (if . < 0.1 then 1e4 elif . < 10 then 100 elif . < 100 then 10 else 1 end) as $scale | . * $scale | round / $scale;
 def scaled($units): if . >= 999.5 and ($units | length) > 1 then . / 1000 | scaled($units[1:]) else "\(digits) \($units[0])" end;
 def shown($work):
-  if $work | test(":rate:") then scaled(["/s", "k/s", "M/s"])
+  if $work | test(":(rate|windowed):") then scaled(["/s", "k/s", "M/s"])
   elif $work | test(":bandwidth:") then scaled(["B/s", "kB/s", "MB/s", "GB/s"])
   elif $work | test("^instructions:") then tostring
   else scaled(["ns", "µs", "ms"]) end;
@@ -24,7 +24,7 @@ def called: {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
   tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX",
   small_shared: "our shared 8 B", small_copied: "our copied 8 B", round_trip: "our round trip",
-  iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
+  own_ucx: "the same, UCX", own_tcp: "the same, TCP", iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
 
 def aligned:
   (transpose | map(map(length) | max)) as $widths

@@ -23,6 +23,10 @@ pub struct AdaptiveYield {
 }
 
 impl AdaptiveYield {
+    pub const fn new() -> Self {
+        Self { spin_limit: AtomicU32::new(0), polls_left: AtomicU32::new(0) }
+    }
+
     #[inline(always)]
     pub fn after_work(&self) {
         self.polls_left.store(self.spin_limit.load(Relaxed), Relaxed);

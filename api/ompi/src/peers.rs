@@ -1,0 +1,124 @@
+//! The peer of each process, and how the connections that have ended did so.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+
+use spinwire::{Address, Cause, Event, Failure, Peer, Selector, SendError, Worker};
+
+use crate::ffi::sys::{MPI_ERR_RANK, UNREACHABLE};
+use crate::ffi::{Communicator, Process};
+use crate::{Error, Result, endpoint};
+
+/// No communicator has it.
+const UNUSED_CONTEXT: u32 = u32::MAX;
+
+#[inline(always)]
+pub fn of_rank(communicator: Communicator, rank: c_int) -> Result<Peer> {
+    communicator.peer(rank).map_or_else(|| look_up(communicator, rank), Ok)
+}
+
+#[cold]
+fn look_up(communicator: Communicator, rank: c_int) -> Result<Peer> {
+    let peer = meet(communicator.process(rank).ok_or(Error(MPI_ERR_RANK))?)?;
+    communicator.note_peer(rank, peer);
+    Ok(peer)
+}
+
+/// No contact is made.
+pub fn meet(process: Process) -> Result<Peer> {
+    let name @ (job, rank) = process.name();
+    if let Some(peer) = endpoint::with(|it| it.peers.by_name.get(&name).copied()) {
+        return Ok(peer);
+    }
+    let address = process.address().ok_or_else(|| {
+        spinwire_mpi::fatal(format_args!(
+            "rank {rank} of job {job} has published no address; start every rank with OMPI_MCA_pml=spinwire"
+        ));
+        Error(UNREACHABLE)
+    })?;
+    endpoint::with(|endpoint| {
+        let peer = endpoint.worker.peer(&address).map_err(Error::fatal)?;
+        endpoint.peers.by_name.insert(name, peer);
+        endpoint.peers.known.entry(peer).or_default().address = Some(address);
+        Ok(peer)
+    })
+}
+
+#[derive(Default)]
+struct Known {
+    address: Option<Address>,
+    was_up: bool,
+    is_watched: bool,
+    /// How its connection ended. The worker forgets that once another peer has the handle's slot.
+    failure: Option<Failure>,
+    /// Whether it closed, or was gone before any contact and may have.
+    is_orderly: bool,
+}
+
+pub struct Peers {
+    by_name: HashMap<(u32, u32), Peer>,
+    known: HashMap<Peer, Known>,
+    /// Whether the user has set a timeout.
+    times_out: bool,
+    /// Whether a failure has put messages in doubt. Their sends may have returned long ago.
+    pub has_lost_messages: bool,
+}
+
+impl Peers {
+    pub fn new(worker: &mut Worker, times_out: bool) -> Self {
+        // A receive may name a sender that has left before its address is looked up.
+        worker.remember_ended();
+        Self { by_name: HashMap::new(), known: HashMap::new(), times_out, has_lost_messages: false }
+    }
+
+    pub fn read_events(&mut self, worker: &mut Worker) {
+        while let Some(event) = worker.next_event() {
+            match event {
+                Event::Up { peer, .. } => self.known.entry(peer).or_default().was_up = true,
+                Event::Down { peer, failure, handled, sent, .. } => {
+                    let known = self.known.entry(peer).or_default();
+                    let is_absent = matches!(failure.cause(), Cause::Dead | Cause::Restarted)
+                        && !(known.was_up || self.times_out)
+                        && known.address.is_some_and(|address| !worker.has_died(&address));
+                    known.is_orderly = is_absent || failure.cause() == Cause::Closed;
+                    if handled < sent && failure.cause() != Cause::Closed {
+                        spinwire_mpi::fatal(&failure);
+                        self.has_lost_messages = true;
+                    }
+                    known.failure = Some(failure);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// What ends a receive that names `peer`, which the worker has ended with `failure`. Receives
+    /// outlive a peer that leaves in good order, so that the program can cancel them.
+    pub fn unless_orderly(&self, peer: Peer, failure: Failure) -> Option<Failure> {
+        match self.known.get(&peer).filter(|known| known.failure.is_some()) {
+            Some(known) => known.failure.clone().filter(|_| !known.is_orderly),
+            None => (failure.cause() != Cause::Closed).then_some(failure),
+        }
+    }
+
+    /// For a probe that names `peer` and finds nothing: fails if that is because the peer has.
+    pub fn watch(&mut self, worker: &mut Worker, peer: Peer) -> Result<()> {
+        let known = self.known.entry(peer).or_default();
+        if !known.is_watched {
+            // The worker watches only the peers that its receives name.
+            let nothing = Selector::new(0).context(UNUSED_CONTEXT).source(peer);
+            known.is_watched = worker.post_receive(nothing, Vec::new()).is_ok();
+        }
+        known
+            .failure
+            .as_ref()
+            .filter(|_| !known.is_orderly)
+            .map_or(Ok(()), |it| Err(Error::fatal(it)))
+    }
+
+    /// Why a send to `peer` was refused.
+    pub fn explain(&self, peer: Peer, error: SendError) -> Error {
+        let failure = self.known.get(&peer).and_then(|known| known.failure.clone());
+        Error::fatal(failure.map_or(error, SendError::Failed))
+    }
+}
