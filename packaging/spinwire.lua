@@ -300,24 +300,29 @@ local GROUP_NAMES, GROUP_BODIES = kinds("group.", {
     { "data", "" },
     { "repair", "" },
     { "beacon", [[age:8 timeout:8 floor:8 resume_position:8 resume_sequence:8 next:8 place:8x
-                  audience:4 history:1 flags:1x generation:4 key:16b volume:8 mtu:2 pause:4]] },
+                  audience:4 history:1 flags:1x generation:4 key:16b volume:8 mtu:2 pause:4
+                  oldest:8]] },
     { "welcome", "" },
     { "report", [[subscriber:8x count:8 beacon_age:8 age:8 timeout:8 seen:8 taken_position:8
-                  taken_sequence:8 missed:8 volume:8 window:4 mtu:2 probe:2 flags:1x name_len:1]] },
-    { "certificate", "signature:64b signed_epoch:8x name:64b" },
+                  taken_sequence:8 missed:8 replayed:8 successor:8x volume:8 window:4 mtu:2
+                  probe:2 flags:1x name_len:1]] },
+    { "certificate", "signature:64b signed_epoch:8x name:64b term:8x first:8" },
     { "call", "" },
     { "probe", "" },
     { "keepalive", "subscriber:8x age:8" },
+    { "fetch", "subscriber:8x count:8 beacon_age:8 replay:8x from:8 until:8 seen:8 address_len:1" },
+    { "replay", "replay:8x answers:8" },
 }, 1, {
     beacon = { flags = { "waits", "asks", "ended", "closed", skip = 1 } },
-    report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption", "drained", "unreachable" } },
+    report = { flags = { "joining", "leaving", "knows_end", "challenge", "wants_encryption", "drained", "unreachable",
+                         "observer" } },
 })
 local CLEAR = 128
 local GROUP = layout("group.", "number:8 version:1 kind:1 epoch:6b position:8 salt:4x sealing_key:4x",
     { kind = GROUP_NAMES, masks = { kind = CLEAR - 1 } })
 local KEY_ID = layout("group.", "accepted_key:4x")
 local ADMISSION = layout("group.", "subscriber:8x count:8 start_position:8 start_sequence:8 flags:1x",
-    { flags = { "early", "ahead" } })
+    { flags = { "early", "ahead", "evicted" } })
 local HOLE = layout("group.hole.", "offset:4 len:4")
 local subscriber_name = field("group.subscriber_name", ProtoField.string)
 local port_address = field("group.port_address", ProtoField.bytes)
@@ -353,9 +358,9 @@ local function show_group_packet(tree, tvb, at, ending)
         show_bytes(port_address, tree, tvb, rest, limit)
     elseif name == "welcome" or name == "certificate" then
         show_each(ADMISSION, "Admission", tree, tvb, rest, limit)
-    elseif name == "report" then
-        local holes = rest + (body.name_len or 0)
-        show_bytes(subscriber_name, tree, tvb, rest, math.min(holes, limit))
+    elseif name == "report" or name == "fetch" then
+        local holes = rest + (body.name_len or body.address_len or 0)
+        show_bytes(name == "report" and subscriber_name or port_address, tree, tvb, rest, math.min(holes, limit))
         show_each(HOLE, "Hole", tree, tvb, holes, limit)
     elseif name ~= "call" and name ~= "probe" then
         show_bytes(payload, tree, tvb, rest, limit)

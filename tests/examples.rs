@@ -33,6 +33,11 @@ fn the_price_feed_recovers_from_its_gap() {
 }
 
 #[test]
+fn the_readers_of_the_sequencer_agree_after_its_primary_is_killed() {
+    assert_prints("sequencer", "3 readers agree with the standby after 20000 orders");
+}
+
+#[test]
 fn the_halo_exchange_agrees_with_the_serial_result() {
     assert_prints("halo_exchange", "4 ranks agree");
 }

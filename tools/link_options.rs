@@ -141,6 +141,7 @@ pub fn listening_address(address: &str) -> Result<SocketAddr> {
 /// Marks the errors of a node that come from what the user typed.
 pub fn blame(error: anyhow::Error) -> anyhow::Error {
     use SetupError::*;
+    use spinwire::JournalError;
     match error.downcast_ref() {
         Some(spinwire::Error::Setup(
             BadSetting { .. }
@@ -153,6 +154,7 @@ pub fn blame(error: anyhow::Error) -> anyhow::Error {
             | OutsidePortRange { .. }
             | UnknownDevice { .. }
             | BadOption { .. }
+            | Journal(JournalError::OtherName { .. } | JournalError::OldTerm { .. })
             | BadEndpoint,
         )) => bad_input(error),
         _ => error,

@@ -52,6 +52,12 @@ enum Command {
     Pub(feed::Pub),
     /// Print each message of a group as a line
     Sub(feed::Sub),
+    /// Keep a group's messages in a journal
+    Record(feed::Record),
+    /// Print the messages of a journal, or publish them again
+    Replay(feed::Replay),
+    /// Check a journal, and say what it holds
+    Journal(feed::Check),
     /// Make a key, derive narrow credentials, or show which keys are in use
     #[command(subcommand)]
     Key(key::Key),
@@ -92,6 +98,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ping(ping) => ping::run(ping),
         Command::Pub(publisher) => publisher.run(),
         Command::Sub(subscriber) => subscriber.run(),
+        Command::Record(record) => record.run(),
+        Command::Replay(replay) => replay.run(),
+        Command::Journal(check) => check.run(),
         Command::Key(key) => key.run(),
         Command::Decrypt(decrypt) => decrypt.run(),
         Command::Info(info) => info::run(info),

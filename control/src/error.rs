@@ -189,6 +189,9 @@ pub enum SetupError {
         /// What the option takes.
         expected: &'static str,
     },
+    /// A journal could not be opened.
+    #[error(transparent)]
+    Journal(#[from] crate::journal::JournalError),
     /// A multicast group could not be joined.
     #[error(
         "cannot join {group} on {on}: {reason}; name a device that is up and carries multicast, \
@@ -294,5 +297,18 @@ impl fmt::Display for Origin {
             Self::Environment(name) | Self::Flag(name) => formatter.write_str(name),
             Self::Program => formatter.write_str("set by the program"),
         }
+    }
+}
+
+pub fn require(
+    holds: bool,
+    name: &'static str,
+    value: impl fmt::Debug,
+    expected: &'static str,
+) -> Result<(), SetupError> {
+    if holds {
+        Ok(())
+    } else {
+        Err(SetupError::BadOption { name, value: format!("{value:?}"), expected })
     }
 }

@@ -8,6 +8,7 @@
 //! | `protocol` | The handshake, heartbeats and goodbyes, as state machines without I/O |
 //! | `subnet`, `job` | Ask the InfiniBand subnet administrator, and the launcher |
 //! | `record` | The file that `spinwire stat` reads |
+//! | `journal` | A feed's files, and the threads that write and read them |
 //! | `ports` | Opens a worker's ports, and makes links of them |
 //! | `discovery` | Brings the publishers and subscribers of one host together |
 //! | `thread` | The control thread, which drives all that from sockets and a clock |
@@ -21,6 +22,7 @@ mod fork;
 mod groups;
 mod inventory;
 pub mod job;
+pub mod journal;
 pub mod key;
 mod limits;
 pub mod names;

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 use spinwire_dataplane::wire::group::{self, Admission, Beacon, Certificate, Hole, Report};
+use spinwire_dataplane::wire::journal::{Fetch, Piece};
 use spinwire_dataplane::wire::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -120,6 +121,8 @@ fn group_datagrams() -> Vec<(Vec<u8>, String)> {
     let mut nameless = Report::read_from_bytes(&sample::<Report>().0).unwrap();
     nameless.name_len = 0;
     let report = (nameless.as_bytes().into(), format!("{nameless:?}"));
+    let fetch = Fetch { address_len: 0, ..Fetch::read_from_bytes(&sample::<Fetch>().0).unwrap() };
+    let fetch = (fetch.as_bytes().into(), format!("{fetch:?}"));
     let key_list = (group::write_key_list([7, 9].into_iter()), "key: 7 9".into());
     let (signature, printed) = sample::<group::Signature>();
     let signature = (signature, format!("signature: {printed}"));
@@ -132,6 +135,8 @@ fn group_datagrams() -> Vec<(Vec<u8>, String)> {
         (group::Kind::CERTIFICATE, vec![signature, sample::<Certificate>(), sample::<Admission>()]),
         (group::Kind::CALL, vec![key_list]),
         (group::Kind::KEEPALIVE, vec![sample::<group::Keepalive>()]),
+        (group::Kind::FETCH, vec![fetch, sample::<Hole>()]),
+        (group::Kind::REPLAY, vec![sample::<Piece>()]),
     ];
     let join = |(kind, parts): (u8, Vec<(Vec<u8>, String)>)| {
         let header = group::Header::new(kind, 0x0605_0403_0201, 4096);

@@ -11,6 +11,8 @@ mod talker;
 
 mod calls;
 mod commands;
+mod journal;
+mod journal_commands;
 mod keys;
 mod processes;
 

@@ -51,10 +51,10 @@ fn publish_all(near: &mut Worker, publisher: Publisher, total: u64) {
     });
 }
 
-/// The next event that is not an arrival, as the subscriber's name and what became of it.
+/// The next event that is not an arrival or a wait, as the subscriber's name and what became of it.
 fn next_news(near: &mut Worker) -> (String, Option<Cause>) {
     match near.wait_event(PATIENCE).unwrap() {
-        Event::Subscribed { .. } => next_news(near),
+        Event::Subscribed { .. } | Event::Held { .. } => next_news(near),
         Event::Overrun { subscriber, .. } => (subscriber.name.to_string(), None),
         Event::Unsubscribed { subscriber, failure, .. } => {
             (subscriber.name.to_string(), Some(failure.cause()))

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-use spinwire::{Policy, Publisher, Worker};
+use serde_json::{Value, json};
+use spinwire::{Policy, Publisher, Start, Worker};
 
 use crate::group::{Hearer, Venue, WAYS, Way, offer};
 use crate::support::command::start;
@@ -103,8 +103,13 @@ fn each_end_of_a_feed_shows_whether_its_data_is_encrypted() {
         desk.until(|it| it.next == 2);
         let group = venue.group().to_string();
         for role in ["publisher", "subscriber"] {
-            let rows = json!([{"group": group, "role": role, "encrypted": shown}]);
-            folder.node_when(role, |node| node["workers"][0]["feeds"] == rows);
+            let is_it = |row: &Value| {
+                json!([row["group"], row["role"], row["encrypted"]]) == json!([group, role, shown])
+            };
+            folder.node_when(
+                role,
+                |node| matches!(items(&node["workers"][0]["feeds"]), [row] if is_it(row)),
+            );
         }
         let word = shown.map_or("-", |is_so| if is_so { "yes" } else { "no" });
         let pid = std::process::id();
@@ -114,4 +119,50 @@ fn each_end_of_a_feed_shows_whether_its_data_is_encrypted() {
         let metrics = folder.text("stat --prometheus");
         assert_eq!(metrics.split_once(&series).map(|it| it.1.starts_with('1')), shown);
     }
+}
+
+#[test]
+fn each_group_and_subscriber_has_a_row_with_lag_replay_and_time_blocked() {
+    let (folder, journal, venue) =
+        (Folder::new(), tempfile::tempdir().unwrap(), Venue::new(Way::Multicast));
+    let named = |name| worker(venue.settings().stat_dir(folder.path()).name(name));
+    let mut feed = named("feed");
+    let publisher =
+        feed.publisher(venue.publishing().journal(&journal).wait_only_for("desk")).unwrap();
+    until(|| offer(&mut feed, publisher, 1000) == 1000);
+    let [mut desk, _late] =
+        ["desk", "late"].map(|it| Hearer::new(named(it), venue.subscribing().start(Start::Oldest)));
+    desk.until(|it| it.next == 1001);
+    let row = |node: &Value, name| {
+        items(&node["workers"][0]["feeds"][0]["subscribers"])
+            .iter()
+            .find(|it| it["name"] == name)
+            .cloned()
+            .unwrap_or_default()
+    };
+    folder.node_when("feed", |node| {
+        row(node, "desk")["lag"] == 0 && row(node, "late")["lag"] == 1000
+    });
+    until(|| offer(&mut feed, publisher, 2000) > 1200);
+    folder.node_when("feed", |node| {
+        let (own, desk, late) =
+            (&node["workers"][0]["feeds"][0], row(node, "desk"), row(node, "late"));
+        let are_high =
+            [&own["blocked_ns"], &desk["held_ns"]].iter().all(|it| it.as_u64() > Some(50_000_000));
+        let is_late = late["replaying"] == true && late["observer"] == true && late["held_ns"] == 0;
+        are_high
+            && is_late
+            && desk["replayed"].as_u64() > Some(700)
+            && own["synced"].as_u64() > Some(1200)
+    });
+    folder
+        .node_when("desk", |node| node["workers"][0]["feeds"][0]["replayed"].as_u64() > Some(700));
+    folder.shows(
+        &format!("stat {} --interval 0", std::process::id()),
+        &["BLOCKED", "REPLAYED", "journal  yes"],
+    );
+    folder.shows(
+        "stat --prometheus",
+        &["spinwire_feed_blocked_seconds_total{", "subscriber_name=\"late\"} 1\n"],
+    );
 }

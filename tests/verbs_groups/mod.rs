@@ -1,6 +1,6 @@
 //! UD multicast through the public crate, from rxe1 to rxe0.
 
-use spinwire::{Group, Publisher, PublisherOptions, Settings, SubscriberOptions, Worker};
+use spinwire::{Group, Publisher, PublisherOptions, Settings, Start, SubscriberOptions, Worker};
 
 use crate::group::{Hearer, JOINED, offer};
 use crate::process::KEY;
@@ -48,6 +48,20 @@ fn a_group_reaches_two_subscribers_through_loss_and_is_left_again() {
     assert!(is_joined());
     drop(hearers);
     until(|| !is_joined());
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn j3_a_replay_joins_the_live_feed_through_loss() {
+    let (mut near, folder) = (worker(keyed("rxe1")), tempfile::tempdir().unwrap());
+    let publisher =
+        near.publisher(PublisherOptions::new(group(7)).history(64 << 10).journal(&folder)).unwrap();
+    until(|| offer(&mut near, publisher, 200) == 200);
+    let _fault = Fault::netem("loss 5%");
+    let mut hearers =
+        [Hearer::new(worker(keyed("rxe0")), SubscriberOptions::new(group(7)).start(Start::Oldest))];
+    (0..2).for_each(|_| carry(&mut near, publisher, &mut hearers));
+    assert!((100..=228).contains(&counter(&mut hearers[0].worker, "group_messages_replayed")));
 }
 
 /// The lab has one cable, so feed A crosses it one way and feed B the other.

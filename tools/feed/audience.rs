@@ -17,13 +17,14 @@ pub struct Audience {
     overrun: Option<Arc<str>>,
     /// The first of them that has come back further on, and the lines in between.
     skipped: Option<(Arc<str>, u64, u64)>,
-    has_had_any: bool,
+    pub has_had_any: bool,
 }
 
 impl Audience {
     pub fn of(awaited: Vec<SubscriberInfo>) -> Self {
-        let awaited: BTreeMap<_, _> = awaited.into_iter().map(|it| (it.id, it)).collect();
-        Self { has_had_any: !awaited.is_empty(), awaited, ..Self::default() }
+        let has_had_any = !awaited.is_empty();
+        let awaited = awaited.into_iter().filter(|it| !it.is_observer).map(|it| (it.id, it));
+        Self { has_had_any, awaited: awaited.collect(), ..Self::default() }
     }
 
     pub fn hear(&mut self, event: Event) {
@@ -51,6 +52,12 @@ impl Audience {
                 }
                 self.update(subscriber, false);
             }
+            Event::Demoted { subscriber, .. } => {
+                note(format_args!(
+                    "warning: subscriber {} has used up --max-wait",
+                    subscriber.name
+                ));
+            }
             _ => {}
         }
     }
@@ -65,9 +72,6 @@ impl Audience {
 
     /// Judges a feed of `lines` lines, given the subscribers that were still there at its end.
     pub fn judge(mut self, lines: u64, present: Vec<SubscriberInfo>) -> Result<()> {
-        if !self.has_had_any && lines > 0 {
-            note("warning: nobody subscribed; --wait-for N holds the input until N have");
-        }
         present.into_iter().for_each(|subscriber| self.update(subscriber, false));
         let last = self.awaited.into_values().min_by_key(|it| it.next);
         let unfinished = last.filter(|it| it.next <= lines).map(|it| (it.name, it.next, lines));

@@ -1,21 +1,29 @@
-//! `spinwire pub` and `sub`: lines of text as the messages of a group.
+//! `spinwire pub` and `sub`, for which lines of text are the messages of a group, and the commands for
+//! journals.
 
 mod audience;
+mod broadcast;
+mod check;
 mod interrupt;
 mod lines;
+mod output;
 mod publish;
+mod replay;
 mod subscribe;
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
-use spinwire::{Group, Node, Worker};
-use spinwire_control::settings::Values;
+use spinwire::{Group, JournalOptions, Node, Worker};
+use spinwire_control::settings::{Values, parse_duration, parse_size};
 
+pub use check::Check;
 pub use publish::Pub;
-pub use subscribe::Sub;
+pub use replay::Replay;
+pub use subscribe::{Record, Sub};
 
 use crate::exit::note;
 use crate::link_options::{LinkOptions, frugal};
@@ -27,13 +35,30 @@ const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 struct Venue {
-    /// A multicast address and a port, such as 239.1.2.3:7500 or '[ff15::1]:7500'
-    group: Group,
     /// The group of a second feed, which takes the second --device if there is one
     #[arg(long, value_name = "GROUP")]
     feed_b: Option<Group>,
     #[command(flatten)]
     link: LinkOptions,
+}
+
+#[derive(Args)]
+struct Retention {
+    /// Remove the journal's oldest segments beyond this size, such as 100GiB [default: keep all]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "journal")]
+    retain_size: Option<usize>,
+    /// Remove the journal's segments beyond this age, such as 7d [default: keep all]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "journal")]
+    retain_for: Option<Duration>,
+}
+
+impl Retention {
+    fn options(&self, folder: &Path) -> JournalOptions {
+        let options = JournalOptions::new(folder);
+        let options =
+            self.retain_size.iter().fold(options, |it, &size| it.retain_bytes(size as u64));
+        self.retain_for.into_iter().fold(options, JournalOptions::retain_for)
+    }
 }
 
 /// One end's node and worker.

@@ -1,5 +1,6 @@
 //! `spinwire stat` and `spinwire top`: nodes as their records show them.
 
+mod feeds;
 mod findings;
 mod lines;
 mod prometheus;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use itertools::Itertools;
-use spinwire_control::record::{Duty, Life};
+use spinwire_control::record::{Duty, Feed, Life};
 
 use super::view::{Figures, Node, Worker};
 
@@ -84,6 +84,7 @@ impl Metrics {
                 let help = "Whether its data on the network is encrypted.";
                 self.gauge("feed_encrypted", help, &labels, is_so.into());
             }
+            self.feed(feed, &with(&labels, "publisher", feed.name.as_deref().unwrap_or("")));
         }
         for peer in &worker.peers {
             let labels = with(&with(labels, "peer", peer.peer), "peer_name", peer.name);
@@ -108,6 +109,77 @@ impl Metrics {
                 );
             }
             self.figures("peer", &peer.figures, &labels);
+        }
+    }
+
+    fn feed(&mut self, feed: &Feed, labels: &str) {
+        self.gauge(
+            "feed_term",
+            "The publisher's term, or 0 without a journal.",
+            labels,
+            feed.term.into(),
+        );
+        self.gauge("feed_next", "The next message to publish or to take.", labels, feed.next);
+        self.gauge("feed_lag", "The most messages that a subscriber is behind.", labels, feed.lag);
+        self.gauge(
+            "feed_replayed",
+            "Messages that the present ends have had by replay.",
+            labels,
+            feed.replayed,
+        );
+        self.add("feed_repairs", true, "Repairs sent, or requests for them.", labels, feed.repairs);
+        self.add(
+            "feed_blocked_ns",
+            true,
+            "Time without room for a message.",
+            labels,
+            feed.blocked_ns,
+        );
+        if let Some(synced) = feed.synced {
+            self.gauge(
+                "feed_synced",
+                "The last message that its journal has on disk.",
+                labels,
+                synced,
+            );
+        }
+        for it in &feed.subscribers {
+            let labels = &with(&with(labels, "subscriber", &it.id), "subscriber_name", &it.name);
+            self.gauge("subscriber_lag", "Messages that it has yet to take.", labels, it.lag);
+            self.gauge(
+                "subscriber_replaying",
+                "Whether it is served from the journal.",
+                labels,
+                it.replaying.into(),
+            );
+            self.gauge(
+                "subscriber_observer",
+                "Whether it is not waited for.",
+                labels,
+                it.observer.into(),
+            );
+            self.add("subscriber_missed", true, "Messages lost to gaps.", labels, it.missed);
+            self.add(
+                "subscriber_repairs",
+                true,
+                "Holes that it has asked for.",
+                labels,
+                it.repairs,
+            );
+            self.add(
+                "subscriber_replayed",
+                true,
+                "Messages had from the journal.",
+                labels,
+                it.replayed,
+            );
+            self.add(
+                "subscriber_held_ns",
+                true,
+                "Time that it has held the publisher up.",
+                labels,
+                it.held_ns,
+            );
         }
     }
 

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use itertools::Itertools;
-use spinwire_control::record::{Duty, Feed, Life};
+use spinwire_control::record::{Duty, Life};
 
 use super::Choice;
+use super::feeds::{feed_table, subscriber_table};
 use super::findings::LONG_NS;
 use super::lines::{Column, Line, Tone, count, figure, or_dash, span, table, words};
 use super::view::{Figures, Link, Node, Peer, Repeated, Worker};
@@ -91,6 +92,7 @@ pub fn details(node: &Node, width: usize) -> Vec<Line> {
         link_table(&links, width),
         peer_table(&peers, width),
         feed_table(&node.workers, width),
+        subscriber_table(&node.workers, width),
     ];
     for table in tables.into_iter().filter(|table| table.len() > 1) {
         lines.push(Line::BLANK);
@@ -172,7 +174,7 @@ fn remarks(node: &Node, in_full: bool) -> Vec<Line> {
     lines
 }
 
-fn time(nanos: u64) -> String {
+pub fn time(nanos: u64) -> String {
     or_dash((nanos > 0).then_some(nanos), span)
 }
 
@@ -263,19 +265,7 @@ fn peer_table<'a>(peers: &[(&'a Worker, &'a Peer)], width: usize) -> Vec<Line> {
     table(columns, peers, width)
 }
 
-fn feed_table(workers: &[Worker], width: usize) -> Vec<Line> {
-    type Row<'a> = (u32, &'a Feed);
-    let columns = vec![
-        figure("WORKER", 3, |row: &Row| row.0.to_string()),
-        words("GROUP", 0, |row: &Row| row.1.group.clone()),
-        words("ROLE", 1, |row: &Row| row.1.role.clone()),
-        words("ENCRYPTED", 0, |row: &Row| yes_or_no(row.1.encrypted)),
-    ];
-    let rows = workers.iter().flat_map(|it| it.feeds.iter().map(|feed| (it.worker, feed)));
-    table(columns, &rows.collect_vec(), width)
-}
-
-fn yes_or_no(answer: Option<bool>) -> String {
+pub fn yes_or_no(answer: Option<bool>) -> String {
     or_dash(answer, |is_so| if is_so { "yes" } else { "no" }.into())
 }
 

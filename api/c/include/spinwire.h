@@ -124,6 +124,14 @@ typedef enum spinwire_event_kind {
   // The handler of `channel` puts a message of `peer` back, in a cycle of handlers that each
   // wait for room to send to the next.
   SPINWIRE_EVENT_DEADLOCK = 12,
+  // `publisher` has had no room for 10 ms, as it waits for `subscriber`. At most once a second.
+  SPINWIRE_EVENT_HELD = 13,
+  // A subscriber has used up `max_wait_ns`, and is an observer until it catches up.
+  SPINWIRE_EVENT_DEMOTED = 14,
+  // The journal of `publisher` is full or slow. Nothing is lost, and the write is tried again.
+  SPINWIRE_EVENT_JOURNAL_STALLED = 15,
+  // `publisher` takes no more messages, for `cause`, and is only to be aborted.
+  SPINWIRE_EVENT_PUBLISHER_FAILED = 16,
 } spinwire_event_kind;
 
 // Why a connection ended. spinwire_error_message() has the whole story.
@@ -145,6 +153,12 @@ typedef enum spinwire_cause {
   SPINWIRE_CAUSE_REFUSED = 7,
   // The peer sent something that the protocol does not allow.
   SPINWIRE_CAUSE_PROTOCOL = 8,
+  // A publisher of the same name has taken over, with a later term or after a restart.
+  SPINWIRE_CAUSE_SUPERSEDED = 9,
+  // The publisher's journal lacks messages that this subscriber has had from an earlier publisher.
+  SPINWIRE_CAUSE_DIVERGED = 10,
+  // A journal cannot be written.
+  SPINWIRE_CAUSE_STORAGE = 11,
 } spinwire_cause;
 
 // The kind of link that carries messages.
@@ -194,6 +208,9 @@ typedef struct spinwire_claim spinwire_claim;
 
 // One rank of a job that a launcher has started, or else of a job of one. Any thread may use it.
 typedef struct spinwire_job spinwire_job;
+
+// Reads the messages of a journal in order. It takes no lock, and the journal may have a writer.
+typedef struct spinwire_journal_reader spinwire_journal_reader;
 
 // One process's presence: a control thread, and any number of workers. Any thread may use it.
 typedef struct spinwire_node spinwire_node;
@@ -303,6 +320,9 @@ typedef uint64_t spinwire_publisher;
 typedef struct spinwire_subscriber_info {
   // Of its node.
   char name[SPINWIRE_NAME_SIZE];
+  // Whether the publisher does not wait for it, and whether its next message is only in the journal.
+  bool is_observer;
+  bool is_replaying;
   enum spinwire_link link;
   // A number that no other subscriber has.
   uint64_t id;
@@ -313,14 +333,16 @@ typedef struct spinwire_subscriber_info {
   uint64_t lag_bytes;
   // The messages that it has lost to gaps.
   uint64_t missed;
+  // Those that it has had from the journal.
+  uint64_t replayed;
   // For later versions.
-  uint64_t reserved[2];
+  uint64_t reserved[1];
 } spinwire_subscriber_info;
 
 // News of a peer, or of a publisher's subscriber.
 typedef struct spinwire_event {
   enum spinwire_event_kind kind;
-  // For DOWN and UNSUBSCRIBED.
+  // For DOWN, UNSUBSCRIBED and PUBLISHER_FAILED.
   enum spinwire_cause cause;
   spinwire_peer peer;
   // For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
@@ -330,9 +352,9 @@ typedef struct spinwire_event {
   uint8_t channel;
   // For RAIL_DOWN and RAIL_UP, counted from 0.
   uint8_t rail;
-  // For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
+  // For news of a publisher or of its subscribers.
   spinwire_publisher publisher;
-  // For those, and its `name` for UP.
+  // For news of a subscriber, and its `name` for UP.
   struct spinwire_subscriber_info subscriber;
   // For DOWN: messages of a failed peer that are still offered, until taken or aborted.
   uint64_t untaken;
@@ -345,9 +367,62 @@ typedef struct spinwire_address {
   uint8_t bytes[64];
 } spinwire_address;
 
+// Names one message for good. A program stores it with its state, to go on from there.
+typedef struct spinwire_bookmark {
+  uint64_t sequence;
+  // The epoch of the publisher that first published it.
+  uint64_t origin;
+} spinwire_bookmark;
+
+// A message in a journal, or a run of damaged ones. `data` lasts until the next call on the reader.
+typedef struct spinwire_journal_entry {
+  uint64_t sequence;
+  // When it was first stored, since 1970.
+  uint64_t time_ns;
+  // The epoch and the term of the publisher that first published it.
+  uint64_t origin;
+  uint32_t term;
+  const void *data;
+  size_t len;
+  // For damage: how many messages from `sequence` on are known to be lost.
+  uint64_t missed;
+  // For later versions.
+  uint64_t reserved[2];
+} spinwire_journal_entry;
+
 // The program's share of a poller's loop, called on its thread before each poll. It may use
 // `worker` until it returns, must not block or throw, and returns how much work it did.
 typedef int (*spinwire_duty)(void *context, struct spinwire_worker *worker);
+
+// Where and how a journal is kept. A field that is zero has its default.
+typedef struct spinwire_journal_options {
+  // It is made if it is not there.
+  const char *folder;
+  // The least time from one sync to the next while nobody waits for one: 10 ms by default.
+  uint64_t sync_interval_ns;
+  // The oldest segments are removed beyond this size or age. By default everything is kept.
+  uint64_t retain_bytes;
+  uint64_t retain_ns;
+  // 128 MiB by default.
+  uint64_t segment_bytes;
+  // For a publisher: its term, as chosen by an election. By default the journal decides.
+  uint32_t term;
+  // For a publisher: subscribers get a message only once it is on disk.
+  bool release_only_synced;
+  // For later versions. It must be zero.
+  uint64_t reserved[4];
+} spinwire_journal_options;
+
+// Who may hold a publisher up. A field that is zero or null has its default.
+typedef struct spinwire_waiting_options {
+  // Only subscribers whose node has one of these names. All others are observers.
+  const char *const *only_for;
+  size_t only_for_count;
+  // One that leaves it without room for this long is an observer until it has caught up.
+  uint64_t max_wait_ns;
+  // For later versions. It must be zero.
+  uint64_t reserved[2];
+} spinwire_waiting_options;
 
 // How to publish. A field that is zero or null has its default.
 typedef struct spinwire_publisher_options {
@@ -369,8 +444,12 @@ typedef struct spinwire_publisher_options {
   size_t listen_count;
   // Caps what it sends on the network. What is published faster waits in the history.
   uint64_t max_bytes_per_s;
+  // Keeps every message, carries on the numbers that it finds there, and serves subscribers that lack
+  // an older message. If a subscriber has recorded it, the publisher takes over, in the next term.
+  const struct spinwire_journal_options *journal;
+  const struct spinwire_waiting_options *waiting;
   // For later versions. It must be zero.
-  uint64_t reserved[3];
+  uint64_t reserved[1];
 } spinwire_publisher_options;
 
 // How a publisher stands.
@@ -383,8 +462,12 @@ typedef struct spinwire_publisher_info {
   uint64_t next;
   size_t max_message;
   size_t subscribers;
+  // Zero if it has no journal.
+  uint32_t term;
+  // For how long it has had no room for a message, in all.
+  uint64_t blocked_ns;
   // For later versions.
-  uint64_t reserved[4];
+  uint64_t reserved[2];
 } spinwire_publisher_info;
 
 // The news of an access that has taken effect.
@@ -410,8 +493,15 @@ typedef struct spinwire_subscriber_options {
   // While no publisher is heard, a name is looked up again and each of its addresses is tried.
   const char *const *connect;
   size_t connect_count;
+  // Start with the message after this one. If the publisher has another of that number, or has not come
+  // so far, FAILED comes with the cause DIVERGED.
+  const struct spinwire_bookmark *after;
+  // Records each message that the program takes. Unless it is empty, it decides the start.
+  const struct spinwire_journal_options *journal;
+  // Never hold a publisher up.
+  bool observer;
   // For later versions. It must be zero.
-  uint64_t reserved[4];
+  uint64_t reserved[1];
 } spinwire_subscriber_options;
 
 // What a subscriber gets next. What it points to lasts until the next call on that subscriber.
@@ -431,6 +521,8 @@ typedef struct spinwire_delivery {
   uint64_t missed;
   // For JOINED: whether it follows an earlier publisher of the same name.
   bool restarted;
+  // For JOINED: the publisher's term, or zero if it has no journal.
+  uint32_t term;
   // For later versions.
   uint64_t reserved[2];
 } spinwire_delivery;
@@ -695,6 +787,43 @@ enum spinwire_status spinwire_job_barrier(const struct spinwire_job *job,
 // exits without this. The workers run on until they are freed.
 void spinwire_job_free(struct spinwire_job *job);
 
+// Gives the number of the last message that the publisher's journal has on disk. SPINWIRE_NONE if it
+// keeps none.
+enum spinwire_status spinwire_publisher_synced(struct spinwire_worker *worker,
+                                               spinwire_publisher publisher,
+                                               uint64_t *sequence);
+
+// Has the publisher's journal synced at once, and polls until every message is on disk.
+enum spinwire_status spinwire_sync_publisher(struct spinwire_worker *worker,
+                                             spinwire_publisher publisher,
+                                             int64_t timeout_ns);
+
+// As spinwire_publisher_synced, for the journal of a subscriber.
+enum spinwire_status spinwire_subscriber_synced(const struct spinwire_subscriber *subscriber,
+                                                uint64_t *sequence);
+
+// Polls until the subscriber's journal has on disk every message that it has delivered.
+enum spinwire_status spinwire_sync_subscriber(struct spinwire_worker *worker,
+                                              const struct spinwire_subscriber *subscriber,
+                                              int64_t timeout_ns);
+
+// Names the message that the subscriber has just delivered.
+enum spinwire_status spinwire_subscriber_bookmark(const struct spinwire_subscriber *subscriber,
+                                                  struct spinwire_bookmark *bookmark);
+
+// Starts reading at the message `from`, or at the first one after it that the journal has.
+enum spinwire_status spinwire_open_journal(const char *folder,
+                                           uint64_t from,
+                                           struct spinwire_journal_reader **reader);
+
+// The next message, or SPINWIRE_NONE if there is none yet. SPINWIRE_FAILED is for damage: the entry
+// then has its range and no data, and the next call goes on after it.
+enum spinwire_status spinwire_read_journal(struct spinwire_journal_reader *reader,
+                                           struct spinwire_journal_entry *entry);
+
+// Frees a reader, which may be null.
+void spinwire_journal_reader_free(struct spinwire_journal_reader *reader);
+
 // Reads the file at `path`, or if that is null the one that SPINWIRE_CONFIG names if any, and then
 // the environment.
 enum spinwire_status spinwire_settings_load(const char *path, struct spinwire_settings **settings);
@@ -896,8 +1025,14 @@ enum spinwire_status spinwire_wait_for_subscribers(struct spinwire_worker *worke
                                                    size_t count,
                                                    int64_t timeout_ns);
 
-// Polls until every subscriber's program has taken every message. One that leaves or dies is no
-// longer waited for, and an UNSUBSCRIBED event tells its lag.
+// Stops serving the subscriber with this `id`, which gets FAILED. SPINWIRE_NONE if there is none.
+enum spinwire_status spinwire_evict(struct spinwire_worker *worker,
+                                    spinwire_publisher publisher,
+                                    uint64_t id);
+
+// Polls until every message is in the journal, if there is one, and has been taken by the program of
+// every subscriber but the observers. One that leaves or dies is no longer waited for,
+// and an UNSUBSCRIBED event tells its lag.
 enum spinwire_status spinwire_flush_publisher(struct spinwire_worker *worker,
                                               spinwire_publisher publisher,
                                               int64_t timeout_ns);
@@ -1027,7 +1162,8 @@ enum spinwire_status spinwire_wait_delivery(struct spinwire_worker *worker,
                                             int64_t timeout_ns,
                                             struct spinwire_delivery *delivery);
 
-// Leaves the group and frees, before or after its worker is freed.
+// Leaves the group and frees, before or after its worker is freed. It waits until the subscriber's
+// journal, if it has one, is on disk and closed.
 void spinwire_subscriber_free(struct spinwire_subscriber *subscriber);
 
 // Sends a copy of `data` as a tagged message. It has no completion.

@@ -42,6 +42,14 @@ pub enum spinwire_event_kind {
     /// The handler of `channel` puts a message of `peer` back, in a cycle of handlers that each
     /// wait for room to send to the next.
     SPINWIRE_EVENT_DEADLOCK = 12,
+    /// `publisher` has had no room for 10 ms, as it waits for `subscriber`. At most once a second.
+    SPINWIRE_EVENT_HELD = 13,
+    /// A subscriber has used up `max_wait_ns`, and is an observer until it catches up.
+    SPINWIRE_EVENT_DEMOTED = 14,
+    /// The journal of `publisher` is full or slow. Nothing is lost, and the write is tried again.
+    SPINWIRE_EVENT_JOURNAL_STALLED = 15,
+    /// `publisher` takes no more messages, for `cause`, and is only to be aborted.
+    SPINWIRE_EVENT_PUBLISHER_FAILED = 16,
 }
 
 /// Why a connection ended. spinwire_error_message() has the whole story.
@@ -64,6 +72,12 @@ pub enum spinwire_cause {
     SPINWIRE_CAUSE_REFUSED = 7,
     /// The peer sent something that the protocol does not allow.
     SPINWIRE_CAUSE_PROTOCOL = 8,
+    /// A publisher of the same name has taken over, with a later term or after a restart.
+    SPINWIRE_CAUSE_SUPERSEDED = 9,
+    /// The publisher's journal lacks messages that this subscriber has had from an earlier publisher.
+    SPINWIRE_CAUSE_DIVERGED = 10,
+    /// A journal cannot be written.
+    SPINWIRE_CAUSE_STORAGE = 11,
 }
 
 use spinwire_cause::*;
@@ -82,6 +96,9 @@ pub fn report(failure: &Failure) -> spinwire_cause {
         Cause::Unreachable => SPINWIRE_CAUSE_UNREACHABLE,
         Cause::Refused => SPINWIRE_CAUSE_REFUSED,
         Cause::Protocol => SPINWIRE_CAUSE_PROTOCOL,
+        Cause::Superseded => SPINWIRE_CAUSE_SUPERSEDED,
+        Cause::Diverged => SPINWIRE_CAUSE_DIVERGED,
+        Cause::Storage => SPINWIRE_CAUSE_STORAGE,
         _ => SPINWIRE_CAUSE_OTHER,
     }
 }
@@ -90,7 +107,7 @@ pub fn report(failure: &Failure) -> spinwire_cause {
 #[repr(C)]
 pub struct spinwire_event {
     pub kind: spinwire_event_kind,
-    /// For DOWN and UNSUBSCRIBED.
+    /// For DOWN, UNSUBSCRIBED and PUBLISHER_FAILED.
     pub cause: spinwire_cause,
     pub peer: spinwire_peer,
     /// For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
@@ -100,9 +117,9 @@ pub struct spinwire_event {
     pub channel: u8,
     /// For RAIL_DOWN and RAIL_UP, counted from 0.
     pub rail: u8,
-    /// For SUBSCRIBED, OVERRUN and UNSUBSCRIBED.
+    /// For news of a publisher or of its subscribers.
     pub publisher: spinwire_publisher,
-    /// For those, and its `name` for UP.
+    /// For news of a subscriber, and its `name` for UP.
     pub subscriber: spinwire_subscriber_info,
     /// For DOWN: messages of a failed peer that are still offered, until taken or aborted.
     pub untaken: u64,
@@ -127,6 +144,11 @@ fn translate(event: Event) -> spinwire_event {
     let about_subscriber = |kind, publisher: Publisher, it: SubscriberInfo| spinwire_event {
         publisher: publisher.to_bits(),
         subscriber: describe(Some(&it)),
+        ..about(kind, 0)
+    };
+    let about_publisher = |kind, publisher: Publisher, failure| spinwire_event {
+        publisher: publisher.to_bits(),
+        cause: report(&failure),
         ..about(kind, 0)
     };
     match event {
@@ -169,6 +191,18 @@ fn translate(event: Event) -> spinwire_event {
             cause: report(&failure),
             ..about_subscriber(SPINWIRE_EVENT_UNSUBSCRIBED, publisher, subscriber)
         },
+        Event::Held { publisher, subscriber, .. } => {
+            about_subscriber(SPINWIRE_EVENT_HELD, publisher, subscriber)
+        }
+        Event::Demoted { publisher, subscriber, .. } => {
+            about_subscriber(SPINWIRE_EVENT_DEMOTED, publisher, subscriber)
+        }
+        Event::JournalStalled { publisher, failure, .. } => {
+            about_publisher(SPINWIRE_EVENT_JOURNAL_STALLED, publisher, failure)
+        }
+        Event::PublisherFailed { publisher, failure, .. } => {
+            about_publisher(SPINWIRE_EVENT_PUBLISHER_FAILED, publisher, failure)
+        }
         _ => about(SPINWIRE_EVENT_OTHER, 0),
     }
 }

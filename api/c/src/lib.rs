@@ -12,6 +12,7 @@ mod event;
 mod foreign;
 mod group;
 mod job;
+mod journal;
 mod node;
 mod peer;
 mod poller;

@@ -2,12 +2,14 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
 use spinwire::{Policy, Publisher, PublisherOptions, SubscriberInfo};
 
 use crate::active::{spinwire_filler, spinwire_sender, with_sender};
 use crate::foreign::{offer, required, slice, text, timeout, unused, write_text};
 use crate::group::{SPINWIRE_NAME_SIZE, addresses, name_of, parse_group};
+use crate::journal::{journal_options, spinwire_journal_options};
 use crate::peer::{link_of, spinwire_link};
 use crate::status::{Refusal, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
@@ -36,8 +38,24 @@ pub struct spinwire_publisher_options {
     pub listen_count: usize,
     /// Caps what it sends on the network. What is published faster waits in the history.
     pub max_bytes_per_s: u64,
+    /// Keeps every message, carries on the numbers that it finds there, and serves subscribers that lack
+    /// an older message. If a subscriber has recorded it, the publisher takes over, in the next term.
+    pub journal: *const spinwire_journal_options,
+    pub waiting: *const spinwire_waiting_options,
     /// For later versions. It must be zero.
-    pub reserved: [u64; 3],
+    pub reserved: [u64; 1],
+}
+
+/// Who may hold a publisher up. A field that is zero or null has its default.
+#[repr(C)]
+pub struct spinwire_waiting_options {
+    /// Only subscribers whose node has one of these names. All others are observers.
+    pub only_for: *const *const c_char,
+    pub only_for_count: usize,
+    /// One that leaves it without room for this long is an observer until it has caught up.
+    pub max_wait_ns: u64,
+    /// For later versions. It must be zero.
+    pub reserved: [u64; 2],
 }
 
 /// How a publisher stands.
@@ -51,8 +69,12 @@ pub struct spinwire_publisher_info {
     pub next: u64,
     pub max_message: usize,
     pub subscribers: usize,
+    /// Zero if it has no journal.
+    pub term: u32,
+    /// For how long it has had no room for a message, in all.
+    pub blocked_ns: u64,
     /// For later versions.
-    pub reserved: [u64; 4],
+    pub reserved: [u64; 2],
 }
 
 /// How one subscriber stands, as far as its publisher has heard.
@@ -60,6 +82,9 @@ pub struct spinwire_publisher_info {
 pub struct spinwire_subscriber_info {
     /// Of its node.
     pub name: [c_char; SPINWIRE_NAME_SIZE],
+    /// Whether the publisher does not wait for it, and whether its next message is only in the journal.
+    pub is_observer: bool,
+    pub is_replaying: bool,
     pub link: spinwire_link,
     /// A number that no other subscriber has.
     pub id: u64,
@@ -70,16 +95,32 @@ pub struct spinwire_subscriber_info {
     pub lag_bytes: u64,
     /// The messages that it has lost to gaps.
     pub missed: u64,
+    /// Those that it has had from the journal.
+    pub replayed: u64,
     /// For later versions.
-    pub reserved: [u64; 2],
+    pub reserved: [u64; 1],
 }
 
 pub fn describe(subscriber: Option<&SubscriberInfo>) -> spinwire_subscriber_info {
-    let [id, next, lag, lag_bytes, missed] =
-        subscriber.map_or([0; 5], |it| [it.id, it.next, it.lag, it.lag_bytes, it.missed]);
+    let [id, next, lag, lag_bytes, missed, replayed] = subscriber
+        .map_or([0; 6], |it| [it.id, it.next, it.lag, it.lag_bytes, it.missed, it.replayed]);
+    let [is_observer, is_replaying] =
+        subscriber.map_or([false; 2], |it| [it.is_observer, it.is_replaying]);
     let name = name_of(subscriber.map_or("", |it| &it.name));
     let link = subscriber.map_or(spinwire_link::SPINWIRE_LINK_OTHER, |it| link_of(it.link));
-    spinwire_subscriber_info { name, link, id, next, lag, lag_bytes, missed, reserved: [0; 2] }
+    spinwire_subscriber_info {
+        name,
+        is_observer,
+        is_replaying,
+        link,
+        id,
+        next,
+        lag,
+        lag_bytes,
+        missed,
+        replayed,
+        reserved: [0],
+    }
 }
 
 unsafe fn apply(
@@ -106,6 +147,24 @@ unsafe fn apply(
         }
         if !given.feed_b.is_null() {
             options = options.feed_b(parse_group(given.feed_b, "feed_b")?);
+        }
+        if let Some(journal) = given.journal.as_ref() {
+            options = options.journal(journal_options(journal)?);
+            if journal.term != 0 {
+                options = options.term(journal.term);
+            }
+            if journal.release_only_synced {
+                options = options.release_only_synced();
+            }
+        }
+        if let Some(waiting) = given.waiting.as_ref() {
+            unused(&waiting.reserved, "waiting")?;
+            for &name in slice(waiting.only_for, waiting.only_for_count, "only_for")? {
+                options = options.wait_only_for(text(name, "only_for")?);
+            }
+            if waiting.max_wait_ns != 0 {
+                options = options.max_wait(Duration::from_nanos(waiting.max_wait_ns));
+            }
         }
         let listen = addresses(given.listen, given.listen_count, "listen")?;
         listen.iter().try_fold(options, |options, address| {
@@ -219,7 +278,9 @@ pub unsafe extern "C" fn spinwire_describe_publisher(
                 next: info.next,
                 max_message: info.max_message,
                 subscribers: info.subscribers.len(),
-                reserved: [0; 4],
+                term: info.term,
+                blocked_ns: info.blocked.as_nanos() as u64,
+                reserved: [0; 2],
             });
             Ok(())
         })
@@ -257,8 +318,21 @@ pub unsafe extern "C" fn spinwire_wait_for_subscribers(
     unsafe { with_worker(worker, |it| Ok(it.wait_for_subscribers(publisher, count, timeout)?)) }
 }
 
-/// Polls until every subscriber's program has taken every message. One that leaves or dies is no
-/// longer waited for, and an UNSUBSCRIBED event tells its lag.
+/// Stops serving the subscriber with this `id`, which gets FAILED. SPINWIRE_NONE if there is none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_evict(
+    worker: *mut spinwire_worker,
+    publisher: spinwire_publisher,
+    id: u64,
+) -> spinwire_status {
+    let publisher = Publisher::from_bits(publisher);
+    // SAFETY: passed on from the caller.
+    unsafe { with_worker(worker, |it| it.evict(publisher, id)?.then_some(()).ok_or(Refusal::NONE)) }
+}
+
+/// Polls until every message is in the journal, if there is one, and has been taken by the program of
+/// every subscriber but the observers. One that leaves or dies is no longer waited for,
+/// and an UNSUBSCRIBED event tells its lag.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_flush_publisher(
     worker: *mut spinwire_worker,

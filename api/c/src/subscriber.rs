@@ -3,17 +3,18 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::{Delivery, Start, Subscriber, SubscriberOptions};
+use spinwire::{Bookmark, Delivery, Start, Subscriber, SubscriberOptions};
 
 use crate::event::{report, spinwire_cause};
 use crate::foreign::{required, timeout, unused};
 use crate::group::{SPINWIRE_NAME_SIZE, addresses, name_of, parse_group};
+use crate::journal::{journal_options, spinwire_bookmark, spinwire_journal_options};
 use crate::status::{Refusal, guarded, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
 
 /// A subscription to a group, which holds the delivery that was last taken.
 pub struct spinwire_subscriber {
-    subscriber: Subscriber,
+    pub(crate) subscriber: Subscriber,
     name: [c_char; SPINWIRE_NAME_SIZE],
 }
 
@@ -31,8 +32,15 @@ pub struct spinwire_subscriber_options {
     /// While no publisher is heard, a name is looked up again and each of its addresses is tried.
     pub connect: *const *const c_char,
     pub connect_count: usize,
+    /// Start with the message after this one. If the publisher has another of that number, or has not come
+    /// so far, FAILED comes with the cause DIVERGED.
+    pub after: *const spinwire_bookmark,
+    /// Records each message that the program takes. Unless it is empty, it decides the start.
+    pub journal: *const spinwire_journal_options,
+    /// Never hold a publisher up.
+    pub observer: bool,
     /// For later versions. It must be zero.
-    pub reserved: [u64; 4],
+    pub reserved: [u64; 1],
 }
 
 /// Each publisher gives JOINED, then messages and gaps that cover its sequence numbers in order and
@@ -71,6 +79,8 @@ pub struct spinwire_delivery {
     pub missed: u64,
     /// For JOINED: whether it follows an earlier publisher of the same name.
     pub restarted: bool,
+    /// For JOINED: the publisher's term, or zero if it has no journal.
+    pub term: u32,
     /// For later versions.
     pub reserved: [u64; 2],
 }
@@ -87,6 +97,7 @@ fn translate(delivery: Delivery, room: &mut [c_char; SPINWIRE_NAME_SIZE]) -> spi
         name: std::ptr::null(),
         missed: 0,
         restarted: false,
+        term: 0,
         reserved: [0; 2],
     };
     let mut news = |kind, epoch, sequence, name| {
@@ -103,9 +114,11 @@ fn translate(delivery: Delivery, room: &mut [c_char; SPINWIRE_NAME_SIZE]) -> spi
             missed: missed.end - missed.start,
             ..news(SPINWIRE_DELIVERY_GAP, epoch, missed.start, name)
         },
-        Delivery::Joined { epoch, name, next, restarted, .. } => {
-            spinwire_delivery { restarted, ..news(SPINWIRE_DELIVERY_JOINED, epoch, next, name) }
-        }
+        Delivery::Joined { epoch, name, next, restarted, term, .. } => spinwire_delivery {
+            restarted,
+            term,
+            ..news(SPINWIRE_DELIVERY_JOINED, epoch, next, name)
+        },
         Delivery::Ended { epoch, name, .. } => news(SPINWIRE_DELIVERY_ENDED, epoch, 0, name),
         Delivery::Failed { epoch, name, failure, .. } => spinwire_delivery {
             cause: report(failure),
@@ -120,14 +133,31 @@ unsafe fn apply(
     options: SubscriberOptions,
 ) -> Result<SubscriberOptions, Refusal> {
     unused(&given.reserved, "options")?;
-    let mut options = options.start(match (given.from_sequence, given.from_oldest) {
-        (0, false) => Start::Now,
-        (0, true) => Start::Oldest,
-        (sequence, false) => Start::Sequence(sequence),
-        _ => return Err(Refusal::invalid("give from_sequence or from_oldest, and not both")),
-    });
     // SAFETY: passed on from the caller.
     unsafe {
+        let mut options =
+            options.start(match (given.from_sequence, given.from_oldest, given.after.as_ref()) {
+                (0, false, None) => Start::Now,
+                (0, true, None) => Start::Oldest,
+                (sequence, false, None) => Start::Sequence(sequence),
+                (0, false, Some(&spinwire_bookmark { sequence, origin })) => {
+                    Start::After(Bookmark { sequence, origin })
+                }
+                _ => {
+                    return Err(Refusal::invalid(
+                        "give from_sequence or from_oldest, and not both, or else after",
+                    ));
+                }
+            });
+        if given.observer {
+            options = options.observer();
+        }
+        if let Some(journal) = given.journal.as_ref() {
+            if journal.term != 0 || journal.release_only_synced {
+                return Err(Refusal::invalid("term and release_only_synced are for a publisher"));
+            }
+            options = options.journal(journal_options(journal)?);
+        }
         if !given.feed_b.is_null() {
             options = options.feed_b(parse_group(given.feed_b, "feed_b")?);
         }
@@ -212,7 +242,8 @@ pub unsafe extern "C" fn spinwire_wait_delivery(
     }
 }
 
-/// Leaves the group and frees, before or after its worker is freed.
+/// Leaves the group and frees, before or after its worker is freed. It waits until the subscriber's
+/// journal, if it has one, is on disk and closed.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_subscriber_free(subscriber: Option<Box<spinwire_subscriber>>) {
     guarded(|| {

@@ -1,5 +1,8 @@
 // Every call of the C API that the examples leave out, and the errors for bad arguments.
 
+#define _POSIX_C_SOURCE 200809L
+#include <dirent.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <spinwire.h>
 #include <stdio.h>
@@ -258,7 +261,7 @@ static void multicast(void) {
     REFUSED(spinwire_open_publisher(near, "127.0.0.1:7500", NULL, &feed), SPINWIRE_INVALID, "not a group");
     REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.history = 5}, &feed), SPINWIRE_SETUP, "history");
     REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.repair_percent = 5}, &feed), SPINWIRE_SETUP, "repair");
-    REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.reserved[2] = 1}, &feed), SPINWIRE_INVALID, "options.reserved");
+    REFUSED(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.reserved[0] = 1}, &feed), SPINWIRE_INVALID, "options.reserved");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.reserved[0] = 1}, &subscriber), SPINWIRE_INVALID, "options.reserved");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.feed_b = "b"}, &subscriber), SPINWIRE_INVALID, "not a group");
     REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.connect_count = 1}, &subscriber), SPINWIRE_INVALID, "`connect`");
@@ -320,6 +323,71 @@ static void a_gap_by_unicast(void) {
     OK(spinwire_abort_publisher(near, feed));
     EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_FAILED).cause == SPINWIRE_CAUSE_DEAD);
     spinwire_subscriber_free(subscriber);
+}
+
+static void remove_journal(const char *folder) {
+    DIR *files = opendir(folder);
+    for (struct dirent *file; (file = readdir(files));) unlinkat(dirfd(files), file->d_name, 0);
+    EXPECT(closedir(files) == 0 && rmdir(folder) == 0);
+}
+
+static void a_standby_takes_over(void) {
+    char first[] = "/tmp/spinwire-primary-XXXXXX", second[] = "/tmp/spinwire-standby-XXXXXX", segment[80];
+    EXPECT(mkdtemp(first) && mkdtemp(second));
+    spinwire_journal_options primary = {.folder = first, .term = 4}, standby = {.folder = second};
+    spinwire_subscriber *subscriber;
+    spinwire_bookmark bookmark;
+    spinwire_publisher_info info;
+    spinwire_subscriber_info lag;
+    uint64_t sequence;
+    REFUSED(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.journal = &primary}, &subscriber), SPINWIRE_INVALID, "for a publisher");
+    OK(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.name = "orders", .history = 1 << 16, .journal = &primary}, &feed));
+    for (int count = 0; count < 200; count++) {
+        while (spinwire_publish_in_place(near, feed, 1000, fill, "x", NULL) == SPINWIRE_BUSY) poll_both();
+    }
+    OK(spinwire_sync_publisher(near, feed, PATIENCE));
+    EXPECT(spinwire_publisher_synced(near, feed, &sequence) == SPINWIRE_OK && sequence == 200);
+
+    OK(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.from_oldest = true, .journal = &standby}, &subscriber));
+    EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_JOINED).term == 4);
+    for (uint64_t next = 1; next <= 200; next++) EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).sequence == next);
+    OK(spinwire_subscriber_bookmark(subscriber, &bookmark));
+    OK(spinwire_sync_subscriber(far, subscriber, PATIENCE));
+    EXPECT(spinwire_subscriber_synced(subscriber, &sequence) == SPINWIRE_OK && sequence == 200);
+    OK(spinwire_abort_publisher(near, feed));
+    spinwire_subscriber_free(subscriber);
+
+    const char *name = "tester";
+    spinwire_waiting_options waiting = {.only_for = &name, .only_for_count = 1, .max_wait_ns = 1000000};
+    standby.release_only_synced = true;
+    OK(spinwire_open_publisher(near, group, &(spinwire_publisher_options){.journal = &standby, .waiting = &waiting}, &feed));
+    EXPECT(spinwire_publish(near, feed, "next", 4, &sequence) == SPINWIRE_OK && sequence == 201);
+    OK(spinwire_subscribe(far, group, &(spinwire_subscriber_options){.after = &bookmark, .observer = true}, &subscriber));
+    EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_JOINED).term == 5);
+    EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).sequence == 201);
+    OK(spinwire_describe_publisher(near, feed, &info, &lag, 1));
+    EXPECT(info.term == 5 && info.oldest == 1 && !strcmp(info.name, "orders") && lag.is_observer);
+    OK(spinwire_evict(near, feed, lag.id));
+    EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_FAILED).cause == SPINWIRE_CAUSE_DROPPED);
+    spinwire_subscriber_free(subscriber);
+    OK(spinwire_abort_publisher(near, feed));
+
+    snprintf(segment, sizeof segment, "%s/00000000000000000001-00000001.journal", second);
+    int file = open(segment, O_WRONLY);
+    EXPECT(pwrite(file, "y", 1, 128 + 199 * 1028 - 1) == 1 && close(file) == 0);
+    spinwire_journal_reader *reader;
+    spinwire_journal_entry entry;
+    OK(spinwire_open_journal(second, 199, &reader));
+    REFUSED(spinwire_read_journal(reader, &entry), SPINWIRE_FAILED, "199 to 199");
+    EXPECT(entry.sequence == 199 && entry.missed == 1);
+    OK(spinwire_read_journal(reader, &entry));
+    EXPECT(entry.sequence == 200 && entry.term == 4 && entry.origin == bookmark.origin && entry.len == 1000 && entry.time_ns > 0);
+    OK(spinwire_read_journal(reader, &entry));
+    EXPECT(entry.term == 5 && !memcmp(entry.data, "next", 4) && spinwire_read_journal(reader, &entry) == SPINWIRE_NONE);
+    spinwire_journal_reader_free(reader);
+    remove_journal(first);
+    remove_journal(second);
+    REFUSED(spinwire_open_journal(second, 0, &reader), SPINWIRE_SETUP, "cannot list");
 }
 
 static void ending(void) {
@@ -596,6 +664,7 @@ int main(void) {
     shared_messages();
     multicast();
     a_gap_by_unicast();
+    a_standby_takes_over();
     ending();
     a_deadlock_is_told_and_its_messages_are_left_untaken();
     job_of_one();

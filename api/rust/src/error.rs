@@ -1,6 +1,8 @@
 //! The error of every call that is not a plain send.
 
-use crate::{Absence, Denial, Failure, Operation, Rejected, SendError, SetupError, Unsent};
+use crate::{
+    Absence, Denial, Failure, JournalError, Operation, Rejected, SendError, SetupError, Unsent,
+};
 
 /// What went wrong. The text names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +72,12 @@ impl From<SendError> for Error {
             SendError::Failed(failure) => Self::Failed(failure),
             other => Self::Send(other),
         }
+    }
+}
+
+impl From<JournalError> for Error {
+    fn from(error: JournalError) -> Self {
+        Self::Setup(error.into())
     }
 }
 

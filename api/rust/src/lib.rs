@@ -4,7 +4,8 @@
 //! calling [`Worker::poll`], or a pinned [`Poller`]. Workers exchange **active messages**, which go
 //! to a handler, and **tagged messages**, which are matched with receives as in MPI. Both are
 //! reliable and ordered on every link. So is **multicast**, from a [publisher](Worker::publisher) to
-//! the [subscribers](Worker::subscribe) of a group. A worker can also [put](Worker::put) to,
+//! the [subscribers](Worker::subscribe) of a group, which a [journal](PublisherOptions::journal) can keep.
+//! A worker can also [put](Worker::put) to,
 //! [get](Worker::get) from and [change atomically](Worker::atomic) a peer's [`Region`].
 //!
 //! ```
@@ -48,6 +49,7 @@ pub use poller::{NotSpawned, Poller};
 pub use rail::Rail;
 pub use ring::{RingReader, RingWriter};
 pub use spinwire_control::job::Absence;
+pub use spinwire_control::journal::{JournalEntry, JournalError, JournalOptions, JournalReader};
 pub use spinwire_control::names::HostPort;
 pub use spinwire_control::settings::{Idle, Origin, Setting};
 pub use spinwire_control::{
@@ -60,7 +62,7 @@ pub use spinwire_dataplane::memory::{
     SharedPool,
 };
 pub use spinwire_dataplane::multicast::{
-    Delivery, Policy, Publisher, PublisherInfo, Start, Subscriber, SubscriberInfo,
+    Bookmark, Delivery, Policy, Publisher, PublisherInfo, Start, Subscriber, SubscriberInfo,
 };
 pub use spinwire_dataplane::protocol::rma::{
     Denial, DenialReason, Notification, RegionKey, Remote, Rights,

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use rustix::io::{Errno, Result};
 use spinwire_dataplane::base::{Control, MemoryError, Nanos, Request};
 use spinwire_dataplane::link::group::Role;
-use spinwire_dataplane::link::shm::{ControlBlock, Doorbell, Mailbox};
-use spinwire_dataplane::multicast::{History, LocalSubscriber};
+use spinwire_dataplane::link::shm::{ByteRing, ControlBlock, Doorbell, Mailbox, Waker};
+use spinwire_dataplane::multicast::{History, JournalStatus, LocalSubscriber, ReplayRequest};
 use spinwire_dataplane::wire::group::name_from;
+use spinwire_dataplane::wire::journal::Term;
 
 use super::handshake::{Handshake, no_common_key};
 use super::socket::{self, MOST_UNPROVEN, Message, Nonce, PATIENCE, Registration, Socket};
@@ -23,6 +24,9 @@ pub struct PublisherInfo {
     pub has_network: bool,
     pub keys: GroupSecrets,
     pub epoch: u64,
+    pub term: Term,
+    pub first: u64,
+    pub journal: Option<Arc<JournalStatus>>,
     pub name: String,
     pub timeout: Nanos,
     /// When it started, on `CLOCK_MONOTONIC`.
@@ -43,6 +47,9 @@ struct Client {
     handshake: Option<Handshake>,
     /// It keeps this until it closes the socket, also if it is refused, as it may still write there.
     slot: Option<u8>,
+    doorbell: Option<Doorbell>,
+    /// Its replay lasts as long as this.
+    replay: Arc<()>,
 }
 
 /// A history that can be given to subscribers.
@@ -104,8 +111,9 @@ impl ShmAcceptor {
             && socket.send(&Message::Hello(nonce), &[]).is_ok()
         {
             let subject = socket::subject(node, self.publisher.group);
+            let (handshake, slot, doorbell, replay) = Default::default();
             let client =
-                Client { socket, came_at: now, subject, nonce, handshake: None, slot: None };
+                Client { socket, came_at: now, subject, nonce, handshake, slot, doorbell, replay };
             self.clients.entry(self.last_client).or_insert(client);
         }
     }
@@ -156,6 +164,8 @@ impl ShmAcceptor {
         for Client { socket, handshake, .. } in self.clients.values() {
             handshake.iter().for_each(|handshake| handshake.on_keys(socket, &keys));
         }
+        let refused = self.clients.values_mut().filter(|it| it.socket.status.is_refused());
+        refused.for_each(|client| client.replay = Arc::default());
         self.publisher.keys = keys;
     }
 
@@ -194,6 +204,22 @@ impl ShmAcceptor {
                 }
                 Ok(())
             }
+            (Message::Replay(from, until), Some(handshake), [file]) => {
+                let (journal, doorbell) =
+                    publisher.journal.clone().zip(client.doorbell.clone()).ok_or(Errno::PROTO)?;
+                client.replay = Arc::default();
+                let (owner, waker) =
+                    (Arc::downgrade(&client.replay), Waker { doorbell, addressee: None });
+                // If it comes to nothing, the subscriber asks again.
+                if let (true, Ok(file)) = (handshake.is_proven(&client.socket), file.try_clone()) {
+                    publisher.requests.request(Request::Run(Box::new(move || {
+                        let request =
+                            |ring| ReplayRequest { range: from..until, ring, waker, owner };
+                        _ = ByteRing::open(&file).map(|ring| journal.request_replay(request(ring)));
+                    })));
+                }
+                Ok(())
+            }
             (Message::Leave, _, []) => {
                 client.socket.status.set_left();
                 Err(Errno::PIPE)
@@ -220,13 +246,17 @@ impl ShmAcceptor {
                     (publisher.epoch, publisher.name.clone(), publisher.timeout);
                 let ring = self.ring.as_mut().ok_or(Errno::PROTO)?;
                 let files = ring.files.each_ref().map(AsFd::as_fd);
-                client.socket.send(&Message::Offer { epoch, name, timeout, slot }, &files)?;
-                client.slot = Some(slot);
+                let (term, first) = (publisher.term.0, publisher.first);
+                client
+                    .socket
+                    .send(&Message::Offer { epoch, term, first, name, timeout, slot }, &files)?;
+                (client.slot, client.doorbell) = (Some(slot), Some(doorbell.clone()));
                 publisher.inbox.post(LocalSubscriber {
                     id: request.id,
                     name: name_from(request.name.as_bytes()),
                     wanted: request.wanted,
                     is_early: request.since <= publisher.since,
+                    is_observer: request.is_observer,
                     timeout: request.timeout,
                     slot,
                     doorbell,

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
 use spinwire_dataplane::base::{Control, MemoryError, Request};
 use spinwire_dataplane::link::group::Role;
-use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Mailbox};
-use spinwire_dataplane::multicast::{LocalPublisher, Prepared};
+use spinwire_dataplane::link::shm::{BroadcastReader, ByteRing, ControlBlock, Mailbox};
+use spinwire_dataplane::multicast::{LocalPublisher, OpenReplay, Prepared};
 use spinwire_dataplane::wire::group::name_from;
+use spinwire_dataplane::wire::journal::{Incarnation, Term};
 
 use super::handshake::{Handshake, no_common_key};
 use super::socket::{self, JoinRequest, Message, Registration, Socket};
@@ -148,20 +149,32 @@ impl ShmDiscovery {
                 }
                 Ok(())
             }
-            ((Message::Offer { epoch, name, timeout, slot }, files), Some(handshake))
-                if handshake.is_proven(socket) && !*has_offer =>
-            {
+            (
+                (Message::Offer { epoch, term, first, name, timeout, slot }, files),
+                Some(handshake),
+            ) if handshake.is_proven(socket) && !*has_offer => {
                 *has_offer = true;
                 let (name, status) = (name_from(name.as_bytes()), socket.status.clone());
                 let (inbox, notices, lock) =
                     (subscriber.inbox.clone(), subscriber.notices.clone(), subscriber.lock_memory);
+                let incarnation = Incarnation { term: Term(term), epoch, first };
+                let open_replay = replays_through(Arc::downgrade(socket));
                 let map = move || {
                     let [ring, control] = &files[..] else {
                         return Err(MemoryError::Foreign("it did not arrive; raise `ulimit -n`"));
                     };
                     let (ring, control) =
                         (BroadcastReader::open(ring, lock)?, ControlBlock::open(control, lock)?);
-                    Ok(LocalPublisher { epoch, name, timeout, ring, control, slot, status })
+                    Ok(LocalPublisher {
+                        incarnation,
+                        open_replay,
+                        name,
+                        timeout,
+                        ring,
+                        control,
+                        slot,
+                        status,
+                    })
                 };
                 let socket = Arc::downgrade(socket);
                 subscriber.requests.request(Request::Run(Box::new(move || match map() {
@@ -178,6 +191,17 @@ impl ShmDiscovery {
             _ => Err(Errno::PROTO),
         }
     }
+}
+
+fn replays_through(socket: Weak<Socket>) -> OpenReplay {
+    Arc::new(move |range| {
+        let (ring, file) = ByteRing::create().map_err(|error| error.to_string())?;
+        // The end of a publisher is told in another way.
+        _ = socket
+            .upgrade()
+            .map(|it| it.send(&Message::Replay(range.start, range.end), &[file.as_fd()]));
+        Ok(ring)
+    })
 }
 
 impl Drop for ShmDiscovery {

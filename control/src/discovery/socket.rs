@@ -51,6 +51,8 @@ pub enum Message {
     /// With the ring and its control block.
     Offer {
         epoch: u64,
+        term: u64,
+        first: u64,
         name: String,
         timeout: Nanos,
         slot: u8,
@@ -63,6 +65,8 @@ pub enum Message {
     Adverts(u16, Vec<Advert>),
     /// A subscriber's first message: the group and the entry of the publisher that it wants.
     Open(String, u32),
+    /// With a ring, for the messages from one number up to another.
+    Replay(u64, u64),
 }
 
 /// A publisher or a subscriber of a node.
@@ -88,6 +92,7 @@ pub struct JoinRequest {
     pub wanted: u64,
     /// When it subscribed, on `CLOCK_MONOTONIC`.
     pub since: Nanos,
+    pub is_observer: bool,
 }
 
 fn name(node: u16) -> String {

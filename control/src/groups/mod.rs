@@ -1,6 +1,8 @@
 //! Opening a publisher or a subscriber: its feeds, and its Unix sockets to others on this host.
 
+mod ends;
 mod handle;
+mod join;
 mod lookup;
 mod options;
 mod rails;
@@ -14,7 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use handle::GroupHandle;
-use options::{Feeds, Unicast};
+use join::{join, open_unicast};
+use options::Feeds;
 pub use options::{Group, PublisherOptions, SubscriberOptions};
 pub use rails::interface_advice;
 use rustix::io::Errno;
@@ -22,24 +25,18 @@ use shared::SharedSockets;
 pub use shared::Sharing;
 use spinwire_dataplane::base::{Clock, Counters, MemoryOptions, Nanos, Pool};
 use spinwire_dataplane::link::LinkKind;
-use spinwire_dataplane::link::group::{Feed, Membership, Role};
+use spinwire_dataplane::link::group::{Membership, Role};
 use spinwire_dataplane::link::shm::{Doorbell, Mailbox, Waker};
-use spinwire_dataplane::multicast::{
-    History, Publication, PublisherConfig, Resources, Subscription, first_wanted,
-};
-use spinwire_dataplane::protocol::TimeSource;
+use spinwire_dataplane::multicast::Resources;
 use spinwire_dataplane::wire::Key;
 use spinwire_dataplane::wire::group::LONGEST_NAME;
 
 use crate::Error;
 use crate::address::WorkerId;
-use crate::discovery::{
-    Handler, JoinRequest, KeyUser, MOST_NODES, OldSocket, PublisherInfo, Registration, ShmAcceptor,
-    ShmDiscovery, SubscriberInfo,
-};
+use crate::discovery::{Handler, KeyUser, MOST_NODES, OldSocket, Registration};
 use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
-use crate::ports::{Context, Obstacle, Rdma, interfaces};
+use crate::ports::{Context, Rdma};
 use crate::protocol::File;
 use crate::settings::Values;
 use crate::text::printable;
@@ -75,83 +72,6 @@ pub struct Opener<'a> {
 }
 
 impl Opener<'_> {
-    pub fn publication(&self, options: &PublisherOptions) -> Result<Publication, Error> {
-        options.check()?;
-        let (keys, values) = (self.secrets(&options.feeds, Role::Publisher)?, self.values);
-        let (mut resources, registration, listening) =
-            self.resources(&options.feeds, Role::Publisher, &keys)?;
-        let (size, lock_memory) = (options.history, values.lock_memory);
-        let made = match resources.shared {
-            Some(_) => History::private(size, lock_memory).map(|history| (history, None)),
-            None => {
-                History::create(size, lock_memory).map(|(history, files)| (history, Some(files)))
-            }
-        };
-        let (history, files) = made.map_err(Error::memory)?;
-        resources.name = options.name.clone().unwrap_or_else(|| self.default_name()).into();
-        if resources.place != 0 {
-            let publisher = PublisherInfo {
-                group: resources.group,
-                has_network: !resources.feeds.is_empty(),
-                keys,
-                epoch: resources.id,
-                name: resources.name.to_string(),
-                timeout: resources.timeout,
-                since: TimeSource::Monotonic.now_ns(),
-                history: size,
-                lock_memory,
-                inbox: resources.inbox.clone(),
-                requests: Box::new(self.requests()),
-                key_source: self.keys.source().into(),
-            };
-            let acceptor = ShmAcceptor::new(publisher, files, registration.clone());
-            self.set_handler(
-                &registration,
-                Handler::ShmAcceptor(acceptor.map_err(Error::memory)?),
-            )?;
-        }
-        self.follow_keys(&registration, &options.feeds, Role::Publisher, &resources)?;
-        let PublisherOptions { policy, repair_percent, repair_rate, max_rate, .. } = *options;
-        Ok(Publication::new(
-            resources,
-            history,
-            PublisherConfig { policy, repair_percent, repair_rate, max_rate, listening },
-        ))
-    }
-
-    pub fn subscription(&self, options: &SubscriberOptions) -> Result<Subscription, Error> {
-        options.feeds.check()?;
-        let keys = self.secrets(&options.feeds, Role::Subscriber)?;
-        let (resources, registration, _) =
-            self.resources(&options.feeds, Role::Subscriber, &keys)?;
-        if resources.place != 0 {
-            let subscriber = SubscriberInfo {
-                group: resources.group,
-                has_network: !resources.feeds.is_empty(),
-                keys,
-                request: JoinRequest {
-                    id: resources.id,
-                    name: resources.name.to_string(),
-                    timeout: resources.timeout,
-                    wanted: first_wanted(options.start),
-                    since: TimeSource::Monotonic.now_ns(),
-                },
-                doorbell: self.doorbell_file.clone(),
-                lock_memory: self.values.lock_memory,
-                inbox: resources.inbox.clone(),
-                requests: Box::new(self.requests()),
-                notices: self.notices.clone(),
-                key_source: self.keys.source().into(),
-            };
-            self.set_handler(
-                &registration,
-                Handler::ShmDiscovery(ShmDiscovery::new(subscriber, registration.clone())),
-            )?;
-        }
-        self.follow_keys(&registration, &options.feeds, Role::Subscriber, &resources)?;
-        Ok(Subscription::new(resources, options.start))
-    }
-
     fn secrets(&self, feeds: &Feeds, role: Role) -> Result<GroupSecrets, Error> {
         match (self.keys.group_secrets(&feeds.groups(), role), role) {
             (secrets, _) if !secrets.is_empty() => Ok(secrets),
@@ -326,95 +246,4 @@ fn place() -> u64 {
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino());
     let whereabouts = format!("spinwire place {} {namespace}", boot.trim());
     u64::from_le_bytes(Secret::new(&[]).short_tag(whereabouts.as_bytes())).max(1)
-}
-
-/// Joins by verbs, or else by IP multicast. A link that was asked for is used or refused, and any
-/// other gives way to the next with a notice. Verbs does so only on a host that can join no group
-/// at all, since the ends that have joined would not be heard. Also gives the names of the rails.
-fn join(
-    feeds: &Feeds,
-    role: Role,
-    shared: Option<(&Arc<SharedSockets>, u64)>,
-    context: &Context<'_>,
-) -> Result<(Vec<Feed>, Vec<String>), Error> {
-    let (values, devices, groups) = (context.values, context.rdma.for_groups(), feeds.groups());
-    // Feed B takes the second rail, or shares the first.
-    let assign = |rails: usize| {
-        let has_b = feeds.b.is_some() || rails > 1 && !values.device.is_empty();
-        groups.into_iter().zip([0, 1 % rails]).take(1 + usize::from(has_b))
-    };
-    // Only routers heed a hop limit, so UD multicast cannot be kept on the host.
-    if role == Role::Publisher && values.multicast_ttl == 0 {
-        if values.link == Some(LinkKind::Verbs) {
-            let reason = "multicast_ttl is 0, but UD multicast always reaches the subnet; raise it, \
-                          or leave link unset to keep the group on this host";
-            return Err(Error::LinkUnavailable { link: LinkKind::Verbs, reason: reason.into() });
-        }
-    } else if !devices.is_empty() {
-        let join = |(group, rail): (_, usize)| {
-            let (device, on) = (devices[rail], devices[rail].name().to_string());
-            let joined = match group {
-                SocketAddr::V4(group) => device.join(group, role, context),
-                _ => Err(Obstacle {
-                    reason: "UD multicast takes IPv4 groups only".into(),
-                    is_mistake: false,
-                }),
-            };
-            match joined {
-                Ok(feed) => Ok((feed, on)),
-                Err(Obstacle { reason, is_mistake }) => {
-                    Err((Error::Join { group, on, reason }, is_mistake))
-                }
-            }
-        };
-        match assign(devices.len()).map(join).collect::<Result<_, _>>() {
-            Err((error, false)) if !context.rdma.is_demanded() => context.notices.add(format!(
-                "{error}; it goes by IP multicast instead, and meets only the ends that do too"
-            )),
-            joined => return joined.map_err(|(error, _)| error),
-        }
-    }
-    if !values.allows(LinkKind::Udp) {
-        return Ok(Default::default());
-    }
-    let usable = shared.map_or_else(rails::usable, |(sockets, _)| sockets.usable());
-    let joined = rails::rails(values, &usable, groups[0]).and_then(|rails| {
-        let join = |(feed, (group, rail)): (_, (_, usize))| {
-            let shared = shared.map(|(sockets, id)| (sockets, (id, feed)));
-            Ok((udp::join(group, &rails[rail], role, shared, context)?, rails[rail].to_string()))
-        };
-        assign(rails.len()).enumerate().map(join).collect()
-    });
-    match joined {
-        // Subscribers on other hosts must not be lost to a lack of descriptors.
-        Err(error @ Error::System { .. }) => Err(error),
-        Err(error) if values.link.is_none() && interfaces::named(values)?.is_empty() => {
-            context.notices.add(format!("group {} stays on this host: {error}", feeds.a));
-            Ok(Default::default())
-        }
-        joined => joined,
-    }
-}
-
-fn open_unicast(
-    all: &[Unicast],
-    context: &Context<'_>,
-) -> Result<(Vec<Feed>, Vec<SocketAddr>), Error> {
-    let mut listening = Vec::new();
-    let open = |unicast: &Unicast| match unicast {
-        Unicast::Listen(address) => udp::listen(*address, context).map(|(feed, bound)| {
-            listening.push(bound);
-            feed
-        }),
-        Unicast::Connect(address) => udp::connect(*address, context),
-        Unicast::ConnectByName(name) => udp::connect_by_name(name, context),
-    };
-    match context.values.link {
-        Some(LinkKind::Shm) => Ok(Default::default()),
-        Some(LinkKind::Verbs) => Err(Error::LinkUnavailable {
-            link: LinkKind::Verbs,
-            reason: "a group goes by unicast only over UDP; use multicast, or another link".into(),
-        }),
-        _ => Ok((all.iter().map(open).collect::<Result<_, _>>()?, listening)),
-    }
 }

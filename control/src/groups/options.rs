@@ -3,12 +3,15 @@
 use std::fmt;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::str::FromStr;
+use std::time::Duration;
 
 use spinwire_dataplane::link::group::MAX_FEEDS;
 use spinwire_dataplane::multicast::{Policy, Start};
 use spinwire_dataplane::wire::group::{HISTORY_SIZES, LONGEST_NAME};
 
 use crate::Error;
+use crate::error::require;
+use crate::journal::JournalOptions;
 use crate::names::HostPort;
 
 /// A group's name on every link: a multicast address and a port, such as `239.1.2.3:7500` or
@@ -90,19 +93,6 @@ impl Feeds {
     }
 }
 
-fn require(
-    holds: bool,
-    name: &'static str,
-    value: impl fmt::Debug,
-    expected: &'static str,
-) -> Result<(), Error> {
-    if holds {
-        Ok(())
-    } else {
-        Err(Error::BadOption { name, value: format!("{value:?}"), expected })
-    }
-}
-
 /// How to publish. A plain [`Group`] stands for the defaults. Values are checked when they are used.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -114,6 +104,11 @@ pub struct PublisherOptions {
     pub(super) repair_percent: u8,
     pub(super) repair_rate: u64,
     pub(super) max_rate: Option<u64>,
+    pub(super) awaited: Vec<String>,
+    pub(super) max_wait: Duration,
+    pub(super) journal: Option<JournalOptions>,
+    pub(super) releases_synced: bool,
+    pub(super) term: Option<u32>,
 }
 
 impl PublisherOptions {
@@ -127,11 +122,16 @@ impl PublisherOptions {
             repair_percent: 25,
             repair_rate: 32 << 20,
             max_rate: None,
+            awaited: Vec::new(),
+            max_wait: Duration::MAX,
+            journal: None,
+            releases_synced: false,
+            term: None,
         }
     }
 
-    /// The name by which subscribers know a restart, of up to 64 bytes. By default the node's, which
-    /// changes with the process id unless it is set.
+    /// The name by which subscribers know a restart, of up to 64 bytes. By default that in its
+    /// journal, or else the node's, which changes with the process id unless it is set.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
@@ -139,6 +139,37 @@ impl PublisherOptions {
     /// Whether to wait for the slowest subscriber, which is the default.
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
+    }
+
+    /// Waits only for subscribers whose node has this name, and takes all others for observers. Each
+    /// call adds a name. With a journal, only those that are named hold the publisher up.
+    pub fn wait_only_for(mut self, name: impl Into<String>) -> Self {
+        self.awaited.push(name.into());
+        self
+    }
+
+    /// Makes an observer of a subscriber that has left it without room for this long, until that one has
+    /// caught up. By default there is no limit.
+    pub fn max_wait(self, limit: Duration) -> Self {
+        Self { max_wait: limit, ..self }
+    }
+
+    /// Keeps every message in a journal, given as a folder or as [`JournalOptions`]. It carries on the
+    /// numbers that it finds there, and serves from there the subscribers that lack an older message. If a
+    /// subscriber has recorded that journal, it takes over the feed, in the next term.
+    pub fn journal(self, journal: impl Into<JournalOptions>) -> Self {
+        Self { journal: Some(journal.into()), ..self }
+    }
+
+    /// Gives subscribers a message only once its journal has it on disk, so that no crash can lose one
+    /// that they have seen.
+    pub fn release_only_synced(self) -> Self {
+        Self { releases_synced: true, ..self }
+    }
+
+    /// Publishes in this term, as chosen by an election. By default its journal decides.
+    pub fn term(self, term: u32) -> Self {
+        Self { term: Some(term), ..self }
     }
 
     /// The bytes of messages held for repair and for those who lag or join late: a power of two from
@@ -179,7 +210,22 @@ impl PublisherOptions {
         require(is_sound, "history", history, "a power of two from 64 KiB to 1 GiB")?;
         require(repair_rate > 0, "repair rate", repair_rate, "1 byte a second or more")?;
         require(self.max_rate != Some(0), "max rate", 0, "1 byte a second or more")?;
-        if let Some(name) = &self.name {
+        let (has_journal, waits) = (self.journal.is_some(), self.policy == Policy::Wait);
+        let needs_journal = self.releases_synced || self.term.is_some();
+        require(
+            has_journal || !needs_journal,
+            "journal",
+            format_args!("left out"),
+            "one, for a term or for releasing only what is synced",
+        )?;
+        require(self.term != Some(0), "term", 0, "1 or more")?;
+        require(
+            waits || self.awaited.is_empty(),
+            "policy",
+            self.policy,
+            "Wait, or no names to wait for",
+        )?;
+        for name in self.name.iter().chain(&self.awaited) {
             let is_sound =
                 (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(char::is_control);
             require(is_sound, "name", name, "1 to 64 bytes of text on one line")?;
@@ -200,17 +246,30 @@ impl From<Group> for PublisherOptions {
 pub struct SubscriberOptions {
     pub(super) feeds: Feeds,
     pub(super) start: Start,
+    pub(super) is_observer: bool,
+    pub(super) journal: Option<JournalOptions>,
 }
 
 impl SubscriberOptions {
     /// The defaults for `group`.
     pub fn new(group: Group) -> Self {
-        Self { feeds: Feeds::new(group), start: Start::Now }
+        Self { feeds: Feeds::new(group), start: Start::Now, is_observer: false, journal: None }
     }
 
     /// Where to start with each publisher. By default, from now.
     pub fn start(self, start: Start) -> Self {
         Self { start, ..self }
+    }
+
+    /// Never holds a publisher up. When it falls behind it gets a gap, or a replay if there is a journal.
+    pub fn observer(self) -> Self {
+        Self { is_observer: true, ..self }
+    }
+
+    /// Records each message that the program takes in a journal, given as a folder or as
+    /// [`JournalOptions`]. That holds the feed of one name. Unless it is empty, it decides the start.
+    pub fn journal(self, journal: impl Into<JournalOptions>) -> Self {
+        Self { journal: Some(journal.into()), ..self }
     }
 
     /// Also receives a second feed, from `group`, which may be the same. It takes the second rail if

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use socket2::{SockFilter, SockRef, Socket};
 use spinwire_dataplane::base::{MAX_PACKET, Nanos, Pool};
-use spinwire_dataplane::link::group::{Feed, Listener, Membership, Reach, Role};
+use spinwire_dataplane::link::group::{Direct, Feed, Listener, Membership, Reach, Role};
 use spinwire_dataplane::link::{Destination, Transmitter, udp};
 use spinwire_dataplane::wire::group::Header;
 
@@ -42,6 +42,11 @@ pub fn join(
         rail.send_from(&socket, group, values.multicast_ttl.into()).map_err(failed)?;
         Ok(socket)
     };
+    let replay_port = (role == Role::Subscriber).then(|| {
+        let (values, ip) =
+            (Arc::new(values.clone()), if group.is_ipv4() { source } else { unspecified(group) });
+        ReplayPort { values, bound: ip, announced: source }
+    });
     let (reach, source) = match role {
         Role::Publisher => (Reach::Group(destination(rail.scoped(group))), Some(source)),
         Role::Subscriber => (Reach::Announced, None),
@@ -49,7 +54,8 @@ pub fn join(
     let membership = |socket: &Socket| {
         let port = socket.local_addr().map_err(failed)?.as_socket().map_or(0, |it| it.port());
         let announced = source.map(|ip| SocketAddr::new(ip, port));
-        Ok::<_, Error>(UdpMembership { announced, rail: Some(rail.clone()), ..Default::default() })
+        let (rail, replay_port) = (Some(rail.clone()), replay_port.clone());
+        Ok::<_, Error>(UdpMembership { announced, rail, replay_port, ..Default::default() })
     };
     let share = match (shared, role) {
         (Some((all, end)), Role::Publisher) => all.publish(end, (group, rail), &options, sender)?,
@@ -197,6 +203,38 @@ impl Listener for Callers {
     }
 }
 
+/// How a subscriber opens a socket for a replay. Others on its host may share that of the group.
+#[derive(Clone)]
+struct ReplayPort {
+    values: Arc<Values>,
+    bound: IpAddr,
+    announced: IpAddr,
+}
+
+impl ReplayPort {
+    fn open(&self) -> Result<Direct, Error> {
+        let socket = bind(&self.values, Some(self.bound))?;
+        let port = socket.set_nonblocking(true).and_then(|()| {
+            SockRef::from(&socket).set_recv_buffer_size(self.values.socket_buffer)?;
+            Ok(socket.local_addr()?.port())
+        });
+        let mut address = Vec::new();
+        write_address(
+            (self.announced, port.map_err(Error::system("set up a UDP port"))?).into(),
+            &mut address,
+        );
+        Ok(Direct { address, listener: Some(Box::new(Callers(socket, None))) })
+    }
+}
+
+fn write_address(address: SocketAddr, to: &mut Vec<u8>) {
+    match address.ip() {
+        IpAddr::V4(ip) => to.extend(ip.octets()),
+        IpAddr::V6(ip) => to.extend(ip.octets()),
+    }
+    to.extend(address.port().to_le_bytes());
+}
+
 #[derive(Default)]
 struct UdpMembership {
     /// It has a socket of its own, or a share in one.
@@ -205,16 +243,17 @@ struct UdpMembership {
     announced: Option<SocketAddr>,
     rail: Option<Rail>,
     lookup: Option<Arc<Lookup>>,
+    replay_port: Option<ReplayPort>,
 }
 
 impl Membership for UdpMembership {
     fn announce(&self, address: &mut Vec<u8>) {
-        let Some(announced) = self.announced else { return };
-        match announced.ip() {
-            IpAddr::V4(ip) => address.extend(ip.octets()),
-            IpAddr::V6(ip) => address.extend(ip.octets()),
-        }
-        address.extend(announced.port().to_le_bytes());
+        self.announced.into_iter().for_each(|announced| write_address(announced, address));
+    }
+
+    fn direct(&self) -> Result<Direct, String> {
+        let own = || Ok(Direct { address: Vec::new(), listener: None });
+        self.replay_port.as_ref().map_or_else(own, |port| port.open().map_err(|it| it.to_string()))
     }
 
     fn resolve(&self, address: &[u8]) -> Result<Destination, String> {

@@ -85,6 +85,37 @@ pub struct Feed {
     pub role: String,
     /// Of its data on the network. Nothing if it has none there.
     pub encrypted: Option<bool>,
+    /// A publisher's own, or that of a subscriber's first publisher.
+    pub name: Option<String>,
+    pub term: u32,
+    pub next: u64,
+    pub lag: u64,
+    pub repairs: u64,
+    pub replayed: u64,
+    pub blocked_ns: u64,
+    /// Nothing if it has no journal.
+    pub synced: Option<u64>,
+    /// A publisher's, or those that lag most.
+    pub subscribers: Vec<Subscriber>,
+}
+
+/// As its publisher knows it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Subscriber {
+    /// In hexadecimal.
+    pub id: String,
+    pub name: String,
+    pub link: String,
+    pub observer: bool,
+    pub replaying: bool,
+    pub next: u64,
+    pub lag: u64,
+    pub missed: u64,
+    pub repairs: u64,
+    pub replayed: u64,
+    /// For how long it has held the publisher up.
+    pub held_ns: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

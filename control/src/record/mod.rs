@@ -4,6 +4,7 @@
 //! `docs/monitoring.md` gives the format.
 
 mod content;
+mod feeds;
 mod folder;
 mod layout;
 mod observer;
@@ -12,7 +13,9 @@ mod recorder;
 mod waits;
 mod writer;
 
-pub use content::{About, Column, Columns, Duty, Feed, Line, Link, Peer, State, Wait, Worker};
+pub use content::{
+    About, Column, Columns, Duty, Feed, Line, Link, Peer, State, Subscriber, Wait, Worker,
+};
 pub use folder::clear_dead;
 pub(crate) use folder::has_dead_record;
 pub use reader::{Life, Problem, Reading, Record, pid_namespace};

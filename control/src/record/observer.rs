@@ -7,12 +7,11 @@ use std::sync::{Arc, Mutex};
 use spinwire_dataplane::base::{
     self, Counter, Counters, Depth, Flow, MILLISECOND, Nanos, generation_of,
 };
-use spinwire_dataplane::link::group::Role;
-use spinwire_dataplane::multicast::FeedState;
 use spinwire_dataplane::worker::{PeerState, Survey, Surveys};
 
+use super::feeds;
 use super::waits::{self, Circumstances};
-use super::{Duty, Feed, Link, Peer, Worker};
+use super::{Duty, Link, Peer, Worker};
 use crate::address::WorkerId;
 use crate::protocol::{Attention, Directory};
 use crate::sync::lock;
@@ -94,11 +93,6 @@ impl Observer {
             peers,
             counters: flows.0.into(),
         };
-        let feed = |state: &FeedState| Feed {
-            group: state.group.to_string(),
-            role: if state.role == Role::Publisher { "publisher" } else { "subscriber" }.into(),
-            encrypted: state.is_encrypted,
-        };
         Worker {
             id,
             duty: self.duty(),
@@ -113,7 +107,7 @@ impl Observer {
             links: self.survey.links().map(link).collect(),
             peers: self.survey.peers.iter().map(|state| self.row(state)).collect(),
             peers_left_out: depths[Depth::Peers as usize] - self.survey.peers.len() as u64,
-            feeds: self.survey.feeds.iter().map(feed).collect(),
+            feeds: feeds::rows(&self.survey),
         }
     }
 

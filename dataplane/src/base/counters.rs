@@ -91,6 +91,7 @@ counters! {
     GroupMessagesPublished "group_messages_published" "Messages accepted for publishing.",
     GroupMessagesReceived "group_messages_received" "Messages handed to a subscriber's program.",
     GroupMessagesMissed "group_messages_missed" "Messages that subscribers lost to gaps.",
+    GroupMessagesReplayed "group_messages_replayed" "Messages that subscribers got from a publisher's journal.",
     GroupGaps "group_gaps" "Gaps that subscribers were told of.",
     GroupPacketsSent "group_packets_sent" "Datagrams of new data that publishers made, each counted once.",
     GroupPacketsResent "group_packets_resent" "Datagrams of repair that publishers made, each counted once.",

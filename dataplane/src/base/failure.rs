@@ -22,6 +22,12 @@ pub enum Cause {
     Refused,
     /// The peer sent something that the protocol does not allow.
     Protocol,
+    /// A publisher of the same name has taken over, with a later term or after a restart.
+    Superseded,
+    /// The publisher's journal lacks messages that this subscriber has had from an earlier publisher.
+    Diverged,
+    /// A journal cannot be written.
+    Storage,
 }
 
 /// Why a connection ended or could not be made. Its text names the peer, the cause and the remedy.

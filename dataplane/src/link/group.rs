@@ -67,6 +67,14 @@ pub trait Listener: Send {
     fn receive(&mut self, buffer: &mut [u8]) -> Option<(usize, Destination)>;
 }
 
+/// Where a publisher reaches one subscriber alone.
+pub struct Direct {
+    /// As [announced](Membership::announce).
+    pub address: Vec<u8>,
+    /// If that is not the feed's own port.
+    pub listener: Option<Box<dyn Listener>>,
+}
+
 /// The side of a feed that is not on the data path.
 pub trait Membership: Send + Sync {
     /// Appends a publisher's port as it is now, in at most [`LONGEST_ADDRESS`] bytes that only this
@@ -81,6 +89,13 @@ pub trait Membership: Send + Sync {
     /// Says whether there is one to call.
     fn aim(&self, _now: Nanos, _has_answer: bool, _to: &mut Destination) -> bool {
         true
+    }
+
+    /// For a subscriber's replay. It runs on a helper thread.
+    fn direct(&self) -> Result<Direct, String> {
+        let mut address = Vec::new();
+        self.announce(&mut address);
+        Ok(Direct { address, listener: None })
     }
 
     /// Spares the port the datagrams of these publishers, where the link can.

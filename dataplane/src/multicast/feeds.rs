@@ -152,6 +152,38 @@ impl FeedSender {
         body: &[&[u8]],
         to: impl Fn(usize) -> To,
     ) -> Option<usize> {
+        let (packet, len) = self.build(key, header, body)?;
+        for feed in feeds {
+            match self.ports[feed].to {
+                Some(_) => self.queue(feed, None, packet, len),
+                None => to(feed).into_iter().for_each(|to| self.queue(feed, Some(to), packet, len)),
+            }
+        }
+        self.pool.release(packet);
+        Some(len)
+    }
+
+    /// To one address, also on a feed that has a group.
+    pub fn send_to(
+        &mut self,
+        (feed, to): (usize, &Destination),
+        key: &SealingKey,
+        header: Header,
+        body: &[&[u8]],
+    ) -> Option<usize> {
+        let (packet, len) = self.build(key, header, body)?;
+        self.queue(feed, Some(to), packet, len);
+        self.pool.release(packet);
+        Some(len)
+    }
+
+    #[inline]
+    fn build(
+        &mut self,
+        key: &SealingKey,
+        header: Header,
+        body: &[&[u8]],
+    ) -> Option<(PacketId, usize)> {
         let packet = self.take_buffer().or_else(|| {
             self.flush();
             self.reap();
@@ -171,14 +203,7 @@ impl FeedSender {
         }
         len += TAG;
         seal(&key.key, &mut bytes[..len]);
-        for feed in feeds {
-            match self.ports[feed].to {
-                Some(_) => self.queue(feed, None, packet, len),
-                None => to(feed).into_iter().for_each(|to| self.queue(feed, Some(to), packet, len)),
-            }
-        }
-        self.pool.release(packet);
-        Some(len)
+        Some((packet, len))
     }
 
     #[inline]

@@ -34,6 +34,21 @@ pub struct FeedState {
     pub role: Role,
     /// Of its data on the network. Nothing if it has none there.
     pub is_encrypted: Option<bool>,
+    /// A publisher's own, or that of a subscriber's first publisher. The next two are that one's too.
+    pub name: Option<Arc<str>>,
+    pub term: u32,
+    /// The next message to publish or to take.
+    pub next: u64,
+    /// The most messages that a subscriber is known to be behind.
+    pub lag: u64,
+    /// Datagrams of repair that it has sent, or requests for repair that it has made.
+    pub repairs: u64,
+    /// Messages that it, or its present subscribers, have had from a journal.
+    pub replayed: u64,
+    /// For how long a publisher has had no room.
+    pub blocked: Nanos,
+    /// The last message that its journal has on disk.
+    pub synced: Option<u64>,
 }
 
 #[derive(Default)]
@@ -184,6 +199,21 @@ impl Groups {
         publications.chain(self.subscriptions.iter().map(|it| it.state()))
     }
 
+    /// Lists the subscribers of the first `rows` publishers, or the `rows` that lag most.
+    pub fn list_subscribers(&mut self, rows: usize, list: &mut Vec<(usize, SubscriberInfo)>) {
+        for (place, publication) in self.publications.iter().take(rows).enumerate() {
+            for info in publication.each_subscriber() {
+                if list.len() < rows {
+                    list.push((place, info));
+                } else if let Some(least) = list.iter_mut().min_by_key(|it| it.1.lag)
+                    && least.1.lag < info.lag
+                {
+                    *least = (place, info);
+                }
+            }
+        }
+    }
+
     /// When a timer is next due.
     pub fn deadline(&mut self) -> Nanos {
         let mut earliest = self.publications.next_due.min(self.subscriptions.next_due);
@@ -218,6 +248,15 @@ impl Groups {
     /// For a worker that is dropped, which polls until this says true. It leaves the groups that it
     /// subscribes to, so that nobody waits for it, and [winds up](Publication::wind_up) its publishers.
     pub fn wind_up(&mut self) -> bool {
+        // At an exit nobody drops the subscriber, which would sync its journal.
+        if !self
+            .subscriptions
+            .iter()
+            .filter_map(|it| it.recorder.as_ref())
+            .all(|it| it.is_settled())
+        {
+            return false;
+        }
         std::mem::take(&mut self.subscriptions).iter().for_each(Subscription::leave);
         self.publications.wake_all();
         self.publications.iter().map(Publication::wind_up).filter(|is_done| !is_done).count() == 0

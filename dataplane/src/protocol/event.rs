@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::base::{Cause, Counter, Counters, Failure, Peer, new_failure};
-use crate::multicast::{Publisher, SubscriberInfo};
+use crate::multicast::{Publisher, SubscriberEvent, SubscriberInfo};
 
 /// Events kept for a program that does not collect them; older ones are dropped and counted, unless
 /// they tell of an end.
@@ -115,16 +115,65 @@ pub enum Event {
         publisher: Publisher,
         /// The subscriber, with the lag that it was last known to have.
         subscriber: SubscriberInfo,
-        /// Why: closed or dead.
+        /// Why: closed or dead, or aborted if it was evicted.
         failure: Failure,
     },
+    /// A publisher has had no room for 10 ms. It comes at most once a second.
+    #[non_exhaustive]
+    Held {
+        /// The publisher.
+        publisher: Publisher,
+        /// The subscriber that it waits for.
+        subscriber: SubscriberInfo,
+    },
+    /// A subscriber has held a publisher up for its `max_wait`, and is an observer until it catches up.
+    #[non_exhaustive]
+    Demoted {
+        /// The publisher.
+        publisher: Publisher,
+        /// The subscriber.
+        subscriber: SubscriberInfo,
+    },
+    /// A publisher's journal is full, or so slow that it holds the publisher up. Nothing is lost, and
+    /// the write is tried again.
+    #[non_exhaustive]
+    JournalStalled {
+        /// The publisher.
+        publisher: Publisher,
+        /// Why.
+        failure: Failure,
+    },
+    /// A publisher takes no more messages, and is only to be aborted.
+    #[non_exhaustive]
+    PublisherFailed {
+        /// The publisher.
+        publisher: Publisher,
+        /// Why: it is superseded, or its storage has failed.
+        failure: Failure,
+    },
+}
+
+impl Event {
+    pub(crate) fn of_publisher(publisher: Publisher, event: SubscriberEvent) -> Self {
+        match event {
+            SubscriberEvent::Joined(subscriber) => Self::Subscribed { publisher, subscriber },
+            SubscriberEvent::Overrun(subscriber) => Self::Overrun { publisher, subscriber },
+            SubscriberEvent::Left(subscriber, failure) => {
+                Self::Unsubscribed { publisher, subscriber, failure }
+            }
+            SubscriberEvent::Held(subscriber) => Self::Held { publisher, subscriber },
+            SubscriberEvent::Demoted(subscriber) => Self::Demoted { publisher, subscriber },
+            SubscriberEvent::JournalStalled(failure) => Self::JournalStalled { publisher, failure },
+            SubscriberEvent::Failed(failure) => Self::PublisherFailed { publisher, failure },
+        }
+    }
 }
 
 /// An end that the program must hear of, however late it asks.
 enum Kept {
     /// Without its text: the peer, the cause, and the three counts.
     Down(Peer, Cause, [u64; 3]),
-    Unsubscribed(Box<Event>),
+    Whole(Box<Event>),
 }
 
 #[derive(Default)]
@@ -144,8 +193,8 @@ impl Events {
                         [handled, sent, untaken],
                     ));
                 }
-                Some(end @ Event::Unsubscribed { .. }) => {
-                    self.older.push_back(Kept::Unsubscribed(end.into()))
+                Some(end @ (Event::Unsubscribed { .. } | Event::PublisherFailed { .. })) => {
+                    self.older.push_back(Kept::Whole(end.into()))
                 }
                 _ => counters.bump(Counter::EventsDropped),
             }
@@ -166,7 +215,7 @@ impl Events {
                     format!("{peer} ended as {cause:?}; collect events sooner to learn more");
                 Event::Down { peer, failure: new_failure(cause, text), handled, sent, untaken }
             }
-            Kept::Unsubscribed(event) => *event,
+            Kept::Whole(event) => *event,
         })
     }
 }

@@ -44,6 +44,11 @@ impl Kind {
     pub const PROBE: u8 = 8;
     /// A [`Keepalive`](super::Keepalive), in either direction.
     pub const KEEPALIVE: u8 = 9;
+    /// From a subscriber: a [`Fetch`](crate::wire::journal::Fetch), its address, then a [`Hole`] for
+    /// each part of its replay that it wants.
+    pub const FETCH: u8 = 10;
+    /// To one subscriber: a [`Piece`](crate::wire::journal::Piece), then bytes of its replay.
+    pub const REPLAY: u8 = 11;
     /// A bit beside the kind: the body is authenticated, but not encrypted.
     pub const CLEAR: u8 = 1 << 7;
 }
@@ -249,6 +254,8 @@ pub struct Beacon {
     pub mtu: U16,
     /// The time to its next beacon while it rests, and otherwise zero.
     pub pause: U32,
+    /// The oldest message in its journal, or zero if it has none.
+    pub oldest: U64,
 }
 
 impl Beacon {
@@ -286,6 +293,9 @@ pub struct Certificate {
     pub epoch: U64,
     /// Padded with zeros.
     pub name: [u8; LONGEST_NAME],
+    /// Its [term](crate::wire::journal::Term), and the first message of that.
+    pub term: U64,
+    pub first: U64,
 }
 
 impl Certificate {
@@ -311,6 +321,8 @@ impl Admission {
     pub const EARLY: u8 = 1;
     /// It came later, and wants a message beyond the publisher's next.
     pub const AHEAD: u8 = 1 << 1;
+    /// It is a subscriber no longer.
+    pub const EVICTED: u8 = 1 << 2;
 
     pub fn parse_all(bytes: &[u8]) -> Option<&[Self]> {
         FromBytes::ref_from_bytes(bytes).ok()
@@ -334,6 +346,10 @@ pub struct Report {
     pub taken: WirePoint,
     /// Messages lost to gaps.
     pub missed: U64,
+    /// Messages taken from the publisher's journal.
+    pub replayed: U64,
+    /// The term of the publisher that it follows instead, or zero.
+    pub successor: U64,
     /// The highest volume that has arrived or been announced, and how much more may be on its way.
     pub volume: U64,
     pub window: U32,
@@ -357,6 +373,8 @@ impl Report {
     pub const DRAINED: u8 = 1 << 5;
     /// It hears beacons, but for a whole timeout neither the repairs nor the probes that it asked for.
     pub const UNREACHABLE: u8 = 1 << 6;
+    /// It is not to be waited for.
+    pub const OBSERVER: u8 = 1 << 7;
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

@@ -3,6 +3,7 @@
 mod access;
 mod cipher;
 pub mod group;
+pub mod journal;
 mod packet;
 mod queue;
 mod read;

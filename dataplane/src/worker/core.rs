@@ -8,7 +8,7 @@ use crate::base::{Cause, Counter, Failure, Peer, Request, new_failure};
 use crate::conduit::Io;
 use crate::link::LinkKind;
 use crate::memory::{Buffer, Transfer};
-use crate::multicast::{Groups, SubscriberEvent};
+use crate::multicast::Groups;
 use crate::protocol::tagged::Tagged;
 use crate::protocol::tagged::matching::Pattern;
 use crate::protocol::{
@@ -363,14 +363,7 @@ impl Core {
     pub fn serve_groups(&mut self, is_rung: bool) -> usize {
         let (events, io) = (&mut self.cx.events, &self.cx.io);
         self.groups.serve(io.now, is_rung, &*io.control, |publisher, news| {
-            let event = match news {
-                SubscriberEvent::Joined(subscriber) => Event::Subscribed { publisher, subscriber },
-                SubscriberEvent::Overrun(subscriber) => Event::Overrun { publisher, subscriber },
-                SubscriberEvent::Left(subscriber, failure) => {
-                    Event::Unsubscribed { publisher, subscriber, failure }
-                }
-            };
-            events.push(event, &io.counters);
+            events.push(Event::of_publisher(publisher, news), &io.counters);
         })
     }
 

@@ -428,10 +428,11 @@ fn apart(sent: Result<u64, SendError>) -> Result<u64, SendError> {
 #[cold]
 #[inline(never)]
 fn refusal_to_publish(core: &mut Core, publisher: Publisher, size: usize) -> SendError {
-    match core.groups.publication(publisher).and_then(|it| it.limit()) {
-        Some(limit) if size > limit => SendError::ExceedsHistory { size, limit },
-        Some(_) => SendError::Busy,
-        None => publisher_closed().into(),
+    match core.groups.publication(publisher).map(|it| it.limit().ok_or(it.failure())) {
+        Some(Ok(limit)) if size > limit => SendError::ExceedsHistory { size, limit },
+        Some(Ok(_)) => SendError::Busy,
+        Some(Err(Some(failure))) => failure.into(),
+        _ => publisher_closed().into(),
     }
 }
 

@@ -82,6 +82,8 @@ pub struct Survey {
     pub laggard: Option<(SubscriberInfo, u64)>,
     /// Its first publishers and subscribers.
     pub feeds: Vec<FeedState>,
+    /// Those publishers' subscribers, or the ones that lag most, each with its publisher's place there.
+    pub subscribers: Vec<(usize, SubscriberInfo)>,
     /// Each link's peers, and their figures together.
     links: [(u64, Flows); LinkKind::ALL.len()],
     /// In order of peer.
@@ -99,6 +101,7 @@ impl Survey {
             peers: faulted_in(rows),
             sources: faulted_in(rows),
             feeds: faulted_in(rows),
+            subscribers: faulted_in(rows),
             rows,
             ..Self::default()
         })
@@ -174,6 +177,7 @@ impl Survey {
         self.cap = core.tagged.unexpected.reported_full;
         self.laggard = core.groups.laggard();
         self.feeds.extend(core.groups.feeds().take(self.rows));
+        core.groups.list_subscribers(self.rows, &mut self.subscribers);
         (self.taken_at, self.is_by_rescue) = (cx.io.now, cx.io.is_rescue());
     }
 

@@ -94,7 +94,7 @@ fn a_reader_that_finds_its_slot_finds_its_start_there() {
     explore(3, || {
         let (_region, [ours, theirs]) = (SharedRegion::zeroed(), control_blocks());
         let start = Point { position: STRIDE, sequence: 2 };
-        let writer = thread::spawn(move || ours.admit(0, 7, start, 1));
+        let writer = thread::spawn(move || ours.admit(0, 7, start, 1, start.sequence));
         if theirs.slot(0, SlotField::Owner).load(Acquire) == 7 {
             let flags = theirs.slot(0, SlotField::Flags).load(Relaxed);
             assert_eq!((theirs.progress(0), flags), (Some(start), 1));

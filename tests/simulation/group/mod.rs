@@ -7,23 +7,29 @@ mod stand_ins;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
+use spinwire_control::journal::{Journal, JournalOptions, Tasks};
 use spinwire_control::simulated::{Keyring, for_worker};
 use spinwire_dataplane::base::{
     Clock, Counter, Counters, MICROSECOND, MILLISECOND, MemoryOptions, NEVER, Nanos, Pool,
 };
 use spinwire_dataplane::link::LinkKind;
 use spinwire_dataplane::link::group::{Feed, Reach, Role};
-use spinwire_dataplane::link::shm::{BroadcastReader, ControlBlock, Doorbell, Mailbox};
+use spinwire_dataplane::link::shm::{
+    BroadcastReader, ByteRing, ControlBlock, Doorbell, Mailbox, Waker,
+};
 use spinwire_dataplane::link::sim::{self, Cable};
 use spinwire_dataplane::multicast::{
-    GroupKeys, History, LocalPublisher, LocalSubscriber, Policy, Prepared, Publication,
-    PublisherConfig, PublisherInfo, Resources, RingStatus, Start, Subscription, first_wanted,
+    GroupKeys, History, JournalGuard, LocalPublisher, LocalSubscriber, OpenReplay, Policy,
+    Prepared, Publication, PublisherConfig, PublisherInfo, ReplayRequest, Resources, RingStatus,
+    Start, SubscriberConfig, Subscription, first_wanted,
 };
 use spinwire_dataplane::wire::Key;
+use spinwire_dataplane::wire::journal::Incarnation;
 
 pub use self::key_log::{KeyLog, beacon_offset};
 pub use self::programs::{Account, Hearer, Speaker, Told};
@@ -60,6 +66,14 @@ pub struct Style {
     pub repair_rate: u64,
     pub max_rate: Option<u64>,
     pub link: LinkKind,
+    pub is_observer: bool,
+    /// The only subscriber that is waited for.
+    pub awaited: Option<&'static str>,
+    pub max_wait: Nanos,
+    /// The folder of its journal, among the arena's.
+    pub journal: Option<&'static str>,
+    pub releases_synced: bool,
+    pub retain_bytes: u64,
 }
 
 impl Default for Style {
@@ -78,6 +92,12 @@ impl Default for Style {
             repair_rate: 32 << 20,
             max_rate: None,
             link: LinkKind::Verbs,
+            is_observer: false,
+            awaited: None,
+            max_wait: NEVER,
+            journal: None,
+            releases_synced: false,
+            retain_bytes: u64::MAX,
         }
     }
 }
@@ -104,6 +124,9 @@ pub struct Member {
     pub part: Part,
     /// Nothing of it runs before this.
     pub stopped_until: Nanos,
+    /// Its journal, whose disk takes nothing before that time.
+    pub journal: Option<Tasks>,
+    pub disk_busy_until: Nanos,
     pub counters: Counters,
     pub doorbell: Doorbell,
     /// The host that its beacons name, which is itself.
@@ -128,14 +151,15 @@ pub struct Arena {
     clock: Clock,
     hand: Arc<quanta::Mock>,
     agenda: BinaryHeap<Reverse<(Nanos, usize)>>,
+    folders: Option<tempfile::TempDir>,
 }
 
 impl Arena {
     pub fn new(seed: u64, style: Style) -> Self {
         let (clock, hand) = Clock::simulated();
         let network = Network::new(Rng::with_seed(seed), FAIR);
-        let (members, agenda, key_log) = Default::default();
-        Self { style, network, members, now: 0, key_log, clock, hand, agenda }
+        let (members, agenda, key_log, folders) = Default::default();
+        Self { style, network, members, now: 0, key_log, clock, hand, agenda, folders }
     }
 
     /// Adds a member that is yet to be given its part.
@@ -163,6 +187,8 @@ impl Arena {
         self.members.push(Member {
             part: Part::Gone,
             stopped_until: 0,
+            journal: None,
+            disk_busy_until: 0,
             counters: counters.clone(),
             doorbell: doorbell.clone(),
             address,
@@ -198,22 +224,65 @@ impl Arena {
         host
     }
 
+    pub fn folder(&mut self, journal: &str) -> PathBuf {
+        // A sync costs nothing there.
+        self.folders
+            .get_or_insert_with(|| tempfile::tempdir_in("/dev/shm").expect("a folder"))
+            .path()
+            .join(journal)
+    }
+
+    fn open_journal(&mut self) -> Option<Journal> {
+        let options = JournalOptions::new(self.folder(self.style.journal?));
+        let options = options.segment_size(128 << 10).retain_bytes(self.style.retain_bytes);
+        Some(Journal::open(&options.sync_interval(Default::default())).expect("a journal"))
+    }
+
+    /// Gives a journal's tasks to the latest member.
+    fn keep(&mut self, tasks: Tasks) -> JournalGuard {
+        self.members.last_mut().expect("a member").journal = Some(tasks);
+        Box::new(())
+    }
+
+    /// What its journal has yet to write is lost.
+    pub fn kill(&mut self, host: usize) {
+        (self.members[host].part, self.members[host].journal) = (Part::Gone, None);
+    }
+
     pub fn add_publisher(&mut self, name: &str) -> usize {
         let Style { history, policy, repair_percent, repair_rate, max_rate, .. } = self.style;
-        let (resources, (history, files)) =
+        let (resources, (mut history, files)) =
             (self.resources(name, true), History::create(history, false).expect("a history"));
-        let config = PublisherConfig {
-            policy,
-            repair_percent,
-            repair_rate,
-            max_rate,
-            listening: Vec::new(),
+        let staging =
+            self.style.releases_synced.then(|| History::create(self.style.history, false));
+        let (staging, staging_files) = staging.map(|it| it.expect("a history")).unzip();
+        let journal = self.open_journal().map(|journal| {
+            let (rings, waker) = (
+                (&mut history, staging_files.as_ref().unwrap_or(&files)),
+                resources.inbox.waker.clone(),
+            );
+            journal
+                .publish((name, resources.id, None), rings, staging, waker, |it| Ok(self.keep(it)))
+                .expect("a term")
+        });
+        let incarnation = Incarnation {
+            term: journal.as_ref().map(|it| it.term).unwrap_or_default(),
+            epoch: resources.id,
+            first: history.next(),
         };
+        let status = journal.as_ref().map(|it| it.status.clone());
+        let (awaited, max_wait) =
+            (self.style.awaited.into_iter().map(Into::into).collect(), self.style.max_wait);
+        let usual = PublisherConfig::new(policy, repair_percent, repair_rate, max_rate);
+        let config = PublisherConfig { awaited, max_wait, journal, ..usual };
         self.cast(Part::Speaker(Box::new(Speaker {
             inbox: resources.inbox.clone(),
             publication: Publication::new(resources, history, config),
             events: Vec::new(),
-            published: 0,
+            holders: Vec::new(),
+            published: incarnation.first - 1,
+            incarnation,
+            status,
             queue: VecDeque::new(),
             spacing: PACE,
             next_at: 0,
@@ -223,12 +292,17 @@ impl Arena {
 
     pub fn add_subscriber(&mut self, start: Start) -> usize {
         let resources = self.resources(&format!("host {}", self.members.len()), false);
-        let (inbox, mut subscription) =
-            (resources.inbox.clone(), Subscription::new(resources, start));
+        let (inbox, journal) = (resources.inbox.clone(), self.open_journal());
+        let start = journal.as_ref().and_then(Journal::start).unwrap_or(start);
+        let recorder = journal
+            .map(|it| it.record(inbox.waker.clone(), |it| Ok(self.keep(it))).expect("a ring"));
+        let config = SubscriberConfig { start, is_observer: self.style.is_observer, recorder };
+        let mut subscription = Subscription::new(resources, config);
         self.cast(Part::Hearer(Box::new(Hearer {
             subscriber: subscription.subscriber(),
             subscription,
             accounts: BTreeMap::new(),
+            messages: Vec::new(),
             busy_until: 0,
             is_trusting: true,
             inbox,
@@ -247,6 +321,8 @@ impl Arena {
     /// Gives `host` the ring of `publisher`. Returns what tells each of the other's death.
     pub fn introduce(&mut self, host: usize, publisher: usize, start: Start) -> Arc<RingStatus> {
         let (slot, doorbell) = (host as u8, self.members[host].doorbell.clone());
+        let (is_observer, waker) =
+            (self.style.is_observer, Waker { doorbell: doorbell.clone(), addressee: None });
         let (speaker, status) = (self.speaker(publisher), Arc::<RingStatus>::default());
         let ring = BroadcastReader::open(&speaker.files[0], false).expect("a ring");
         let control = ControlBlock::open(&speaker.files[1], false).expect("a control block");
@@ -255,15 +331,30 @@ impl Arena {
             name: format!("host {host}").into(),
             wanted: first_wanted(start),
             is_early: false,
+            is_observer,
             timeout: TIMEOUT,
             slot,
             doorbell,
             status: status.clone(),
             history: None,
         });
-        let (epoch, name) = (id_of(publisher), speaker.publication.info().name);
+        let (journal, latest) = (speaker.status.clone(), Mutex::new(Arc::new(())));
+        let open_replay: OpenReplay = Arc::new(move |range| {
+            let (ring, owner) = (ByteRing::create().expect("a ring").0, Arc::new(()));
+            let request = ReplayRequest {
+                range,
+                ring: ring.clone(),
+                waker: waker.clone(),
+                owner: Arc::downgrade(&owner),
+            };
+            *latest.lock().expect("no panic") = owner;
+            journal.as_ref().ok_or("there is no journal")?.request_replay(request);
+            Ok(ring)
+        });
+        let name = speaker.publication.info().name;
         let neighbour = LocalPublisher {
-            epoch,
+            incarnation: speaker.incarnation,
+            open_replay,
             name,
             timeout: TIMEOUT,
             ring,
@@ -392,6 +483,7 @@ impl Arena {
         if now < member.stopped_until {
             return self.wake(host, now);
         }
+        member.journal.iter_mut().for_each(|tasks| tasks.step(now >= member.disk_busy_until));
         let is_rung = member.doorbell.answer().mail();
         let deadline = match &mut member.part {
             Part::Speaker(speaker) => speaker.take_turn(now, is_rung),
@@ -404,6 +496,7 @@ impl Arena {
         });
         let again = if member.doorbell.has_rung() { now } else { deadline };
         let again = again.min(if has_input { now + 10 * MICROSECOND } else { NEVER });
+        let again = again.min(if member.journal.is_some() { now + MILLISECOND } else { NEVER });
         self.wake(host, again.max(now + PACE));
         self.launch(host);
     }

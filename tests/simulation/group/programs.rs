@@ -3,12 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use spinwire_dataplane::base::{Cause, MICROSECOND, NEVER, Nanos};
 use spinwire_dataplane::link::shm::Mailbox;
 use spinwire_dataplane::multicast::{
-    Delivery, LocalSubscriber, Prepared, Publication, Subscriber, SubscriberEvent, Subscription,
+    Bookmark, Delivery, JournalStatus, LocalSubscriber, Prepared, Publication, Subscriber,
+    SubscriberEvent, Subscription,
 };
+use spinwire_dataplane::wire::journal::Incarnation;
 
 use crate::payload;
 
@@ -33,7 +36,11 @@ pub struct Account {
 pub struct Speaker {
     pub publication: Publication,
     pub events: Vec<SubscriberEvent>,
+    /// Whom each event named that told of its being held.
+    pub holders: Vec<u64>,
     pub published: u64,
+    pub incarnation: Incarnation,
+    pub(super) status: Option<Arc<JournalStatus>>,
     /// The lengths of the messages that it is yet to publish, and the time between two.
     pub queue: VecDeque<usize>,
     pub spacing: Nanos,
@@ -47,6 +54,8 @@ pub struct Hearer {
     pub subscriber: Subscriber,
     /// By epoch.
     pub accounts: BTreeMap<u64, Account>,
+    /// All that it has had, whoever from.
+    pub messages: Vec<Bookmark>,
     /// Its program takes nothing before this, though its transport runs.
     pub busy_until: Nanos,
     /// Whether what comes is held to the promises, which a hostile publisher need not keep.
@@ -70,7 +79,12 @@ impl Speaker {
             }
         }
         self.publication.serve(now, is_rung);
-        self.events.extend(std::iter::from_fn(|| self.publication.next_event()));
+        while let Some(event) = self.publication.next_event() {
+            match event {
+                SubscriberEvent::Held(holder) => self.holders.push(holder.id),
+                event => self.events.push(event),
+            }
+        }
         self.publication.deadline().min(if self.queue.is_empty() { NEVER } else { self.next_at })
     }
 }
@@ -83,6 +97,9 @@ impl Hearer {
             && let taken = self.subscription.take(&mut self.subscriber)
             && let Some(delivery) = taken.delivery(&self.subscriber)
         {
+            if matches!(delivery, Delivery::Message { .. }) {
+                self.messages.push(self.subscriber.bookmark());
+            }
             if self.is_trusting {
                 book(&mut self.accounts, delivery);
             }

@@ -28,6 +28,7 @@ pub fn groups(script: &[u8]) {
         feeds: 1 + usize::from(how & 4 != 0),
         mtu: 512,
         wants_encryption: how & 0x40 == 0,
+        journal: (script.byte() & 3 == 0).then_some("feed"),
         ..Style::default()
     };
     let mut arena = Arena::new(0, style);
@@ -38,6 +39,11 @@ pub fn groups(script: &[u8]) {
         mask.replace(mask.get() >> 1) & 1 == 0
     }));
     arena.add_publisher("feed");
+    if arena.style.journal.take().is_some() {
+        // So that a start in the past needs a replay.
+        arena.publish(PUBLISHER, 8, style.history / 6);
+        arena.run_for(3 * MILLISECOND);
+    }
     let files = &mut arena.speaker(PUBLISHER).files;
     let control =
         SharedRegion::open(&files[1], 1..=usize::MAX, false).expect("our own control block");

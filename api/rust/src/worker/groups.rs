@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spinwire_control::{Opener, interface_advice};
-use spinwire_dataplane::multicast::{Publication, Taken};
+use spinwire_dataplane::multicast::{JournalStatus, Publication, Taken};
 use spinwire_dataplane::worker::publisher_closed;
 
 use super::Worker;
@@ -43,10 +43,11 @@ impl Worker {
         Ok(added.ok_or(SendError::Unusable)?)
     }
 
-    /// Publishes a copy of `data`, and returns its sequence number. The first is 1.
+    /// Publishes a copy of `data`, and returns its sequence number. The first is 1, unless it
+    /// carries on from a journal.
     ///
     /// [`SendError::Busy`] means that the history is full of messages that a subscriber has yet to
-    /// take: poll and try again. Inside [`batch`](Self::batch), messages share packets.
+    /// take, or a journal to store: poll and try again. Inside [`batch`](Self::batch), messages share packets.
     #[inline(always)]
     pub fn publish(&mut self, publisher: Publisher, data: &[u8]) -> Result<u64, SendError> {
         self.driver.send(
@@ -72,8 +73,16 @@ impl Worker {
 
     /// The publisher's name and epoch, what it holds, and how far each subscriber lags.
     pub fn publisher_info(&mut self, publisher: Publisher) -> Result<PublisherInfo, Error> {
-        let info = self.driver.core(|it| it.groups.publication(publisher).map(Publication::info));
-        Ok(info.ok_or(SendError::Unusable)?.ok_or_else(publisher_closed)?)
+        self.on_publisher(publisher, Publication::info)
+    }
+
+    fn on_publisher<T>(
+        &mut self,
+        publisher: Publisher,
+        work: impl FnOnce(&mut Publication) -> T,
+    ) -> Result<T, Error> {
+        let done = self.driver.core(|it| it.change_groups().publication(publisher).map(work));
+        Ok(done.ok_or(SendError::Unusable)?.ok_or_else(publisher_closed)?)
     }
 
     /// Polls until the publisher has `count` subscribers. They get all that is published afterwards.
@@ -95,8 +104,46 @@ impl Worker {
         )))
     }
 
-    /// Polls until every subscriber's program has taken every message. One that leaves or dies is
-    /// no longer waited for, and an [`Event::Unsubscribed`](crate::Event::Unsubscribed) tells its lag.
+    /// Stops serving the subscriber with this [`id`](crate::SubscriberInfo::id), which gets
+    /// [`Delivery::Failed`]. Says whether there was one.
+    pub fn evict(&mut self, publisher: Publisher, subscriber: u64) -> Result<bool, Error> {
+        self.on_publisher(publisher, |it| it.evict(subscriber))
+    }
+
+    /// The number of the last message that the publisher's journal has on disk, if it keeps one.
+    pub fn synced(&mut self, publisher: Publisher) -> Result<Option<u64>, Error> {
+        self.on_publisher(publisher, |it| it.journal().map(JournalStatus::last_synced))
+    }
+
+    /// Has the publisher's journal synced at once, and polls until every message is on disk. Without a
+    /// journal there is nothing to wait for.
+    pub fn sync_publisher(&mut self, publisher: Publisher, timeout: Duration) -> Result<(), Error> {
+        let is_synced =
+            |it: &mut Publication| it.journal().is_none_or(|journal| journal.is_synced(it.next()));
+        if self.wait_on_publisher(publisher, timeout, is_synced)? {
+            Ok(())
+        } else {
+            Err(unsynced(timeout))
+        }
+    }
+
+    /// The same for the journal of a subscriber, and every message that it has delivered.
+    pub fn sync_subscriber(
+        &mut self,
+        subscriber: &Subscriber,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let synced = self.wait_for(timeout, |core| {
+            let recorder = core.groups.subscription(subscriber).and_then(|it| it.recorder.as_ref());
+            let Some(recorder) = recorder.filter(|it| !it.is_synced()) else { return Some(Ok(())) };
+            recorder.status.failure.get().cloned().map(Err)
+        })?;
+        Ok(synced.ok_or_else(|| unsynced(timeout))??)
+    }
+
+    /// Polls until every message is in the journal, if there is one, and has been taken by the program of
+    /// every subscriber but the observers. One that leaves or dies is no longer waited for, and an
+    /// [`Event::Unsubscribed`](crate::Event::Unsubscribed) tells its lag.
     pub fn flush_publisher(
         &mut self,
         publisher: Publisher,
@@ -105,8 +152,15 @@ impl Worker {
         if self.wait_on_publisher(publisher, timeout, Publication::is_delivered)? {
             return Ok(());
         }
-        let subscribers = self.publisher_info(publisher)?.subscribers;
-        let state = match subscribers.iter().max_by_key(|subscriber| subscriber.lag) {
+        let PublisherInfo { subscribers, next, .. } = self.publisher_info(publisher)?;
+        if self.synced(publisher)?.is_some_and(|synced| synced + 1 < next) {
+            return Err(unsynced(timeout));
+        }
+        let state = match subscribers
+            .iter()
+            .filter(|it| !it.is_observer)
+            .max_by_key(|subscriber| subscriber.lag)
+        {
             Some(slowest) if slowest.lag > 0 => {
                 format!("subscriber {} has yet to take {} messages", slowest.name, slowest.lag)
             }
@@ -131,7 +185,7 @@ impl Worker {
     }
 
     /// Closes the publisher at once, without ending it. Subscribers get what has reached them, a
-    /// gap for the rest, and [`Delivery::Failed`].
+    /// gap for the rest unless it has a journal, and [`Delivery::Failed`]. The journal is synced first.
     pub fn abort_publisher(&mut self, publisher: Publisher) {
         // Out here, since unmapping and leaving the group may block.
         drop(self.driver.core(|core| {
@@ -149,7 +203,7 @@ impl Worker {
         is_done: impl Fn(&mut Publication) -> bool,
     ) -> Result<bool, Error> {
         let outcome = self.wait_for(timeout, |core| match core.groups.publication(publisher) {
-            Some(publication) => is_done(publication).then_some(Ok(())),
+            Some(it) => it.failure().map(Err).or_else(|| is_done(it).then_some(Ok(()))),
             None => Some(Err(publisher_closed())),
         })?;
         Ok(outcome.transpose()?.is_some())
@@ -217,4 +271,11 @@ impl Worker {
     fn opener(&mut self) -> Result<Opener<'_>, Error> {
         Ok(self.link.opener(self.driver.counters().ok_or(SendError::Unusable)?)?)
     }
+}
+
+fn unsynced(timeout: Duration) -> Error {
+    Error::TimedOut(format!(
+        "after {timeout:?}, the journal does not have every message on disk; check that its disk has \
+         room, or wait longer"
+    ))
 }

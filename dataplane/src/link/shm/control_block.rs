@@ -16,6 +16,7 @@ const SLEEPERS: usize = FLOOR + 128;
 const HEARTBEAT: usize = FLOOR + 256;
 /// A count, and then two points, of which its lowest bit chooses one.
 const RESUME: usize = HEARTBEAT + 8;
+const OLDEST: usize = RESUME + 40;
 
 const FIRST_SLOT: usize = 4096;
 const SLOT: usize = 128;
@@ -41,6 +42,10 @@ pub enum SlotField {
     Asleep,
     /// The first message that its program has yet to acknowledge, or 0 if it acknowledges none.
     Unacknowledged,
+    /// Messages taken from the writer's journal.
+    Replayed,
+    /// The term of the publisher that the reader follows instead, or 0.
+    Successor,
 }
 
 impl ControlBlock {
@@ -94,6 +99,15 @@ impl ControlBlock {
         self.0.word(HEARTBEAT).load(Relaxed)
     }
 
+    pub fn set_oldest(&self, sequence: u64) {
+        self.0.word(OLDEST).store(sequence, Relaxed);
+    }
+
+    /// The oldest message in the writer's journal, or zero if it has none.
+    pub fn oldest(&self) -> u64 {
+        self.0.word(OLDEST).load(Relaxed)
+    }
+
     fn resume_words(&self, count: u64) -> [&AtomicU64; 2] {
         [8, 16].map(|offset| self.0.word(RESUME + offset + 16 * (count & 1) as usize))
     }
@@ -142,12 +156,15 @@ impl ControlBlock {
         Point::checked(self.slot(slot, SlotField::Position).load(Acquire), sequence)
     }
 
-    /// Prepares a slot for the reader `owner`, which until then does not write to it.
-    pub fn admit(&self, slot: u8, owner: u64, start: Point, flags: u8) {
-        use SlotField::{Asleep, Left, Missed, Unacknowledged};
-        for field in [Missed, Left, Asleep, Unacknowledged] {
+    /// Prepares a slot for the reader `owner`, which until then does not write to it. It is `owed` all
+    /// from that message on.
+    pub fn admit(&self, slot: u8, owner: u64, start: Point, flags: u8, owed: u64) {
+        use SlotField::{Asleep, Left, Missed, Replayed, Successor, Unacknowledged};
+        for field in [Missed, Left, Asleep, Replayed, Successor] {
             self.slot(slot, field).store(0, Relaxed);
         }
+        self.slot(slot, Unacknowledged)
+            .store(if owed < start.sequence { owed } else { 0 }, Relaxed);
         self.slot(slot, SlotField::Flags).store(flags.into(), Relaxed);
         self.set_progress(slot, start);
         self.slot(slot, SlotField::Owner).store(owner, Release);

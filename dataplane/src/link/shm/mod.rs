@@ -1,6 +1,7 @@
 //! The shared-memory link: rings of packed records between two workers on one host.
 
 mod broadcast;
+mod byte_ring;
 mod claims;
 mod connection;
 mod control_block;
@@ -11,6 +12,7 @@ mod ring;
 mod segment;
 
 pub use broadcast::{BroadcastReader, BroadcastWriter, Read};
+pub use byte_ring::ByteRing;
 pub use claims::Claims;
 pub use connection::{Attachment, Connection};
 pub use control_block::{ControlBlock, SlotField};

@@ -15,8 +15,9 @@ pub struct History {
     pub(super) control: ControlBlock,
     /// The sequence number of the next message.
     pub(super) next: u64,
-    /// Messages shorter than this are taken. Zero once the publisher has ended.
-    pub(super) takes_below: usize,
+    pub(super) has_ended: bool,
+    /// The oldest message in the publisher's journal, or zero if it has none.
+    pub(super) oldest: u64,
     /// Never empty. The first is the oldest message held.
     marks: VecDeque<Point>,
     /// Where "now" is for those on the network who could not know of a publisher at rest.
@@ -39,8 +40,43 @@ impl History {
     fn of(ring: BroadcastWriter, control: ControlBlock) -> Self {
         let mut marks = VecDeque::with_capacity(MARKS as usize + 2);
         marks.push_back(Point::FIRST);
-        let (next, takes_below) = (Point::FIRST.sequence, Entry::longest(ring.size()) as usize + 1);
-        Self { ring, control, next, takes_below, marks, rested_at: None }
+        let next = Point::FIRST.sequence;
+        Self { ring, control, next, has_ended: false, oldest: 0, marks, rested_at: None }
+    }
+
+    /// For one that is still empty, and carries on from a journal.
+    pub fn start_at(&mut self, next: u64, oldest: u64) {
+        (self.next, self.marks[0].sequence) = (next, next);
+        self.control.set_resume(self.head());
+        self.set_oldest(oldest);
+    }
+
+    pub fn next(&self) -> u64 {
+        self.next
+    }
+
+    pub(super) fn set_oldest(&mut self, oldest: u64) {
+        if std::mem::replace(&mut self.oldest, oldest) != oldest {
+            self.control.set_oldest(oldest);
+        }
+    }
+
+    pub(super) fn has_journal(&self) -> bool {
+        self.oldest != 0
+    }
+
+    /// The longest message that it takes.
+    pub(super) fn longest(&self) -> usize {
+        Entry::longest(self.ring.size()) as usize
+    }
+
+    /// The first message that is owed to a subscriber who `wanted` that one, and reads from `start`.
+    pub(super) fn owed(&self, start: Point, wanted: u64) -> u64 {
+        if self.has_journal() {
+            wanted.max(self.oldest).min(start.sequence)
+        } else {
+            start.sequence
+        }
     }
 
     /// Goes on in the memory of `fresh`, and leaves its own there.
@@ -49,11 +85,7 @@ impl History {
         std::mem::swap(&mut self.control, &mut fresh.control);
         self.control.set_floor(self.floor().position);
         self.control.set_resume(self.resume());
-        self.control.set_last(if self.has_ended() { self.next } else { 0 });
-    }
-
-    pub(super) fn has_ended(&self) -> bool {
-        self.takes_below == 0
+        self.control.set_last(if self.has_ended { self.next } else { 0 });
     }
 
     pub(super) fn floor(&self) -> Point {
@@ -67,6 +99,12 @@ impl History {
 
     pub(super) fn head(&self) -> Point {
         Point { position: self.ring.tail(), sequence: self.next }
+    }
+
+    /// Whether a subscriber that has come so far lacks messages before its place, or has lost that.
+    pub(super) fn is_ahead_of(&self, taken: Point) -> bool {
+        let mark = self.marks.iter().rfind(|mark| mark.position <= taken.position);
+        taken.sequence < mark.unwrap_or(&self.floor()).sequence
     }
 
     /// Where a new subscriber starts to read, and the flags of its [`Admission`]. That is the nearest

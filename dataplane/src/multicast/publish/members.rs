@@ -1,21 +1,21 @@
 //! A publisher's subscribers: who they are, how far they have come, and whether they are alive.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use zerocopy::FromZeros;
 
-use super::History;
+use super::member::{LocalSubscriber, Member, Path, RemoteSubscriber};
 use super::sender::Sender;
 use super::window::SendWindow;
-use crate::base::{Cause, Control, Failure, NEVER, Nanos, Request, new_failure};
-use crate::link::shm::{ControlBlock, Doorbell, SlotField};
+use super::{History, SubscriberEvent};
+use crate::base::{Cause, Control, NEVER, Nanos, Request};
+use crate::link::shm::{ControlBlock, SlotField};
 use crate::link::{Destination, LinkKind};
-use crate::multicast::RingStatus;
 use crate::multicast::feeds::SMALLEST_MTU;
 use crate::multicast::liveness::{Liveness, heartbeat};
 use crate::wire::group::{Admission, FAR, Header, Keepalive, Kind, Point, Report, name_from};
+use crate::wire::journal::Term;
 
 /// The most subscribers of one publisher. None is admitted either while this many events wait.
 pub const MOST_MEMBERS: usize = 1 << 14;
@@ -26,49 +26,6 @@ const UNREACHABLE: &str = "is let go, as beacons reach it but no datagram of 256
 /// The heartbeats for which one that does not keep up can hold the others.
 const PATIENCE: Nanos = 2;
 
-/// How one subscriber stands, as far as its publisher has heard.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SubscriberInfo {
-    /// A number that no other subscriber has.
-    pub id: u64,
-    /// The name of its node.
-    pub name: Arc<str>,
-    /// The link by which it receives.
-    pub link: LinkKind,
-    /// The sequence number of the first message that its program has yet to take.
-    pub next: u64,
-    /// How many published messages there are from that one on.
-    pub lag: u64,
-    /// What those take up in the history.
-    pub lag_bytes: u64,
-    /// How many messages it has lost to gaps.
-    pub missed: u64,
-}
-
-pub enum SubscriberEvent {
-    Joined(SubscriberInfo),
-    Overrun(SubscriberInfo),
-    Left(SubscriberInfo, Failure),
-}
-
-/// A subscriber on this host that has proved the key.
-pub struct LocalSubscriber {
-    pub id: u64,
-    pub name: Arc<str>,
-    /// The sequence number to start from.
-    pub wanted: u64,
-    /// Whether it was there before the publisher.
-    pub is_early: bool,
-    pub timeout: Nanos,
-    pub slot: u8,
-    pub doorbell: Doorbell,
-    /// It is gone before its slot is given to another.
-    pub status: Arc<RingStatus>,
-    /// The one that it has been given, if the publisher's was [private](History::private).
-    pub history: Option<Box<History>>,
-}
-
 /// A part of a welcome or a certificate, under the key of the report that asked for it.
 pub struct Answer {
     pub kind: u8,
@@ -76,96 +33,15 @@ pub struct Answer {
     pub admission: Admission,
 }
 
-/// What a subscriber on the network has reported.
-#[derive(Default)]
-pub struct RemoteSubscriber {
-    count: u64,
-    /// The age in its latest keepalive.
-    keepalive_age: Nanos,
-    /// The id of the key of its latest report, and whether that has been dropped since.
-    key: u32,
-    has_lost_key: bool,
-    /// Where it was told to start from now, and the flags of that admission.
-    start: Option<(Point, u8)>,
-    /// It has all before this, and has seen or been told of all before the next.
-    pub received: u64,
-    seen: u64,
-    window: SendWindow,
-    mtu: usize,
-    pub knows_end: bool,
-    /// On each feed, where there is no multicast.
-    addresses: Vec<Option<Destination>>,
-}
-
-enum Path {
-    Local { subscriber: LocalSubscriber, heartbeats: [u64; 2] },
-    Remote(RemoteSubscriber),
-}
-
-pub struct Member {
-    id: u64,
-    name: Arc<str>,
-    link: LinkKind,
-    pub taken: Point,
-    pub timeout: Nanos,
-    heard_at: Nanos,
-    /// One that is absent holds nobody. It is remembered while it has a slot, or while its reports
-    /// could be played again.
-    is_present: bool,
-    missed: u64,
-    is_overrun: bool,
-    path: Path,
-}
-
-impl Member {
-    fn new(id: u64, name: Arc<str>, link: LinkKind, path: Path) -> Self {
-        let (taken, timeout, heard_at, is_present, missed, is_overrun) = Default::default();
-        Self { id, name, link, taken, timeout, heard_at, is_present, missed, is_overrun, path }
-    }
-
-    pub fn remote(&self) -> Option<&RemoteSubscriber> {
-        if let Path::Remote(remote) = &self.path { Some(remote) } else { None }
-    }
-
-    pub fn info(&self, head: Point) -> SubscriberInfo {
-        SubscriberInfo {
-            id: self.id,
-            name: self.name.clone(),
-            link: self.link,
-            next: self.taken.sequence,
-            lag: head.sequence.saturating_sub(self.taken.sequence),
-            lag_bytes: head.position.saturating_sub(self.taken.position),
-            missed: self.missed,
-        }
-    }
-
-    fn join(&mut self, head: Point) -> Option<SubscriberEvent> {
-        let is_new = !std::mem::replace(&mut self.is_present, true);
-        is_new.then(|| SubscriberEvent::Joined(self.info(head)))
-    }
-
-    fn leave(&mut self, head: Point, cause: Cause, why: &str) -> Option<SubscriberEvent> {
-        std::mem::take(&mut self.is_present).then(|| {
-            let failure = new_failure(cause, format!("subscriber {} {why}", self.name));
-            SubscriberEvent::Left(self.info(head), failure)
-        })
-    }
-
-    /// Tells once of each time that it falls out of the history, which either end may see first.
-    fn check_overrun(&mut self, head: Point, is_out: bool, missed: u64) -> Option<SubscriberEvent> {
-        self.is_present.then_some(())?;
-        let has_missed_more = missed > std::mem::replace(&mut self.missed, missed);
-        let is_new = !std::mem::replace(&mut self.is_overrun, is_out);
-        (is_new && (is_out || has_missed_more)).then(|| SubscriberEvent::Overrun(self.info(head)))
-    }
-}
-
 /// What the members that are present come to, taken together.
 pub struct Summary {
     pub locals: usize,
     pub remotes: usize,
-    /// The least of each over all of them, or over those on the network.
+    /// The position from which on the history is kept for them.
     pub taken: u64,
+    /// Whether it is also kept until it has been sent.
+    pub awaits_sending: bool,
+    /// The least of each over all of them, or over those on the network.
     timeout: Nanos,
     pub mtu: usize,
     /// The volume at which those that keep up want no more, and until when the first of them counts.
@@ -177,6 +53,7 @@ const NOBODY: Summary = Summary {
     locals: 0,
     remotes: 0,
     taken: u64::MAX,
+    awaits_sending: false,
     timeout: u64::MAX,
     mtu: usize::MAX,
     limit: u64::MAX,
@@ -189,17 +66,24 @@ pub struct Members {
     pub events: VecDeque<SubscriberEvent>,
     /// Those that have yet to be sent.
     pub answers: Vec<Answer>,
+    /// The term of a publisher that one of them follows instead.
+    pub successor: Term,
+    awaited: Vec<String>,
     all: BTreeMap<u64, Member>,
 }
 
 impl Members {
-    pub fn new(liveness: Liveness) -> Self {
-        let (events, answers, all) = Default::default();
-        Self { summary: NOBODY, liveness, events, answers, all }
+    pub fn new(liveness: Liveness, awaited: Vec<String>) -> Self {
+        let (events, answers, successor, all) = Default::default();
+        Self { summary: NOBODY, liveness, events, answers, successor, awaited, all }
     }
 
     pub fn present(&self) -> impl Iterator<Item = &Member> {
         self.all.values().filter(|member| member.is_present)
+    }
+
+    pub fn get(&mut self, id: u64) -> Option<&mut Member> {
+        self.all.get_mut(&id).filter(|member| member.is_present)
     }
 
     #[inline(always)]
@@ -230,18 +114,20 @@ impl Members {
 
     /// Gives a subscriber its slot, unless the network has brought the same one first.
     pub fn add_local(&mut self, subscriber: LocalSubscriber, history: &History) {
-        let LocalSubscriber { id, slot, timeout, wanted, is_early, .. } = subscriber;
+        let LocalSubscriber { id, slot, timeout, wanted, is_early, is_observer, .. } = subscriber;
         if self.all.contains_key(&id) {
             return;
         }
-        let (taken, flags) = history.start_for(wanted, is_early);
-        history.control.admit(slot, id, taken, flags);
+        let (start, flags) = history.start_for(wanted, is_early);
+        let taken = Point { sequence: history.owed(start, wanted), ..start };
+        history.control.admit(slot, id, start, flags, taken.sequence);
         subscriber.doorbell.ring_for_mail();
         let name = subscriber.name.clone();
         let path = Path::Local { subscriber, heartbeats: [0; 2] };
-        let member = Member::new(id, name, LinkKind::Shm, path);
+        let member = Member::new(id, name, LinkKind::Shm, path, &self.awaited);
         let mut member = Member { taken, timeout, heard_at: self.liveness.now(), ..member };
-        self.events.extend(member.join(history.head()));
+        member.is_observer |= is_observer;
+        self.events.extend(member.join(history));
         self.all.insert(id, member);
     }
 
@@ -250,7 +136,9 @@ impl Members {
         let id = report.subscriber.get();
         if self.all.len().max(self.events.len()) < MOST_MEMBERS {
             let path = || Path::Remote(RemoteSubscriber::default());
-            self.all.entry(id).or_insert_with(|| Member::new(id, name_from(name), link, path()));
+            self.all
+                .entry(id)
+                .or_insert_with(|| Member::new(id, name_from(name), link, path(), &self.awaited));
         }
         self.all.contains_key(&id)
     }
@@ -292,7 +180,12 @@ impl Members {
             count: report.count,
             ..Admission::new_zeroed()
         };
-        if report.has(Report::CHALLENGE) {
+        if member.is_evicted {
+            let admission = Admission { flags: Admission::EVICTED, ..admission };
+            self.answers.push(Answer { kind: Kind::WELCOME, key: remote.key, admission });
+            member.heard_at = self.liveness.now();
+            return false;
+        } else if report.has(Report::CHALLENGE) {
             self.answers.push(Answer { kind: Kind::CERTIFICATE, key: remote.key, admission });
         }
         if !member.is_present {
@@ -313,6 +206,8 @@ impl Members {
         remote.knows_end = report.has(Report::KNOWS_END) && !is_joining;
         (member.timeout, member.heard_at) = (report.timeout.get(), self.liveness.now());
         member.taken = report.taken.get().unwrap_or(Point::FIRST);
+        member.replayed = report.replayed.get();
+        member.is_observer |= report.has(Report::OBSERVER);
         if is_joining {
             let wanted = report.taken.sequence.get();
             let rested_at = history.rested_at.filter(|it| it.position >= history.floor().position);
@@ -323,23 +218,24 @@ impl Members {
             // "Now" is when it was first heard, however many answers are lost.
             let (start, flags) =
                 if wanted >= FAR { *remote.start.get_or_insert(fresh) } else { fresh };
-            (member.taken, remote.received) = (start, start.position);
+            member.taken = Point { sequence: history.owed(start, wanted), ..start };
+            remote.received = start.position;
             let admission = Admission { start: start.into(), flags, ..admission };
             self.answers.push(Answer { kind: Kind::WELCOME, key: remote.key, admission });
         }
         // What it has not seen yet may be waiting at its port, though we no longer hold it.
         let is_out = remote.received < history.floor().position.min(remote.seen);
-        let (head, missed) = (history.head(), report.missed.get());
+        let missed = report.missed.get();
         if report.has(Report::LEAVING) {
-            self.events.extend(member.check_overrun(head, false, missed));
-            self.events.extend(member.leave(head, Cause::Closed, "has left"));
+            self.events.extend(member.check_overrun(history, false, missed));
+            self.events.extend(member.leave(history, Cause::Closed, "has left"));
             return false;
         } else if report.has(Report::UNREACHABLE) {
-            self.events.extend(member.leave(head, Cause::Unreachable, UNREACHABLE));
+            self.events.extend(member.leave(history, Cause::Unreachable, UNREACHABLE));
             return false;
         }
-        self.events.extend(member.join(head));
-        self.events.extend(member.check_overrun(head, is_out, missed));
+        self.events.extend(member.join(history));
+        self.events.extend(member.check_overrun(history, is_out, missed));
         true
     }
 
@@ -362,25 +258,27 @@ impl Members {
     }
 
     /// All that a report under a dropped key can do is to spare us that wait.
-    pub fn on_dropped_key(&mut self, report: &Report, head: Point) {
+    pub fn on_dropped_key(&mut self, report: &Report, history: &History) {
         let is_last = |it: &RemoteSubscriber| it.has_lost_key && report.count.get() > it.count;
         if let Some(member) = self.all.get_mut(&report.subscriber.get())
             && member.remote().is_some_and(is_last)
             && report.has(Report::LEAVING)
         {
-            self.events.extend(member.leave(head, Cause::Refused, NO_KEY));
+            self.events.extend(member.leave(history, Cause::Refused, NO_KEY));
         }
     }
 
     /// Reads the slots, and lets go of those who have left or are silent.
     pub fn review(&mut self, history: &History, control: &dyn Control) {
-        let (head, events, liveness) = (history.head(), &mut self.events, &self.liveness);
+        let (events, liveness) = (&mut self.events, &self.liveness);
         self.all.retain(|_, member| {
             if let Path::Local { subscriber, heartbeats } = &mut member.path {
                 let (slot, is_gone) = (subscriber.slot, subscriber.status.is_gone());
                 let read = |field| history.control.slot(slot, field).load(Acquire);
                 let (has_left, taken) =
                     (read(SlotField::Left) != 0, history.control.progress(slot));
+                member.replayed = read(SlotField::Replayed);
+                self.successor = self.successor.max(Term(read(SlotField::Successor)));
                 // Its control thread gives the second, also while its worker is in a handler.
                 let latest = [read(SlotField::Heartbeat), subscriber.doorbell.pulse()];
                 let is_alive = std::mem::replace(heartbeats, latest) != latest;
@@ -393,32 +291,35 @@ impl Members {
                         true => (Cause::Closed, "has left"),
                         false => (Cause::Dead, gone),
                     };
-                    events.extend(member.check_overrun(head, false, read(SlotField::Missed)));
-                    events.extend(member.leave(head, cause, why));
+                    events.extend(member.check_overrun(history, false, read(SlotField::Missed)));
+                    events.extend(member.leave(history, cause, why));
                     return false;
                 }
                 if let Some(taken) = taken.filter(|taken| is_alive || *taken != member.taken) {
                     (member.taken, member.heard_at) = (taken, liveness.now());
-                    events.extend(member.join(head));
+                    events.extend(member.join(history));
                 }
                 let is_out = member.taken.position < history.floor().position;
-                events.extend(member.check_overrun(head, is_out, read(SlotField::Missed)));
+                events.extend(member.check_overrun(history, is_out, read(SlotField::Missed)));
             }
+            member.is_demoted &= member.taken.sequence < history.resume().sequence;
             let has_lapsed = liveness.has_lapsed(member.heard_at);
             if has_lapsed && member.is_present {
                 events.extend(match member.remote().is_some_and(|it| it.has_lost_key) {
-                    true => member.leave(head, Cause::Refused, NO_KEY),
-                    false => member.leave(head, Cause::Dead, &liveness.verdict()),
+                    true => member.leave(history, Cause::Refused, NO_KEY),
+                    false => member.leave(history, Cause::Dead, &liveness.verdict()),
                 });
             }
             !has_lapsed || member.remote().is_none()
         });
     }
 
-    pub fn sum_up(&mut self, now: Nanos) {
+    pub fn sum_up(&mut self, history: &History, now: Nanos) {
         let (mut all, mut furthest) = (NOBODY, 0);
         for member in self.present() {
-            all.taken = all.taken.min(member.taken.position);
+            let (holds, paces) =
+                (member.holds(history), member.is_awaited() && member.keeps_up(now));
+            all.taken = all.taken.min(if holds { member.taken.position } else { u64::MAX });
             all.timeout = all.timeout.min(member.timeout);
             let Some(remote) = member.remote() else {
                 all.locals += 1;
@@ -427,7 +328,8 @@ impl Members {
             (all.remotes, all.mtu) = (all.remotes + 1, all.mtu.min(remote.mtu));
             let window = &remote.window;
             furthest = furthest.max(window.limit());
-            if now < window.counts_until {
+            all.awaits_sending |= holds || paces;
+            if paces {
                 (all.limit, all.holds_until) =
                     (all.limit, all.holds_until).min((window.limit(), window.counts_until));
             }
@@ -435,6 +337,19 @@ impl Members {
         // If none keeps up, the foremost sets the pace.
         all.limit = all.limit.min(furthest);
         self.summary = all;
+    }
+
+    /// Says whether there was such a subscriber.
+    pub fn evict(&mut self, id: u64, history: &History) -> bool {
+        let Some(member) = self.all.get_mut(&id).filter(|it| it.is_present) else { return false };
+        member.is_evicted = true;
+        if let Path::Local { subscriber, .. } = &member.path {
+            let flags = history.control.slot(subscriber.slot, SlotField::Flags);
+            flags.fetch_or(Admission::EVICTED.into(), Relaxed);
+            subscriber.doorbell.ring_for_mail();
+        }
+        self.events.extend(member.leave(history, Cause::Aborted, "is evicted"));
+        true
     }
 
     /// Rings the doorbells of those on this host that sleep.

@@ -5,11 +5,13 @@ use zerocopy::FromBytes;
 use super::History;
 use super::members::{MOST_MEMBERS, Members};
 use super::repairs::Moment;
+use super::replays::Replays;
 use super::sender::{Requester, Sender};
 use crate::base::{Control, MILLISECOND, Nanos, Request};
 use crate::link::Destination;
 use crate::multicast::rejections::Rejection;
 use crate::wire::group::{CALL_LEN, Header, Keepalive, Kind, Report, key_list, open};
+use crate::wire::journal::{Fetch, Term};
 
 /// Holes of one report that are looked at.
 const MOST_HOLES: usize = 64;
@@ -24,18 +26,19 @@ pub struct ReportReader {
 }
 
 impl ReportReader {
-    /// `from` is the feed and the address that a datagram by unicast came from.
+    /// `from` is the address that a datagram by unicast came from.
     pub fn read(
         &mut self,
         (history, members, sender): (&History, &mut Members, &mut Sender),
-        datagram: &mut [u8],
-        from: Option<(usize, Destination)>,
+        replays: Option<&mut Replays>,
+        (feed, datagram, from): (usize, &mut [u8], Option<Destination>),
         control: &dyn Control,
     ) -> Result<(), Rejection> {
+        let from = from.map(|it| (feed, it));
         let len = datagram.len();
         let (&header, body) = Header::parse(datagram).ok_or(Rejection::of_header(datagram))?;
         let is_call = header.kind() == Kind::CALL && len >= CALL_LEN;
-        if !is_call && !matches!(header.kind(), Kind::REPORT | Kind::KEEPALIVE) {
+        if !is_call && !matches!(header.kind(), Kind::REPORT | Kind::KEEPALIVE | Kind::FETCH) {
             return Err(Rejection::Malformed);
         }
         let (id, is_ours) = (header.key.get(), header.epoch() == sender.epoch);
@@ -64,13 +67,26 @@ impl ReportReader {
         } else if is_call || !is_ours {
             answer(sender);
             return Ok(());
+        } else if header.kind() == Kind::FETCH {
+            let parts = Fetch::parse(body).ok_or(Rejection::Malformed)?;
+            let age = sender.age().saturating_sub(parts.0.beacon_age.get());
+            let is_sound = is_accepted && age < members.liveness.patience();
+            if let Some(replays) = replays.filter(|_| is_sound)
+                && members.get(parts.0.subscriber.get()).is_some()
+            {
+                replays.on_fetch(sender, (feed, from.map(|it| it.1)), &header, parts, control);
+            }
+            return Ok(());
         }
 
         let (report, name, holes) = Report::parse(body).ok_or(Rejection::Malformed)?;
-        if !members.is_fresh(report, sender.age()) {
+        // That stays true, however old the report is.
+        if is_accepted && report.successor != 0 {
+            members.successor = members.successor.max(Term(report.successor.get()));
+        } else if !members.is_fresh(report, sender.age()) {
             answer(sender);
         } else if !is_accepted {
-            members.on_dropped_key(report, history.head());
+            members.on_dropped_key(report, history);
         } else if !members.add_remote(report, name, sender.feeds.link) {
             let text = format!("a publisher turns away subscribers beyond {MOST_MEMBERS}");
             control.request(Request::Notice(text));
@@ -91,6 +107,10 @@ impl ReportReader {
                 answer(sender);
             }
             if members.on_report(history, (&header, report), from, sender, is_early) {
+                members
+                    .get(report.subscriber.get())
+                    .into_iter()
+                    .for_each(|it| it.repairs += holes.len() as u64);
                 let holes = holes.iter().take(MOST_HOLES);
                 holes.for_each(|hole| sender.on_hole(history, members, hole, by));
             }

@@ -35,6 +35,8 @@ pub struct Sender {
     pub sent: u64,
     /// The [number](Header::number) of the latest data or repair for the whole group.
     pub volume: u64,
+    /// Datagrams of repair so far.
+    pub repaired: u64,
     pub now: Nanos,
     pub born_at: Nanos,
     pub traffic_at: Nanos,
@@ -45,7 +47,7 @@ pub struct Sender {
     pub is_blocked: bool,
     /// Whether data has been sent since the timer was last told.
     has_sent: bool,
-    cap: Option<TokenBucket>,
+    pub cap: Option<TokenBucket>,
     probe_at: Nanos,
     repairs: Repairs,
     /// The last one.
@@ -72,6 +74,7 @@ impl Sender {
             waits: config.policy == Policy::Wait,
             sent: 0,
             volume: 0,
+            repaired: 0,
             now,
             born_at: now,
             traffic_at: now,
@@ -105,7 +108,7 @@ impl Sender {
     }
 
     /// The bytes of the stream that one datagram takes.
-    fn payload(&self, members: &Members) -> u64 {
+    pub fn payload(&self, members: &Members) -> u64 {
         (self.feeds.mtu.min(members.summary.mtu) - OVERHEAD) as u64
     }
 
@@ -211,7 +214,7 @@ impl Sender {
                 let Some(sent) = sent else { break };
                 self.feeds.counters.bump(Counter::GroupPacketsResent);
                 self.feeds.counters.add(Counter::GroupBytesResent, sent as u64);
-                len = sent;
+                (len, self.repaired) = (sent, self.repaired + 1);
             }
             let sent_at = Moment { position: self.sent, age: self.beacon.age.get() };
             self.repairs.pay(len, sent_at, self.now);
@@ -292,7 +295,7 @@ impl Sender {
     pub fn send_beacon(&mut self, history: &History, members: &Members, mut flags: u8) {
         self.skip_unheard(history, members);
         let is_behind = self.sent < history.ring.tail() || self.repairs.is_waiting();
-        if std::mem::take(&mut self.is_blocked) || is_behind || history.has_ended() {
+        if std::mem::take(&mut self.is_blocked) || is_behind || history.has_ended {
             flags |= Beacon::ASKS;
         }
         self.beacon.audience = (members.summary.remotes as u32).into();
@@ -352,11 +355,12 @@ impl Sender {
             floor: floor.position.into(),
             resume: resume.into(),
             next: history.next.into(),
+            oldest: history.oldest.into(),
             volume: self.volume.into(),
             pause: (self.pause as u32).into(),
             flags: flags
                 | if self.waits { Beacon::WAITS } else { 0 }
-                | if history.has_ended() { Beacon::ENDED } else { 0 },
+                | if history.has_ended { Beacon::ENDED } else { 0 },
             ..self.beacon
         };
     }

@@ -24,6 +24,7 @@ pub struct Context {
     /// The body of a call.
     call: Vec<u8>,
     pub wants_encryption: bool,
+    pub is_observer: bool,
     pub place: u64,
     pub inbox: Mailbox<Prepared>,
     pub control: Box<dyn GroupControl>,
@@ -37,13 +38,15 @@ pub struct Context {
     pub drained_at: Nanos,
     /// Of the last report.
     pub count: u64,
+    /// Reports that have asked for repair.
+    pub requests: u64,
     /// The publishers that share the ports' queues.
     pub remotes: u32,
     pub rng: fastrand::Rng,
 }
 
 impl Context {
-    pub fn new(with: Resources<Prepared>) -> (Self, FeedReceiver) {
+    pub fn new(with: Resources<Prepared>, is_observer: bool) -> (Self, FeedReceiver) {
         let Resources {
             id,
             name,
@@ -66,6 +69,7 @@ impl Context {
             keys: Vec::new(),
             key_changes,
             call: Vec::new(),
+            is_observer,
             wants_encryption,
             place,
             inbox,
@@ -75,6 +79,7 @@ impl Context {
             now,
             born_at: now,
             count: 0,
+            requests: 0,
             drained_at: now,
             join_slack: 0,
             remotes: 0,

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use crate::base::{Cause, Failure, new_failure};
 use crate::link::shm::Waker;
+use crate::multicast::{JournalGuard, JournalStatus};
 use crate::wire::group::FAR;
+use crate::wire::journal::Frame;
 
 /// Messages up to this size never make the buffer grow.
 const FIRST_BUFFER: usize = 4096;
@@ -18,13 +21,25 @@ pub enum Start {
     /// With the first message published after the publisher has heard of it.
     #[default]
     Now,
-    /// With the oldest message that the publisher holds.
+    /// With the oldest message that the publisher holds, in its history or its journal.
     Oldest,
     /// With this message. If it is no longer held, a gap comes first, and then the oldest. If it lies
     /// beyond a running publisher's next message, or a publisher ends short of it, the subscriber gets
-    /// [`Delivery::Failed`] with [`Cause::Refused`]. It does not apply to a publisher's restart,
-    /// whose numbers begin again.
+    /// [`Delivery::Failed`] with [`Cause::Refused`]. It does not apply to the restart of a publisher
+    /// without a journal, whose numbers begin again.
     Sequence(u64),
+    /// With the message after this one. If the publisher has another message of that number, or has
+    /// not come so far, the subscriber gets [`Delivery::Failed`] with [`Cause::Diverged`].
+    After(Bookmark),
+}
+
+/// Names one message for good. A program stores it with its state, to go on from there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bookmark {
+    /// The message's number.
+    pub sequence: u64,
+    /// The epoch of the publisher that first published it.
+    pub origin: u64,
 }
 
 /// The sequence number to ask a publisher for, which starts as near to it as it can.
@@ -33,6 +48,7 @@ pub fn first_wanted(start: Start) -> u64 {
         Start::Now => FAR,
         Start::Oldest => 1,
         Start::Sequence(sequence) => sequence.clamp(1, FAR - 1),
+        Start::After(last) => last.sequence.min(FAR - 2) + 1,
     }
 }
 
@@ -74,6 +90,8 @@ pub enum Delivery<'a> {
         next: u64,
         /// Whether it follows an earlier publisher of the same name.
         restarted: bool,
+        /// Its term, or zero if it has no journal.
+        term: u32,
     },
     /// A publisher has ended in good order, and all its messages are accounted for.
     #[non_exhaustive]
@@ -98,7 +116,7 @@ pub enum Delivery<'a> {
 
 pub enum Notification {
     Gap(Range<u64>),
-    Joined { next: u64, restarted: bool },
+    Joined { next: u64, restarted: bool, term: u32 },
     Ended,
     Failed(Failure),
 }
@@ -112,7 +130,7 @@ pub enum Taken {
 }
 
 /// A subscription to a group, which holds the delivery that was last taken. Dropping it leaves the
-/// group.
+/// group, and waits until its journal, if it has one, is on disk and closed.
 pub struct Subscriber {
     /// Zero once it has been told that its worker does not know it.
     pub(in crate::multicast) handle: u64,
@@ -125,6 +143,9 @@ pub struct Subscriber {
     /// The subscription lasts as long as this.
     alive: Option<Arc<()>>,
     waker: Waker,
+    /// The last message that came from a journal, and the epoch of the publisher that sent it.
+    pub(super) replayed: (u64, Frame),
+    pub(super) journal: Option<(Arc<JournalStatus>, JournalGuard)>,
 }
 
 impl Subscriber {
@@ -139,7 +160,36 @@ impl Subscriber {
             notification: Notification::Ended,
             alive: Some(alive),
             waker,
+            replayed: Default::default(),
+            journal: None,
         }
+    }
+
+    /// Names the message that was just delivered, for [`Start::After`].
+    pub fn bookmark(&self) -> Bookmark {
+        let origin = self.replayed_frame().map_or(self.epoch, |frame| frame.epoch.get());
+        Bookmark { sequence: self.sequence, origin }
+    }
+
+    /// When the message that was just delivered was stored, if it came from the publisher's journal.
+    pub fn stored_at(&self) -> Option<SystemTime> {
+        let since = Duration::from_nanos(self.replayed_frame()?.time.get());
+        Some(SystemTime::UNIX_EPOCH + since)
+    }
+
+    /// The number of the last message that its own journal has on disk, if it keeps one.
+    pub fn synced(&self) -> Option<u64> {
+        self.journal.as_ref().map(|(status, _)| status.last_synced())
+    }
+
+    pub(super) fn replayed_frame(&self) -> Option<&Frame> {
+        let (epoch, frame) = &self.replayed;
+        ((*epoch, frame.sequence.get()) == (self.epoch, self.sequence)).then_some(frame)
+    }
+
+    /// The bytes of the message that was just delivered.
+    pub fn data(&self) -> &[u8] {
+        &self.buffer[..self.len]
     }
 
     /// Where the next message goes.
@@ -191,8 +241,8 @@ impl Taken {
                 data: &subscriber.buffer[..subscriber.len],
             },
             (_, Notification::Gap(missed)) => Delivery::Gap { epoch, name, missed: missed.clone() },
-            (_, &Notification::Joined { next, restarted }) => {
-                Delivery::Joined { epoch, name, next, restarted }
+            (_, &Notification::Joined { next, restarted, term }) => {
+                Delivery::Joined { epoch, name, next, restarted, term }
             }
             (_, Notification::Ended) => Delivery::Ended { epoch, name },
             (_, Notification::Failed(failure)) => Delivery::Failed { epoch, name, failure },

@@ -1,23 +1,30 @@
 //! Reading the ring of a publisher on this host.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::delivery::Subscriber;
+use super::stream::Progress;
 use crate::base::{Clock, MICROSECOND, Nanos, Pace};
-use crate::link::shm::{BroadcastReader, ControlBlock, Read, SlotField};
+use crate::link::shm::{BroadcastReader, ByteRing, ControlBlock, Read, SlotField};
 use crate::multicast::RingStatus;
 use crate::multicast::liveness::Liveness;
-use crate::wire::group::{FAR, Point};
+use crate::wire::group::{Admission, FAR, Point};
+use crate::wire::journal::Incarnation;
 
 /// How long a reader goes on looking after it has asked to be woken. The writer has no fence between
 /// publishing and looking, so it may have just missed that; its message is visible long before.
 const GRACE: Nanos = 20 * MICROSECOND;
 
+/// Makes a ring, and asks a publisher to fill it with a replay. It may block.
+pub type OpenReplay = Arc<dyn Fn(Range<u64>) -> Result<ByteRing, String> + Send + Sync>;
+
 /// A publisher on this host that has proved the key.
 pub struct LocalPublisher {
-    pub epoch: u64,
+    pub incarnation: Incarnation,
+    pub open_replay: OpenReplay,
     pub name: Arc<str>,
     pub timeout: Nanos,
     pub ring: BroadcastReader,
@@ -50,7 +57,9 @@ impl Local {
     /// Where to start and the flags of the admission, once the publisher has prepared the slot for `id`.
     pub fn admission(&self, id: u64) -> Option<(Point, u8)> {
         (self.field(SlotField::Owner).load(Acquire) == id).then_some(())?;
-        let start = self.publisher.control.progress(self.publisher.slot)?;
+        let [position, sequence] =
+            [SlotField::Position, SlotField::Sequence].map(|it| self.field(it).load(Acquire));
+        let start = Point::checked(position, sequence)?;
         Some((start, self.field(SlotField::Flags).load(Relaxed) as u8))
     }
 
@@ -94,12 +103,15 @@ impl Local {
         (last, last != 0)
     }
 
-    pub fn acknowledge(&self, next: u64) {
-        self.field(SlotField::Unacknowledged).store(next, Release);
+    pub fn report(&self, progress: &Progress) {
+        self.field(SlotField::Missed).store(progress.missed, Relaxed);
+        self.field(SlotField::Replayed).store(progress.replayed, Relaxed);
+        self.field(SlotField::Successor).store(progress.successor.0, Relaxed);
+        self.field(SlotField::Unacknowledged).store(progress.unacknowledged.unwrap_or(0), Release);
     }
 
-    pub fn set_missed(&self, missed: u64) {
-        self.field(SlotField::Missed).store(missed, Relaxed);
+    pub fn is_evicted(&self) -> bool {
+        self.field(SlotField::Flags).load(Relaxed) as u8 & Admission::EVICTED != 0
     }
 
     /// Gives a sign of life, and looks for one.

@@ -4,22 +4,30 @@ mod buffer;
 mod congestion;
 mod context;
 mod delivery;
+mod fetcher;
 mod local;
+mod past;
 mod path_mtu;
 mod publishers;
 mod reception;
+mod recorder;
 mod remote;
+mod replay;
+mod source;
 mod stream;
 mod trust;
+mod verdict;
 
 use std::sync::{Arc, Weak};
 
 use buffer::ReceiveBuffer;
 use context::Context;
-pub use delivery::{Delivery, Start, Subscriber, Taken, first_wanted};
-pub use local::LocalPublisher;
+pub use delivery::{Bookmark, Delivery, Start, Subscriber, Taken, first_wanted};
+pub use local::{LocalPublisher, OpenReplay};
 use publishers::Publishers;
-use stream::Source;
+pub use recorder::Recorder;
+use replay::ReplaySource;
+use source::Source;
 
 use super::feeds::FeedReceiver;
 use super::keepalive::Targets;
@@ -42,12 +50,21 @@ pub enum Prepared {
     Local(LocalPublisher),
     Buffer { epoch: u64, buffer: Option<ReceiveBuffer> },
     Address { epoch: u64, feed: usize, address: Vec<u8>, resolved: Result<Destination, String> },
+    Replay { epoch: u64, id: u64, source: Result<ReplaySource, String> },
+}
+
+#[derive(Default)]
+pub struct SubscriberConfig {
+    pub start: Start,
+    pub is_observer: bool,
+    pub recorder: Option<Recorder>,
 }
 
 pub struct Subscription {
     pub(super) shared: Option<Arc<dyn SharedPorts>>,
     pub(super) targets: Targets,
     publishers: Publishers,
+    pub recorder: Option<Box<Recorder>>,
     receiver: FeedReceiver,
     cx: Context,
     /// Held by the program's [`Subscriber`].
@@ -62,14 +79,15 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub fn new(with: Resources<Prepared>, start: Start) -> Self {
+    pub fn new(with: Resources<Prepared>, config: SubscriberConfig) -> Self {
         let shared = with.shared.clone();
         let targets = Targets::new(&with, with.id, with.clock.now());
-        let (cx, receiver) = Context::new(with);
+        let (cx, receiver) = Context::new(with, config.is_observer);
         let calls = cx.feeds.ports.iter().any(|port| port.to.is_some());
         Self {
             targets,
-            publishers: Publishers::new(start),
+            publishers: Publishers::new(config.start),
+            recorder: config.recorder.map(Box::new),
             receiver,
             alive: Weak::new(),
             rejections: Rejections::new(cx.group),
@@ -86,7 +104,10 @@ impl Subscription {
     pub fn subscriber(&mut self) -> Subscriber {
         let alive = Arc::new(());
         self.alive = Arc::downgrade(&alive);
-        Subscriber::new(alive, self.cx.inbox.waker.clone())
+        let mut subscriber = Subscriber::new(alive, self.cx.inbox.waker.clone());
+        subscriber.journal =
+            self.recorder.as_mut().and_then(|it| Some((it.status.clone(), it.guard.take()?)));
+        subscriber
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -97,20 +118,41 @@ impl Subscription {
         let remotes = self.publishers.streams.iter_mut().filter_map(|it| it.source.remote());
         let each =
             remotes.filter_map(|it| it.is_encrypted.or(self.cx.wants_encryption.then_some(true)));
-        FeedState { group: self.cx.group, role: Role::Subscriber, is_encrypted: each.min() }
+        let is_encrypted = each.min();
+        let streams = &self.publishers.streams;
+        let lags = streams
+            .iter()
+            .map(|it| it.source.extent().0.max(it.at.sequence).saturating_sub(it.place().next));
+        FeedState {
+            group: self.cx.group,
+            role: Role::Subscriber,
+            is_encrypted,
+            name: streams.first().map(|it| it.name.clone()),
+            term: streams.first().map_or(0, |it| it.incarnation.term.number()),
+            next: streams.first().map_or(0, |it| it.place().next),
+            lag: lags.max().unwrap_or(0),
+            repairs: self.cx.requests,
+            replayed: streams.iter().map(|it| it.replayed()).sum(),
+            blocked: 0,
+            synced: self.recorder.as_ref().map(|it| it.status.last_synced()),
+        }
     }
 
     /// Puts the next delivery into `to`.
     #[inline(always)]
     pub fn take(&mut self, to: &mut Subscriber) -> Taken {
-        match &mut self.publishers.streams[..] {
-            [stream] => stream.take(to, &self.cx.clock, &self.cx.feeds.counters),
+        match (&mut self.publishers.streams[..], &mut self.recorder) {
+            ([stream], None) => stream.take(to, &self.cx),
+            (_, Some(recorder)) => recorder.take(&mut self.publishers, &self.cx, to),
             _ => self.publishers.take_in_turn(&self.cx, to),
         }
     }
 
     pub fn acknowledge(&mut self) {
-        self.publishers.acknowledge(&self.cx);
+        match &self.recorder {
+            Some(recorder) => recorder.review(&mut self.publishers, &self.cx),
+            None => self.publishers.acknowledge(&self.cx, u64::MAX),
+        }
     }
 
     /// Does a bounded amount of work and returns how much. Reporting comes before receiving, so that
@@ -121,7 +163,9 @@ impl Subscription {
         let mut work = if is_tick { self.tick() } else { 0 };
         for stream in &mut self.publishers.streams {
             if let Some(remote) = stream.source.remote() {
-                remote.serve(&mut self.cx, stream.at, stream.missed);
+                remote.serve(&mut self.cx, stream.at);
+                work +=
+                    stream.replay.as_mut().map_or(0, |replay| replay.serve(&mut self.cx, remote));
             }
         }
         if is_tick || self.wants_polls() {
@@ -172,18 +216,23 @@ impl Subscription {
                 let parts = Header::parse(datagram).ok_or_else(|| Rejection::of_header(datagram));
                 let header = *parts?.0;
                 let stream = publishers.streams.iter_mut().find(|it| it.epoch == header.epoch());
-                match (header.kind(), stream.map(|stream| (stream.source.remote(), stream.at))) {
-                    (Kind::DATA | Kind::REPAIR | Kind::PROBE, Some((Some(remote), at))) => {
+                match (header.kind(), stream.map(|it| (it.source.remote(), it.at, &mut it.replay)))
+                {
+                    (Kind::REPLAY, Some((Some(remote), _, Some(replay)))) => {
+                        self.traffic_at = cx.now;
+                        replay.on_datagram(cx, remote, datagram)
+                    }
+                    (Kind::DATA | Kind::REPAIR | Kind::PROBE, Some((Some(remote), at, _))) => {
                         remote.on_data(cx, feed, &header, datagram, at.position)?;
                         self.traffic_at = cx.now;
                         Ok(())
                     }
-                    // We read its ring, the welcome is another's, or it has yet to admit us.
-                    (_, Some((None, _)))
-                    | (Kind::WELCOME, Some(_))
+                    // We read its ring, the replay is over, or it has yet to admit us.
+                    (_, Some((None, ..)))
+                    | (Kind::REPLAY, _)
                     | (Kind::DATA | Kind::REPAIR | Kind::PROBE, None) => Ok(()),
                     (Kind::BEACON, _) => publishers.on_beacon(cx, feed, &header, datagram),
-                    (Kind::WELCOME, None) => publishers.on_welcome(cx, feed, &header, datagram),
+                    (Kind::WELCOME, _) => publishers.on_welcome(cx, feed, &header, datagram),
                     (Kind::CERTIFICATE, _) => match publishers.remote(header.epoch()) {
                         Some(remote) => remote.on_certificate(cx, &header, datagram),
                         None => Ok(()),
@@ -217,6 +266,7 @@ impl Subscription {
             }
         }
         self.publishers.review(cx);
+        self.recorder.iter().for_each(|recorder| recorder.review(&mut self.publishers, cx));
         // Each publisher's address and buffer come by mail, before it can admit us.
         self.targets.relist(cx.now, work > 0, |targets| {
             let timeouts = self.publishers.remotes().map(|remote| remote.list_targets(cx, targets));
@@ -249,7 +299,7 @@ impl Subscription {
             review_by if self.shared.is_some() => review_by,
             _ => 0,
         };
-        self.publishers.deadline().min(tick.max(self.ticked_at + TICK).max(rest))
+        self.publishers.deadline(self.cx.now).min(tick.max(self.ticked_at + TICK).max(rest))
     }
 
     pub fn traffic_at(&self) -> Nanos {

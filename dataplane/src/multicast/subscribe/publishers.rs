@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use super::context::Context;
 use super::local::Local;
+use super::past::{MOST_PAST, Past};
 use super::remote::Remote;
-use super::stream::{Phase, Source, Stream};
+use super::source::Source;
+use super::stream::{Phase, Place, Progress, Stream};
+use super::verdict::{EVICTED, is_finished};
 use super::{Prepared, Start, Subscriber, Taken, first_wanted};
 use crate::base::{Cause, MILLISECOND, NEVER, Nanos, Request};
 use crate::link::group::LONGEST_ADDRESS;
@@ -18,19 +21,10 @@ use crate::wire::group::{Admission, Beacon, Header, Point, key_list, open};
 /// The most publishers of one subscriber, and of those the most that it has yet to be admitted by.
 const MOST_PUBLISHERS: usize = 256;
 const MOST_CANDIDATES: usize = 64;
-/// Publishers that are remembered after they have gone.
-const MOST_PAST: usize = 1024;
 /// The heartbeats that a publisher may miss once it has ended, or another has taken its name.
 const SHORT_PATIENCE: Nanos = 5;
 /// A candidate that is silent for this long, or gives no certificate, may be a recording.
 const CANDIDATE_PATIENCE: Nanos = 1000 * MILLISECOND;
-
-struct Past {
-    epoch: u64,
-    name: Arc<str>,
-    /// Where to go on if it turns out to be alive, unless it is to be ignored.
-    next: Option<u64>,
-}
 
 #[derive(Default)]
 pub struct Publishers {
@@ -39,7 +33,7 @@ pub struct Publishers {
     turn: usize,
     /// Those that have yet to admit us.
     candidates: Vec<Source>,
-    past: VecDeque<Past>,
+    past: Past,
     /// The epoch and latest age of each candidate that was given up, so that a recording works once.
     given_up: VecDeque<(u64, Nanos)>,
     start: Start,
@@ -57,7 +51,7 @@ impl Publishers {
     pub fn take_in_turn(&mut self, cx: &Context, to: &mut Subscriber) -> Taken {
         for _ in 0..self.streams.len() {
             self.turn = if self.turn + 1 < self.streams.len() { self.turn + 1 } else { 0 };
-            let taken = self.streams[self.turn].take(to, &cx.clock, &cx.feeds.counters);
+            let taken = self.streams[self.turn].take(to, cx);
             if taken != Taken::Nothing {
                 // Or a program could take the end of a predecessor for the end of the feed.
                 if self.streams[self.turn].is_over() {
@@ -69,9 +63,10 @@ impl Publishers {
         Taken::Nothing
     }
 
-    pub fn acknowledge(&mut self, cx: &Context) {
+    /// The program is done with all that it has had before `limit`.
+    pub fn acknowledge(&mut self, cx: &Context, limit: u64) {
         self.is_acknowledging = true;
-        self.streams.iter_mut().for_each(|stream| stream.acknowledge(cx));
+        self.streams.iter_mut().for_each(|stream| stream.acknowledge(cx, limit));
     }
 
     pub fn remotes(&mut self) -> impl Iterator<Item = &mut Remote> {
@@ -85,18 +80,6 @@ impl Publishers {
 
     fn count_remotes(&mut self, cx: &mut Context) {
         cx.remotes = self.remotes().filter(|it| it.reception.buffer.is_some()).count() as u32;
-    }
-
-    /// [`Past::next`], if the publisher is remembered.
-    fn past(&self, epoch: u64) -> Option<Option<u64>> {
-        self.past.iter().rev().find(|past| past.epoch == epoch).map(|past| past.next)
-    }
-
-    fn remember(&mut self, past: Past) {
-        if self.past.len() == MOST_PAST {
-            self.past.pop_front();
-        }
-        self.past.push_back(past);
     }
 
     pub fn is_heard(&self, feed: usize) -> bool {
@@ -138,9 +121,12 @@ impl Publishers {
         timeouts.fold(cx.liveness.timeout, Nanos::min)
     }
 
-    pub fn deadline(&self) -> Nanos {
+    pub fn deadline(&self, now: Nanos) -> Nanos {
+        let replays =
+            self.streams.iter().filter(|it| !it.is_over()).filter_map(|it| it.replay.as_ref());
+        let replay = replays.map(|replay| replay.deadline(now)).fold(NEVER, Nanos::min);
         let all = self.streams.iter().map(|it| &it.source).chain(&self.candidates);
-        all.fold(NEVER, |earliest, source| match source {
+        all.fold(replay, |earliest, source| match source {
             Source::Remote(remote) => earliest.min(remote.deadline()),
             Source::Local(_) => earliest,
         })
@@ -175,11 +161,11 @@ impl Publishers {
             return Err(Rejection::OtherKey);
         } else if accepted.contains(&header.key)
             && !beacon.has(Beacon::CLOSED)
-            && self.past(epoch) != Some(None)
+            && !matches!(self.past.of(epoch), Some(None))
             && !self.given_up.iter().any(|&(it, age)| it == epoch && beacon.age.get() <= age)
             && self.make_room(cx)
         {
-            let mut remote = Remote::new(epoch, key, *beacon, self.past(epoch).is_none(), cx);
+            let mut remote = Remote::new(epoch, key, *beacon, self.past.of(epoch).is_none(), cx);
             remote.on_beacon(cx, feed, header, (accepted, beacon, address));
             self.candidates.push(Source::Remote(remote.into()));
         }
@@ -222,7 +208,19 @@ impl Publishers {
         header: &Header,
         datagram: &mut [u8],
     ) -> Result<(), Rejection> {
-        let candidates = self.candidates.iter_mut().enumerate();
+        if let Some(stream) = self.streams.iter_mut().find(|it| it.epoch == header.epoch())
+            && let Some(remote) = stream.source.remote()
+            && let Some(admissions) = remote.open(header, datagram)?.and_then(Admission::parse_all)
+            && remote
+                .trust
+                .ours(cx, admissions)
+                .is_some_and(|it| it.flags & Admission::EVICTED != 0)
+        {
+            stream.reject(Cause::Dropped, || EVICTED.into());
+            return Ok(());
+        }
+        let is_stream = self.streams.iter().any(|stream| stream.epoch == header.epoch());
+        let candidates = self.candidates.iter_mut().enumerate().filter(|_| !is_stream);
         let mut remotes = candidates.filter_map(|(index, it)| Some((index, it.remote()?)));
         if let Some((index, remote)) = remotes.find(|(_, it)| it.epoch == header.epoch())
             && let (Some(name), Some(_)) = (&remote.trust.name, &remote.reception.buffer)
@@ -252,6 +250,16 @@ impl Publishers {
                 Some(it) if it.reception.buffer.is_none() => it.reception.buffer = buffer,
                 _ => cx.discard(buffer),
             },
+            Prepared::Replay { source: Err(why), .. } => {
+                cx.notice(format!("a replay cannot be had: {why}"))
+            }
+            Prepared::Replay { epoch, id, source: Ok(source) } => {
+                let stream = self.streams.iter_mut().find(|stream| stream.epoch == epoch);
+                match stream.and_then(|it| it.replay.as_mut()).filter(|replay| replay.id == id) {
+                    Some(replay) => replay.source = Some(source),
+                    None => cx.discard(source),
+                }
+            }
             Prepared::Address { epoch, feed, address, resolved } => {
                 let Some(remote) = self.remote(epoch) else { return };
                 let state = &mut remote.reception.feeds[feed];
@@ -278,7 +286,11 @@ impl Publishers {
         let (before, mut index) = (self.streams.len(), 0);
         while let Some(epoch) = self.candidates.get(index).map(Source::epoch) {
             self.count_remotes(cx);
-            let wanted = self.past(epoch).flatten().unwrap_or(first_wanted(self.start));
+            let wanted =
+                self.past.of(epoch).flatten().map_or(first_wanted(self.start), |it| it.next);
+            if self.dismiss_if_superseded(cx, index) {
+                continue;
+            }
             match &mut self.candidates[index] {
                 Source::Local(local) => {
                     if let Some((start, flags)) = local.admission(cx.id) {
@@ -294,29 +306,65 @@ impl Publishers {
         self.streams.len() - before
     }
 
-    /// Makes a stream of a candidate. `flags` are those of its [`Admission`].
-    fn admit(&mut self, cx: &Context, index: usize, name: Arc<str>, start: Point, flags: u8) {
-        let source = self.candidates.remove(index);
-        let (epoch, is_early) = (source.epoch(), flags & Admission::EARLY != 0);
-        let past = self.past(epoch);
-        if past == Some(None) || self.streams.iter().any(|stream| stream.epoch == epoch) {
-            return cx.discard(source);
-        }
-        let mut restarted = self.past.iter().any(|past| past.name == name);
-        for namesake in self.streams.iter_mut().filter(|stream| stream.name == name) {
-            (namesake.replaced_at, restarted) = (Some(cx.liveness.now()), true);
-        }
-        let wanted = match (past.flatten(), self.start) {
-            (Some(next), _) => next,
-            (_, Start::Sequence(_)) if !(restarted && is_early) => first_wanted(self.start),
-            _ if is_early => 1,
+    /// Tells a candidate that another has taken its place, if that is so and it can be told by now.
+    fn dismiss_if_superseded(&mut self, cx: &mut Context, index: usize) -> bool {
+        let candidate = &mut self.candidates[index];
+        let name = match &*candidate {
+            Source::Local(it) => it.admission(cx.id).map(|_| &it.publisher.name),
+            Source::Remote(it) => it.trust.name.as_ref(),
+        };
+        let successor =
+            name.and_then(|it| self.past.successor(&self.streams, it, &candidate.incarnation()));
+        let Some(successor) = successor else { return false };
+        candidate.report(cx, Point::FIRST, Progress { successor, ..Progress::default() });
+        candidate.leave(cx, Point::FIRST);
+        self.give_up(cx, index);
+        true
+    }
+
+    /// Where the program is to start with a publisher that has just admitted us at `start`.
+    fn place_for(&self, source: &Source, start: Point, is_early: bool, restarted: bool) -> Place {
+        let incarnation = source.incarnation();
+        let is_anew = restarted && is_early && !incarnation.has_journal();
+        let next = match self.start {
+            Start::After(last) => {
+                return Place { next: first_wanted(self.start), last: Some(last) };
+            }
+            Start::Sequence(_) if !is_anew => first_wanted(self.start),
+            Start::Oldest if incarnation.has_journal() => source.oldest().clamp(1, start.sequence),
+            _ if is_early => incarnation.first.clamp(1, start.sequence),
             _ => start.sequence,
         };
+        Place { next, last: None }
+    }
+
+    /// Makes a stream of a candidate. `flags` are those of its [`Admission`].
+    fn admit(&mut self, cx: &mut Context, index: usize, name: Arc<str>, start: Point, flags: u8) {
+        if self.dismiss_if_superseded(cx, index) {
+            return;
+        }
+        let source = self.candidates.remove(index);
+        let (epoch, incarnation) = (source.epoch(), source.incarnation());
+        let past = self.past.of(epoch);
+        if matches!(past, Some(None)) || self.streams.iter().any(|stream| stream.epoch == epoch) {
+            return cx.discard(source);
+        }
+        let restarted = self.past.namesakes(&self.streams, &name).next().is_some();
+        let inherited = self.past.inherited(&self.streams, &name, &incarnation);
+        for namesake in self.streams.iter_mut().filter(|stream| stream.name == name) {
+            namesake.replaced_at = Some(cx.liveness.now());
+            if incarnation.supersedes(&namesake.incarnation) {
+                namesake.supersede(cx, incarnation.term);
+            }
+        }
+        let is_early = flags & Admission::EARLY != 0;
+        let own = || self.place_for(&source, start, is_early, restarted);
+        let place = past.flatten().or(inherited).unwrap_or_else(own);
         let is_local = matches!(source, Source::Local(_));
-        let mut stream = Stream::new(source, name, start, wanted, restarted && past.is_none());
-        stream.is_ahead = flags & Admission::AHEAD != 0;
+        let mut stream = Stream::new(cx, source, name, start, place, restarted && past.is_none());
+        stream.is_ahead = flags & Admission::AHEAD != 0 && inherited.is_none() && !stream.is_final;
         if self.is_acknowledging {
-            stream.acknowledge(cx);
+            stream.acknowledge(cx, u64::MAX);
         }
         self.streams.push(stream);
         self.start_successors();
@@ -351,19 +399,16 @@ impl Publishers {
                 continue;
             }
             let stream = self.streams.remove(index);
-            let next =
-                (stream.phase == Phase::Failed && !stream.is_corrupt()).then(|| stream.next());
-            self.remember(Past { epoch: stream.epoch, name: stream.name, next });
-            match &stream.source {
-                Source::Local(local) => local.leave(),
-                // It may be we who were silent, and it may still wait for our report.
-                Source::Remote(it) => {
-                    if stream.phase == Phase::Ended && !it.reception.beacon.has(Beacon::CLOSED) {
-                        it.leave(cx, stream.at, stream.missed);
-                    }
-                }
+            self.past.remember(&stream);
+            // It may be we who were silent, and it may still wait for our report.
+            let is_owed = |it: &Remote| {
+                (stream.phase == Phase::Ended || stream.is_final)
+                    && !it.reception.beacon.has(Beacon::CLOSED)
+            };
+            if !matches!(&stream.source, Source::Remote(it) if !is_owed(it)) {
+                stream.source.leave(cx, stream.at);
             }
-            cx.discard(stream.source);
+            cx.discard((stream.source, stream.replay));
         }
         for index in (0..self.candidates.len()).rev() {
             let candidate = &self.candidates[index];
@@ -384,62 +429,8 @@ impl Publishers {
     }
 
     pub fn leave(&mut self, cx: &mut Context) {
-        let streams = self.streams.iter().map(|it| (&it.source, it.at, it.missed));
+        self.streams.iter().for_each(|stream| stream.source.leave(cx, stream.at));
         // We may have been admitted without having heard of it.
-        let candidates = self.candidates.iter().map(|it| (it, Point::FIRST, 0));
-        for (source, at, missed) in streams.chain(candidates) {
-            match source {
-                Source::Local(local) if local.admission(cx.id).is_some() => local.leave(),
-                Source::Remote(it) if it.reception.buffer.is_some() => it.leave(cx, at, missed),
-                _ => {}
-            }
-        }
+        self.candidates.iter().for_each(|candidate| candidate.leave(cx, Point::FIRST));
     }
-}
-
-/// Judges whether a stream's publisher is alive, and says whether nothing more is to be done for it.
-fn is_finished(stream: &mut Stream, cx: &Context, short_patience: Nanos) -> bool {
-    let (heard_at, is_gone, is_local) = match &mut stream.source {
-        Source::Local(local) => {
-            local.tick(cx.now, stream.at, &cx.liveness);
-            (local.heard_at, local.is_gone(), true)
-        }
-        Source::Remote(it) => (it.heard_at, it.reception.beacon.has(Beacon::CLOSED), false),
-    };
-    let is_refused = stream.source.is_refused();
-    let is_gone = is_gone || is_refused;
-    let pause = stream.source.remote().map_or(0, |it| Nanos::from(it.reception.beacon.pause.get()));
-    let is_quiet = cx.liveness.now() - heard_at >= short_patience + pause / 4 * 5;
-    // What it sent just before it died may come in after its successor's welcome.
-    stream.replaced_at.take_if(|since| !is_gone && heard_at > *since + short_patience / 2);
-    if is_refused {
-        stream.fail(Cause::Refused, || {
-            format!(
-                "no longer has a key in common with this node, as one of the two has dropped it; \
-                 put one of its keys in {}, or a credential made from one",
-                cx.control.key_source()
-            )
-        });
-    } else if stream.replaced_at.is_some() && (is_gone || is_quiet) {
-        stream.fail(Cause::Restarted, || "has been started anew".into());
-    } else if is_gone {
-        stream.fail(Cause::Dead, || "is dead: it has gone without ending".into());
-    } else if cx.liveness.has_lapsed(heard_at) {
-        stream.fail(Cause::Dead, || cx.liveness.verdict());
-    } else if stream
-        .source
-        .remote()
-        .is_some_and(|it| it.reception.path.is_unreachable(&cx.liveness))
-    {
-        let why = "is out of reach: its beacons arrive, but no datagram of 256 bytes that is asked \
-                   for; check the MTU and the firewalls of the path, in both directions";
-        stream.fail(Cause::Unreachable, || why.into());
-    } else {
-        stream.revive();
-    }
-    // One that has ended is answered until it closes, and one that is only stopped keeps our slot.
-    let is_awaited = !is_gone && (is_local || !is_quiet);
-    // Reports that stop short of the end would hold it for ever.
-    let is_short = stream.phase == Phase::Ended && stream.at.sequence < stream.source.extent().0;
-    stream.is_over() && (!is_awaited || is_short || stream.is_corrupt())
 }

@@ -12,6 +12,7 @@ use super::Prepared;
 use super::buffer::ReceiveBuffer;
 use super::context::Context;
 use super::reception::Reception;
+use super::stream::Progress;
 use super::trust::Trust;
 use crate::base::{Counter, MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::multicast::feeds::charge;
@@ -77,8 +78,7 @@ pub struct Remote {
     told_at: Nanos,
     /// Whether something has come since.
     is_reached: bool,
-    /// The first message that the program has yet to acknowledge, if it acknowledges any.
-    unacknowledged: Option<u64>,
+    pub progress: Progress,
     /// The bytes of the last request while they are awaited, where it ended, and whether it left holes out.
     asked: u64,
     asked_until: u64,
@@ -106,7 +106,7 @@ impl Remote {
             may_be_early: is_first_contact,
             timers: Timers { join_from, ask_at, skewed_at, retry, ..Timers::default() },
             told: (0, 0),
-            unacknowledged: None,
+            progress: Progress::default(),
             told_at: 0,
             is_reached: false,
             asked: 0,
@@ -204,7 +204,7 @@ impl Remote {
             if self.trust.is_certified() {
                 self.heard_at = cx.liveness.now();
                 (self.timers.report_at, self.timers.retry) = (cx.now, FIRST_JOIN_RETRY);
-                self.log_keys(cx);
+                self.trust.log_keys(cx, &self.reception.beacon);
             }
         }
         Ok(())
@@ -239,13 +239,6 @@ impl Remote {
         self.reception.beacon.timeout.get()
     }
 
-    fn log_keys(&self, cx: &Context) {
-        if self.trust.is_certified() {
-            cx.control.log_key(self.epoch, self.trust.key.key);
-            cx.control.log_key(self.epoch, Key(self.reception.beacon.key));
-        }
-    }
-
     pub fn on_dropped_key(&mut self, cx: &mut Context) {
         self.trust.doubt(cx);
         self.choose_key(cx);
@@ -256,7 +249,7 @@ impl Remote {
     fn choose_key(&mut self, cx: &mut Context) {
         if self.trust.choose_key(cx, self.epoch) {
             self.timers.report_at = cx.now;
-            self.log_keys(cx);
+            self.trust.log_keys(cx, &self.reception.beacon);
         }
     }
 
@@ -283,7 +276,7 @@ impl Remote {
             self.heard_at = cx.liveness.now();
         }
         if self.reception.beacon.generation != latest.generation {
-            self.log_keys(cx);
+            self.trust.log_keys(cx, &self.reception.beacon);
         }
         // The time at which the poll began may be from before the beacon was sent.
         self.may_be_early &= cx.clock.now() + 1 >= cx.born_at + beacon.age.get();
@@ -348,7 +341,7 @@ impl Remote {
                 buffer: size.and_then(ReceiveBuffer::new),
             });
         } else if cx.now >= self.deadline() {
-            self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, 0, &[]);
+            self.send(cx, Report::JOINING, Point { position: 0, sequence: wanted }, &[]);
             // Many may be joining at once, of whom the audience says nothing yet.
             let retry = self.next_retry(cx) + cx.join_slack / 2;
             self.timers.report_at = cx.now + retry + cx.rng.u64(..=retry);
@@ -357,30 +350,30 @@ impl Remote {
 
     /// Reports if that is due.
     #[inline]
-    pub fn serve(&mut self, cx: &mut Context, at: Point, missed: u64) {
+    pub fn serve(&mut self, cx: &mut Context, at: Point) {
         if self.trust.is_refused {
-            return self.leave_refused(cx, at, missed);
+            return self.leave_refused(cx, at);
         }
         if self.told != (at.position, self.reception.volume) {
             self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
         }
         self.review_holes(cx, at);
         if cx.now >= self.timers.report_at.min(self.timers.ask_at) {
-            self.report(cx, at, missed);
+            self.report(cx, at);
         }
     }
 
-    pub fn acknowledge(&mut self, cx: &Context, at: Point) {
-        if self.unacknowledged.replace(at.sequence) != Some(at.sequence) {
+    pub fn set_progress(&mut self, cx: &Context, at: Point, progress: Progress) {
+        if std::mem::replace(&mut self.progress, progress) != progress {
             self.timers.report_at = self.timers.report_at.min(cx.now + self.progress_delay(cx, at));
         }
     }
 
     /// Takes its leave once, and at once, however long the program takes to hear of it.
     #[cold]
-    fn leave_refused(&mut self, cx: &mut Context, at: Point, missed: u64) {
+    fn leave_refused(&mut self, cx: &mut Context, at: Point) {
         if std::mem::replace(&mut self.timers.report_at, NEVER) != NEVER {
-            self.leave(cx, at, missed);
+            self.leave(cx, at);
         }
     }
 
@@ -431,16 +424,17 @@ impl Remote {
     }
 
     #[inline(never)]
-    fn report(&mut self, cx: &mut Context, at: Point, missed: u64) {
+    fn report(&mut self, cx: &mut Context, at: Point) {
         let (mut holes, mut count) = ([Hole::new_zeroed(); MOST_HOLES], 0);
         if cx.now >= self.timers.ask_at {
             let room = self.reception.path.mtu - OVERHEAD - size_of::<Report>() - cx.name.len();
             count = self.list_holes(&mut holes[..MOST_HOLES.min(room / size_of::<Hole>())], cx, at);
             self.timers.ask_at = cx.now + self.next_retry(cx);
             cx.feeds.counters.bump(Counter::GroupRequests);
+            cx.requests += 1;
         }
         self.reception.window.validate(self.reception.volume, cx.now);
-        self.send(cx, 0, at, missed, &holes[..count]);
+        self.send(cx, 0, at, &holes[..count]);
         // One that rests is answered at each beacon.
         let heartbeat = self.heartbeat(cx).max(4 * Nanos::from(self.reception.beacon.pause.get()));
         self.timers.report_at = cx.now + cx.rng.u64(heartbeat / 2..=heartbeat);
@@ -474,14 +468,15 @@ impl Remote {
         count
     }
 
-    pub fn leave(&self, cx: &mut Context, at: Point, missed: u64) {
-        (0..LEAVING_REPORTS).for_each(|_| self.send(cx, Report::LEAVING, at, missed, &[]));
+    pub fn leave(&self, cx: &mut Context, at: Point) {
+        (0..LEAVING_REPORTS).for_each(|_| self.send(cx, Report::LEAVING, at, &[]));
     }
 
-    fn send(&self, cx: &mut Context, flags: u8, taken: Point, missed: u64, holes: &[Hole]) {
+    fn send(&self, cx: &mut Context, flags: u8, taken: Point, holes: &[Hole]) {
         let Reception { beacon, feeds, seen, volume, path, .. } = &self.reception;
         let age = if self.may_be_early { cx.now - cx.born_at + LONGEST_TRIP } else { 0 };
-        let taken = Point { sequence: self.unacknowledged.unwrap_or(taken.sequence), ..taken };
+        let Progress { unacknowledged, missed, replayed, successor } = self.progress;
+        let taken = Point { sequence: unacknowledged.unwrap_or(taken.sequence), ..taken };
         let is_drained = self.is_reached && cx.drained_at >= self.told_at;
         let report = Report {
             beacon_age: beacon.age,
@@ -489,11 +484,14 @@ impl Remote {
             seen: (*seen).into(),
             taken: taken.into(),
             missed: missed.into(),
+            replayed: replayed.into(),
+            successor: successor.0.into(),
             volume: (*volume).into(),
             window: (self.window(cx) as u32).into(),
             mtu: (path.mtu as u16).into(),
             probe: (path.wanted(cx.liveness.now()) as u16).into(),
             flags: flags
+                | if cx.is_observer { Report::OBSERVER } else { 0 }
                 | if is_drained { Report::DRAINED } else { 0 }
                 | if path.is_unreachable(&cx.liveness) { Report::UNREACHABLE } else { 0 }
                 | if beacon.has(Beacon::ENDED) { Report::KNOWS_END } else { 0 }

@@ -7,7 +7,9 @@ use zerocopy::little_endian::U32;
 use super::context::Context;
 use crate::multicast::keys::SealingKey;
 use crate::multicast::rejections::Rejection;
-use crate::wire::group::{Admission, Certificate, Signature, name_from};
+use crate::wire::Key;
+use crate::wire::group::{Admission, Beacon, Certificate, Signature, name_from};
+use crate::wire::journal::{Incarnation, Term};
 
 pub struct Trust {
     /// The epoch key of our reports.
@@ -18,6 +20,7 @@ pub struct Trust {
     pub is_refused: bool,
     /// From its certificate. We ask for one while there is none.
     pub name: Option<Arc<str>>,
+    pub incarnation: Incarnation,
     /// Whether the stream key came in a beacon after we last dropped a key.
     pub has_sound_stream_key: bool,
     /// An answer to a report up to this one is a recording, or from an earlier attempt.
@@ -26,12 +29,27 @@ pub struct Trust {
 
 impl Trust {
     pub fn new(key: SealingKey, cx: &Context) -> Self {
-        let (accepted, is_refused, name) = Default::default();
-        Self { key, accepted, is_refused, name, has_sound_stream_key: true, began_after: cx.count }
+        let (accepted, is_refused, name, incarnation) = Default::default();
+        Self {
+            key,
+            accepted,
+            is_refused,
+            name,
+            incarnation,
+            has_sound_stream_key: true,
+            began_after: cx.count,
+        }
     }
 
     pub fn is_certified(&self) -> bool {
         self.name.is_some()
+    }
+
+    pub fn log_keys(&self, cx: &Context, latest: &Beacon) {
+        if self.is_certified() {
+            cx.control.log_key(self.incarnation.epoch, self.key.key);
+            cx.control.log_key(self.incarnation.epoch, Key(latest.key));
+        }
     }
 
     pub fn set_accepted(&mut self, ids: &[U32]) {
@@ -80,6 +98,8 @@ impl Trust {
                 return Err(Rejection::BadSignature);
             }
             self.name = Some(name_from(&certificate.name));
+            let (term, first) = (Term(certificate.term.get()), certificate.first.get());
+            self.incarnation = Incarnation { term, epoch, first };
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
 //! Publishers and subscribers. Host 0 is the first publisher.
 
 mod congestion;
+mod holders;
 mod hostile;
+mod journal;
 mod keys;
 mod membership;
 mod path_mtu;

@@ -1,0 +1,170 @@
+//! A message's way into the history, and the room that it needs there.
+
+use super::Publication;
+use crate::base::{Counter, Nanos};
+use crate::multicast::JournalStatus;
+
+/// How far the ring is zeroed in one go, and how near to the end of that a message asks for more.
+const ZERO_AHEAD: u64 = 1024;
+const NEAR: u64 = 256;
+/// Messages closer together than this are a stream, which its readers trail.
+const DENSE: Nanos = 100;
+/// Synced messages that one poll moves into the history.
+const MOST_RELEASED: usize = 4096;
+
+impl Publication {
+    /// Publishes the `len` bytes that `fill` writes, and returns their sequence number. Zero is a
+    /// refusal, so that the result stays in a register. While `is_corked`, packets wait to be filled.
+    #[inline(always)]
+    pub fn publish(&mut self, len: usize, is_corked: bool, fill: impl FnOnce(&mut [u8])) -> u64 {
+        if len >= self.takes_below {
+            return 0;
+        } else if self.staging.is_some() {
+            return self.stage(len, fill);
+        }
+        let end = self.history.ring.end_of(len);
+        if end >= self.history.ring.zeroed() && !self.make_room(end) {
+            return 0;
+        }
+        self.append(len, end, is_corked, fill)
+    }
+
+    #[inline(always)]
+    fn append(
+        &mut self,
+        len: usize,
+        end: u64,
+        is_corked: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> u64 {
+        self.history.ring.append(len, end, fill);
+        let sequence = self.history.next;
+        self.history.next = sequence + 1;
+        self.sender.feeds.counters.bump(Counter::GroupMessagesPublished);
+        let is_near = end + NEAR >= self.history.ring.zeroed();
+        if is_near | self.members.has_remotes() | self.history.control.has_sleepers() {
+            self.after_append(is_corked);
+        }
+        sequence
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> u64 {
+        let Some(staging) = &mut self.staging else { return 0 };
+        let staged = staging.publish(len, fill);
+        // A program may well go on without a poll, and keep a rescue out by that.
+        self.serve(self.clock.now(), false);
+        staged.inspect_err(|&until| self.refuse(until)).unwrap_or(0)
+    }
+
+    /// Moves what has been synced into the history, and returns how many messages that was.
+    pub(super) fn release(&mut self) -> usize {
+        // Out of the way, since an append may serve.
+        let (Some(mut staging), mut count) = (self.staging.take(), 0) else { return 0 };
+        while count < MOST_RELEASED
+            && let Some((message, after)) = staging.peek()
+            && let end = self.history.ring.end_of(message.len())
+            && (end < self.history.ring.zeroed() || self.free(end))
+        {
+            self.append(message.len(), end, true, |room| room.copy_from_slice(message));
+            staging.release_until(after);
+            count += 1;
+        }
+        if count > 0 {
+            self.uncork();
+        }
+        self.sender.is_blocked |= count == 0 && staging.peek().is_some();
+        self.staging = Some(staging);
+        if self.takes_below == 0 {
+            self.end();
+        }
+        count
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_room(&mut self, end: u64) -> bool {
+        let has_room = self.free(end) || {
+            // A program may well try again without a poll, and keep a rescue out by that.
+            self.serve(self.clock.now(), false);
+            self.refresh();
+            self.free(end)
+        };
+        if has_room {
+            self.holdup.end(self.sender.now);
+        } else {
+            self.refuse((end + 1).next_multiple_of(64));
+        }
+        has_room
+    }
+
+    /// Frees the ring for a message that ends at `end`, and for the header after it.
+    fn free(&mut self, end: u64) -> bool {
+        let until = (end + 1).next_multiple_of(64);
+        self.history.free(until, self.keep_from()) && {
+            self.history.ring.zero(end, until);
+            true
+        }
+    }
+
+    fn refuse(&mut self, until: u64) {
+        self.sender.is_blocked = true;
+        self.sender.feeds.counters.bump(Counter::SendsRefused);
+        self.holdup.begin(until, self.sender.now);
+        self.journal()
+            .filter(|_| self.waits_for_journal())
+            .into_iter()
+            .for_each(JournalStatus::ask_for_room);
+    }
+
+    /// The position from which on the history must be kept.
+    pub(super) fn keep_from(&self) -> u64 {
+        self.kept_for_members().min(self.journal.as_ref().map_or(u64::MAX, |it| it.keep_from()))
+    }
+
+    fn kept_for_members(&self) -> u64 {
+        let summary = &self.members.summary;
+        match self.sender.waits {
+            false => u64::MAX,
+            true if self.startup > 0 && self.journal.is_none() => 0,
+            true if summary.awaits_sending => summary.taken.min(self.sender.sent),
+            true => summary.taken,
+        }
+    }
+
+    /// Whether it is the journal that room is lacking for, and no subscriber.
+    pub(super) fn waits_for_journal(&self) -> bool {
+        match &self.staging {
+            Some(staging) => staging.peek().is_none(),
+            None => self.keep_from() < self.kept_for_members(),
+        }
+    }
+
+    /// All that comes after a message is in the ring, so that no reader there waits for it.
+    #[inline(never)]
+    pub(super) fn after_append(&mut self, is_corked: bool) {
+        let has_sleepers = self.history.control.has_sleepers();
+        if has_sleepers {
+            self.members.wake(&self.history.control);
+        }
+        let (tail, zeroed) = (self.history.ring.tail(), self.history.ring.zeroed());
+        let is_unsent = self.members.has_remotes() && self.sender.sent < tail;
+        if is_unsent {
+            self.sender.send_data(&self.history, &self.members, is_corked, usize::MAX);
+        }
+        self.journal().filter(|_| has_sleepers).into_iter().for_each(JournalStatus::wake_if_asleep);
+        let marked = self.history.mark();
+        if tail + NEAR >= zeroed && self.history.free(zeroed + ZERO_AHEAD, self.keep_from()) {
+            self.history.ring.zero(zeroed, zeroed + ZERO_AHEAD);
+        }
+        if marked.is_some() || is_unsent && !is_corked {
+            self.serve(self.clock.now(), false);
+        }
+        if let Some(messages) = marked {
+            let is_dense = self.sender.now - self.marked_at < messages * DENSE;
+            self.history.ring.set_padded(self.members.summary.locals > 0 && !is_dense);
+            self.marked_at = self.sender.now;
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Where a publisher's live messages come from: its ring, or the network.
+
+use super::context::Context;
+use super::delivery::Subscriber;
+use super::local::Local;
+use super::remote::Remote;
+use super::stream::Progress;
+use crate::base::Clock;
+use crate::link::shm::Read;
+use crate::wire::group::Point;
+use crate::wire::journal::Incarnation;
+
+#[allow(clippy::large_enum_variant, reason = "a ring is read without following a pointer")]
+pub enum Source {
+    Local(Local),
+    Remote(Box<Remote>),
+}
+
+impl Source {
+    pub fn epoch(&self) -> u64 {
+        match self {
+            Self::Local(local) => local.publisher.incarnation.epoch,
+            Self::Remote(remote) => remote.epoch,
+        }
+    }
+
+    pub fn remote(&mut self) -> Option<&mut Remote> {
+        if let Self::Remote(remote) = self { Some(remote) } else { None }
+    }
+
+    /// Whether the two ends no longer have a key in common.
+    pub fn is_refused(&self) -> bool {
+        match self {
+            Self::Local(local) => local.publisher.status.is_refused(),
+            Self::Remote(remote) => remote.trust.is_refused,
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, at: Point, to: &mut Subscriber, clock: &Clock) -> Read {
+        match self {
+            Self::Local(local) => local.read(at, to, clock),
+            Self::Remote(remote) => remote.reception.read(at, to),
+        }
+    }
+
+    /// Where to go on, if what comes at `at` is gone for good.
+    pub fn resume_point(&self, at: Point) -> Option<Point> {
+        let point = match self {
+            Self::Local(local) => local.resume_point(at),
+            Self::Remote(remote) => remote.reception.resume_point(),
+        };
+        point.filter(|it| it.position > at.position && it.sequence > at.sequence)
+    }
+
+    pub fn jump(&mut self, to: Point) {
+        match self {
+            Self::Local(local) => local.jump(to),
+            Self::Remote(remote) => remote.reception.jump(to),
+        }
+    }
+
+    pub fn report(&mut self, cx: &Context, at: Point, progress: Progress) {
+        match self {
+            Self::Local(local) => local.report(&progress),
+            Self::Remote(remote) => remote.set_progress(cx, at, progress),
+        }
+    }
+
+    /// Tells a publisher that may have admitted us that we have gone.
+    pub fn leave(&self, cx: &mut Context, at: Point) {
+        match self {
+            Self::Local(local) if local.admission(cx.id).is_some() => local.leave(),
+            Self::Remote(remote) if remote.trust.incarnation.epoch != 0 => remote.leave(cx, at),
+            _ => {}
+        }
+    }
+
+    /// That of one on the network is known from its certificate on.
+    pub fn incarnation(&self) -> Incarnation {
+        match self {
+            Self::Local(local) => local.publisher.incarnation,
+            Self::Remote(remote) => remote.trust.incarnation,
+        }
+    }
+
+    /// The oldest message in its journal, or zero if it has none.
+    pub fn oldest(&self) -> u64 {
+        match self {
+            Self::Local(local) => local.publisher.control.oldest(),
+            Self::Remote(remote) => remote.reception.beacon.oldest.get(),
+        }
+    }
+
+    /// The sequence number after the last that is known of, and whether the publisher has ended there.
+    pub fn extent(&self) -> (u64, bool) {
+        match self {
+            Self::Local(local) => local.extent(),
+            Self::Remote(remote) => remote.reception.extent(),
+        }
+    }
+}
