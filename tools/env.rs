@@ -123,13 +123,17 @@ fn ompi_info(command: &mut Command) -> String {
     String::from_utf8_lossy(&said.unwrap_or_default()).into()
 }
 
-/// Open MPI's windows reach the provider through its `ofi` transport, which Debian leaves out.
-fn transports_with_ofi() -> Option<(&'static str, String)> {
+/// Open MPI's windows reach the provider through its `ofi` transport, which Debian leaves out. Version 4
+/// is to leave it out: there it crashes in a compare-and-swap on the rank's own window.
+fn transports() -> Option<(&'static str, String)> {
+    let is_version_4 = ompi_info(Command::new("ompi_info").arg("-V")).contains("Open MPI v4.");
     let said = ompi_info(Command::new("ompi_info").args(["--param", "btl", "all"]));
-    let left_out = said.lines().find_map(|it| it.strip_prefix("mca:btl:base:param:btl:value:^"))?;
-    let others = left_out.split(',').filter(|name| name.trim() != "ofi").join(",");
-    let list = if others.is_empty() { String::new() } else { format!("^{others}") };
-    (others != left_out).then_some(("OMPI_MCA_btl", list))
+    let before = said.lines().find_map(|it| it.strip_prefix("mca:btl:base:param:btl:value:"))?;
+    let left_out = if before.is_empty() { before } else { before.strip_prefix('^')? };
+    let others = left_out.split(',').filter(|name| !matches!(name.trim(), "" | "ofi"));
+    let names = others.chain(is_version_4.then_some("ofi")).join(",");
+    let list = if names.is_empty() { names } else { format!("^{names}") };
+    (list != before).then_some(("OMPI_MCA_btl", list))
 }
 
 pub fn run(env: Env) -> Result<ExitCode> {
@@ -153,7 +157,7 @@ pub fn run(env: Env) -> Result<ExitCode> {
         let open_mpi = OpenMpi::ask();
         for_open_mpi.extend(open_mpi.selection(component));
         for_open_mpi.extend(open_mpi.forwarding(&selection.map(|(name, _)| name)));
-        for_open_mpi.extend(transports_with_ofi());
+        for_open_mpi.extend(transports());
     }
     let variables = selection
         .into_iter()

@@ -36,8 +36,7 @@ suite_faults() {
     # shellcheck disable=SC2016
     ends_in_error launch sh -c '[ "$OMPI_COMM_WORLD_RANK" = 0 ] && link=shm || link=udp; SPINWIRE_LINK=$link exec ./faults refuses'
     said 1 link
-    # Without the provider, which would say the same for windows.
-    OMPI_MCA_btl=self SPINWIRE_EAGER_LIMIT=x ranks=1 ends_in_error launch ./faults exits
+    SPINWIRE_EAGER_LIMIT=x ranks=1 ends_in_error launch ./faults exits
     said 1 SPINWIRE_EAGER_LIMIT
     program cancel
 }
