@@ -42,7 +42,7 @@ impl<'a> Span<'a> {
     }
 
     #[inline(always)]
-    pub fn len(self) -> usize {
+    pub(crate) fn len(self) -> usize {
         self.len
     }
 
