@@ -60,7 +60,8 @@ fn signal(process: &Running, signal: Signal) {
 fn a_feed_goes_on_after_a_restart_and_is_served_recorded_and_replayed() {
     on_each_way(|venue| {
         let [kept, copy] = [(); 2].map(|()| tempdir().unwrap());
-        assert_eq!(publish(venue, "pub", kept.path(), 1..=2000).errors, "");
+        let alone = publish(venue, "pub", kept.path(), 1..=2000);
+        assert!(alone.code == Some(0) && !alone.errors.contains("nobody"), "{alone:?}");
         let reader = start(&mut end(venue, "sub | --from 7"));
         let reader = std::thread::spawn(|| reader.end());
         let recorder = journalled(venue, "record", copy.path());

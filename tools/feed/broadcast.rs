@@ -147,23 +147,26 @@ impl Broadcast {
         while let Some(event) = self.station.worker.next_event() {
             match event {
                 Event::PublisherFailed { failure, .. } => return Err(failure.into()),
-                Event::JournalStalled { failure, .. } => note(format_args!("warning: {failure}")),
-                // A reader that is only slow is what back-pressure is for.
-                Event::Held { subscriber, .. } => {
-                    let earlier = self.held_at.filter(|&(last, _)| last == self.last);
-                    if earlier.is_some_and(|(_, is_told)| !is_told) {
-                        note(format_args!(
-                            "waiting for subscriber {}; --max-wait limits that",
-                            subscriber.name
-                        ));
-                    }
-                    self.held_at = Some((self.last, earlier.is_some()));
-                }
+                // A write that fails has a notice of its own.
+                Event::JournalStalled { .. } => self.held("waiting for the journal's disk"),
+                Event::Held { subscriber, .. } => self.held(format_args!(
+                    "waiting for subscriber {}; --max-wait limits that",
+                    subscriber.name
+                )),
                 event => self.audience.hear(event),
             }
         }
         self.station.notices.glance();
         Ok(interrupt::check()?)
+    }
+
+    /// Tells of a standstill, once. What is only slow is what back-pressure is for.
+    fn held(&mut self, why: impl std::fmt::Display) {
+        let earlier = self.held_at.filter(|&(last, _)| last == self.last);
+        if earlier.is_some_and(|(_, is_told)| !is_told) {
+            note(why);
+        }
+        self.held_at = Some((self.last, earlier.is_some()));
     }
 
     /// Waits for the subscribers to take every line, for at most `patience`.

@@ -55,6 +55,10 @@ impl Disk {
     }
 
     pub fn stall(&self, why: String) {
+        // A recorder has no events, and makes the notice itself.
+        if !self.is_recording {
+            self.notice(why.clone());
+        }
         self.status.stalls.push(new_failure(Cause::Storage, why));
         self.waker.wake();
     }
