@@ -44,7 +44,10 @@ static void peeks_claim_and_discard(void) {
     OK(fi_trecvmsg(b.ep, message(&b, NULL, 0, 4, &third), peek | FI_DISCARD));
     CHECK(expect(&b, &third, 0).len == 8);
     OK(fi_trecvmsg(b.ep, message(&b, NULL, 0, 4, &third), peek));
-    expect(&b, &third, FI_ENOMSG);
+    /* As fabtests' own test of peeks may leave them. */
+    struct fi_cq_err_entry unset = {.err_data = (void *)8, .err_data_size = 100};
+    CHECK(fi_cq_read(b.cq, &unset, 1) == -FI_EAVAIL && fi_cq_readerr(b.cq, &unset, 0) == 1);
+    CHECK(unset.err == FI_ENOMSG && unset.op_context == &third && unset.err_data_size == 0);
     memset(incoming, 0, 8);
     OK(fi_trecvmsg(b.ep, message(&b, incoming, 8, 4, &second), FI_CLAIM | FI_DISCARD | FI_COMPLETION));
     expect(&b, &second, 0);

@@ -68,6 +68,16 @@ static void hinted_sizes_and_counts_are_met_or_refused(void) {
     }
 }
 
+static void an_answer_has_a_source_and_every_capability_that_was_asked_for(void) {
+    struct fi_info *info, *wish = hints();
+    char text[NAME];
+    wish->caps = FI_RMA | FI_DIRECTED_RECV;
+    OK(ask(wish, &info));
+    CHECK((info->caps & (FI_RMA | FI_DIRECTED_RECV | FI_TAGGED | FI_ATOMIC)) == (FI_RMA | FI_DIRECTED_RECV));
+    CHECK(info->src_addrlen == NAME && !strcmp(fi_av_straddr(a.av, info->src_addr, text, &(size_t){NAME}), "0.0.0.0:0"));
+    fi_freeinfo(info);
+}
+
 /* Intel MPI starts so. */
 static void version_zero_gets_an_answer(void) {
     struct fi_info *info;
@@ -261,6 +271,7 @@ int main(void) {
         a_bad_setting_fails_the_domain,
         addresses_come_and_go,
         hinted_sizes_and_counts_are_met_or_refused,
+        an_answer_has_a_source_and_every_capability_that_was_asked_for,
         version_zero_gets_an_answer,
         open_fabrics_and_domains_are_matched_and_given_back,
         each_direction_needs_a_queue,

@@ -108,7 +108,7 @@ pub fn fit(hints: &Attributes) -> Result<Attributes, &'static str> {
 
 fn capabilities(hints: &Attributes) -> u64 {
     let all_unless_chosen = |all: u64| if hints.caps & all == 0 { all } else { hints.caps & all };
-    let mut caps = all_unless_chosen(MESSAGES | ACCESSES) | REACH;
+    let mut caps = hints.caps | all_unless_chosen(MESSAGES | ACCESSES) | REACH;
     if caps & MESSAGES != 0 {
         // A directed receive gives meaning to an argument that is otherwise ignored, so it must be asked for.
         caps |= all_unless_chosen(FI_SEND | FI_RECV) | all_unless_chosen(CAPS) & FI_DIRECTED_RECV;

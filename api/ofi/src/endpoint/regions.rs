@@ -108,6 +108,9 @@ impl Regions {
 
     /// The entry for the next access that came with data.
     pub fn next_notification(&mut self) -> Option<Entry> {
+        if self.access == 0 {
+            return None;
+        }
         let Notification { immediate, len, .. } = self.notifications.try_recv().ok()?;
         let kind = if immediate & IS_ATOMIC == 0 { FI_RMA } else { FI_ATOMIC };
         let (flags, data) =

@@ -22,14 +22,16 @@ impl Endpoint {
         let sent = self.operations.worker.send_tagged(known.peer, destination.envelope(), bytes);
         let number = sent.map_err(|error| known.explain(error))?;
         let direction = &self.completions.send;
-        if direction.counter.is_some() && direction.default_flags & ACKNOWLEDGED != 0 {
-            // The count says that the message has arrived, so it must wait for that.
-            let request = Request::new(0, FI_SEND | destination.kind.flag(), 0);
-            self.unacknowledged.push(known.peer, number, request);
-        } else {
-            known.last_injected = number;
-            direction.count(true);
+        if let Some(counter) = &direction.counter {
+            if direction.default_flags & ACKNOWLEDGED != 0 {
+                // The count says that the message has arrived, so it must wait for that.
+                let request = Request::new(0, FI_SEND | destination.kind.flag(), 0);
+                self.unacknowledged.push(known.peer, number, request);
+                return Ok(());
+            }
+            counter.count(true);
         }
+        known.last_injected = number;
         Ok(())
     }
 

@@ -24,19 +24,59 @@ impl Code for i32 {
     }
 }
 
-/// Runs the body of a call that returns a count. A panic stops here.
+/// What a call's body gives if all is well: nothing, a count, or a code that is made already.
+pub trait Success {
+    fn into_code(self) -> isize;
+}
+
+impl Success for () {
+    #[inline(always)]
+    fn into_code(self) -> isize {
+        0
+    }
+}
+
+impl Success for usize {
+    #[inline(always)]
+    fn into_code(self) -> isize {
+        self as isize
+    }
+}
+
+impl Success for isize {
+    #[inline(always)]
+    fn into_code(self) -> isize {
+        self
+    }
+}
+
 #[inline(always)]
-pub fn counting<C: Code>(body: impl FnOnce() -> Result<usize>) -> C {
+pub fn code(result: Result<impl Success>) -> isize {
+    match result {
+        Ok(success) => success.into_code(),
+        Err(Errno(number)) => -(number as isize),
+    }
+}
+
+/// A panic stops here.
+#[inline(always)]
+pub fn without_panics(body: impl FnOnce() -> isize) -> isize {
     let body = AssertUnwindSafe(body);
     // Calling the wrapper itself would leave the body out of line, with its arguments in memory.
-    let code = catch_unwind(
+    let returned = catch_unwind(
         #[inline(always)]
-        move || match { body }.0() {
-            Ok(count) => count as isize,
-            Err(Errno(number)) => -(number as isize),
-        },
+        move || { body }.0(),
     );
-    C::from_isize(code.unwrap_or(-(FI_EOTHER as isize)))
+    returned.unwrap_or(-(FI_EOTHER as isize))
+}
+
+/// Runs the body of a call that returns a count.
+#[inline(always)]
+pub fn counting<C: Code>(body: impl FnOnce() -> Result<usize>) -> C {
+    C::from_isize(without_panics(
+        #[inline(always)]
+        move || code(body()),
+    ))
 }
 
 /// Runs the body of a call that returns zero for success.

@@ -78,6 +78,8 @@ unsafe fn addresses(
         (!is_source || Place::text_in(&bytes).is_some()).then_some(Some(bytes))
     };
     let source = pick(true, hints.src_addr, hints.src_addrlen)?;
+    // Every answer has a source, if only "anywhere".
+    let source = source.or_else(|| Some(Place::new(None, None, true)?.to_bytes()));
     Some([source, pick(false, hints.dest_addr, hints.dest_addrlen)?])
 }
 

@@ -109,11 +109,14 @@ impl QueueObject {
 
     #[inline(always)]
     fn count(&self, result: ReadResult) -> Result<usize> {
-        match result {
-            ReadResult::Entries(count) => Ok(count),
-            ReadResult::ErrorNext => Err(self.error_of_read()),
-            ReadResult::Working | ReadResult::Idle => Err(Errno(FI_EAGAIN)),
+        if let ReadResult::Entries(count) = result {
+            return Ok(count);
         }
+        Err(if let ReadResult::ErrorNext = result {
+            self.error_of_read()
+        } else {
+            Errno(FI_EAGAIN)
+        })
     }
 
     /// For a program that needs contexts, the read itself gives a failure that has none.
@@ -243,7 +246,8 @@ unsafe extern "C" fn read_error(queue: *mut fid_cq, error: *mut fi_cq_err_entry,
         } else if room == 0 || text.is_null() {
             (text, room) = (std::ptr::null_mut(), 0);
         } else {
-            room = copy_text_out(b"", text.cast(), room);
+            // Nothing is written, as some programs leave both fields unset for a peek that misses.
+            room = 0;
         }
         ((*error).err_data, (*error).err_data_size) = (text, room);
         Ok(1)

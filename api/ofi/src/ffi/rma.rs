@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 
-use super::call::call;
 use super::memory::{outgoing, piece, pieces, slice};
 use super::object::EndpointObject;
 use super::transfer::{

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::call::call;
+use super::call::code;
 use super::memory::{outgoing, piece, pieces, slice};
 use super::object::EndpointObject;
 use super::unsupported::table;
@@ -17,19 +17,20 @@ pub type Context = *mut c_void;
 pub type Descriptor = *mut c_void;
 pub type Descriptors = *mut Descriptor;
 
+/// This and [`receive`] make their code before they leave the domain, where it is still a constant.
 #[inline(always)]
 unsafe fn inject(
     endpoint: *mut fid_ep,
     destination: Destination,
     bytes: Bytes,
     len: usize,
-) -> Result<()> {
+) -> Result<isize> {
     // SAFETY: the rules.
     let (endpoint, bytes) = unsafe { (EndpointObject::at(endpoint), slice(bytes.cast(), len)) };
-    endpoint.with(
+    Ok(endpoint.with(
         #[inline(always)]
-        move |endpoint| endpoint.inject(destination, bytes),
-    )
+        move |endpoint| code(endpoint.inject(destination, bytes)),
+    ))
 }
 
 unsafe fn send(
@@ -51,13 +52,13 @@ unsafe fn receive(
     filter: Filter,
     to: &[iovec],
     options: Options,
-) -> Result<()> {
+) -> Result<isize> {
     // SAFETY: the rules.
     let (endpoint, buffer) = unsafe { (EndpointObject::at(endpoint), UserBuffer::new(to)) };
-    endpoint.with(
+    Ok(endpoint.with(
         #[inline(always)]
-        move |endpoint| endpoint.receive(filter, options, buffer),
-    )
+        move |endpoint| code(endpoint.receive(filter, options, buffer)),
+    ))
 }
 
 #[inline(always)]
@@ -103,12 +104,17 @@ macro_rules! adapters {
                 // Apart, or the catching of panics would pass it the arguments through memory.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "they are libfabric's")]
-                unsafe fn body($($argument: $kind),*) -> Result<()> {
+                unsafe fn body($($argument: $kind),*) -> isize {
+                    #[inline(always)]
+                    unsafe fn result($($argument: $kind),*) -> Result<impl $crate::ffi::call::Success> {
+                        // SAFETY: the rules.
+                        unsafe { $body }
+                    }
                     // SAFETY: the rules.
-                    unsafe { $body }
+                    $crate::ffi::call::code(unsafe { result($($argument),*) })
                 }
                 // SAFETY: the rules.
-                call(move || unsafe { body($($argument),*) })
+                $crate::ffi::call::without_panics(move || unsafe { body($($argument),*) })
             }
             $name
         },)* })
