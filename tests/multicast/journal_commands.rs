@@ -139,6 +139,38 @@ fn j9_readers_follow_the_standby_and_the_paused_primary_is_told_when_it_wakes() 
 }
 
 #[test]
+fn only_the_death_of_its_primary_gives_record_the_status_to_take_over_on() {
+    for (how, status) in [(Some(Signal::KILL), 3), (Some(Signal::TERM), 3), (None, 0)] {
+        let (venue, [first, second]) =
+            (Venue::new(Way::Ring), [(); 2].map(|()| tempdir().unwrap()));
+        let mut primary = journalled(venue, "pub", first.path());
+        let standby = journalled(venue, "record", second.path());
+        type_in(&mut primary, 1..=3);
+        await_stored(second.path(), 3);
+        assert_eq!(journalled(venue, "record", second.path()).end().code, Some(1));
+        match how {
+            Some(how) => signal(&primary, how),
+            None => drop(primary.child.stdin.take()),
+        }
+        assert_eq!(standby.end().code, Some(status));
+    }
+}
+
+#[test]
+fn a_publisher_that_is_stopped_on_a_full_disk_names_what_it_has_not_stored() {
+    let (venue, folder) = (Venue::new(Way::Ring), tempdir().unwrap());
+    let mut publisher = journalled(venue, "pub", folder.path());
+    type_in(&mut publisher, 1..=1);
+    await_stored(folder.path(), 1);
+    let limit = Rlimit { current: Some(256), maximum: None };
+    prlimit(Some(Pid::from_child(&publisher.child)), Resource::Fsize, limit).unwrap();
+    type_in(&mut publisher, 2..=2);
+    while !publisher.next_error_line().contains("the journal waits, and tries again") {}
+    signal(&publisher, Signal::TERM);
+    assert!(publisher.end().errors.contains("to 2 have not reached the journal's disk"));
+}
+
+#[test]
 fn j5_a_second_writer_is_refused_and_the_lock_dies_with_its_holder() {
     let (venue, folder) = (Venue::new(Way::Ring), tempdir().unwrap());
     let mut first = journalled(venue, "pub", folder.path());

@@ -79,7 +79,9 @@ impl Audience {
             (Some((name, first, last)), _) => {
                 bail!("subscriber {name} is not known to have lines {first} to {last}")
             }
-            (_, Some(name)) => bail!("subscriber {name} has had a gap; raise --history"),
+            (_, Some(name)) => bail!(
+                "subscriber {name} has had a gap; raise --history, or with a journal check its retention and run `spinwire journal`"
+            ),
             _ => Ok(()),
         }
     }

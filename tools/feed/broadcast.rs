@@ -80,6 +80,7 @@ impl Publishing {
             Ok(interrupt::check_surely()?)
         });
         if outcome.is_err() {
+            broadcast.tell_of_unstored();
             // Or subscribers would take a part of the input for all of it.
             broadcast.station.worker.abort_publisher(publisher);
             return outcome;
@@ -99,6 +100,9 @@ impl Publishing {
         station.unicast.iter().copied().fold(options, PublisherOptions::listen)
     }
 }
+
+/// Less than a signal leaves the process.
+const LAST_SYNC: Duration = Duration::from_secs(1);
 
 fn is_in_time(waited: Result<(), Error>) -> Result<bool, Error> {
     match waited {
@@ -171,16 +175,40 @@ impl Broadcast {
 
     /// Waits for the subscribers to take every line, for at most `patience`.
     fn flush(&mut self, patience: Duration) -> Result<()> {
-        let start = Instant::now();
+        let (start, mut hint_after) = (Instant::now(), Some(HINT_AFTER));
         while !is_in_time(self.station.worker.flush_publisher(self.publisher, GLANCE))?
             && start.elapsed() < patience
         {
+            if self.has_journal && hint_after.take_if(|after| start.elapsed() >= *after).is_some() {
+                let present = self.station.worker.publisher_info(self.publisher)?.subscribers;
+                for it in present.iter().filter(|it| it.lag > 0 && !it.is_observer) {
+                    note(format_args!(
+                        "waiting for subscriber {}; --max-wait limits that",
+                        it.name
+                    ));
+                }
+            }
             self.attend()?;
         }
         while !is_in_time(self.station.worker.sync_publisher(self.publisher, GLANCE))? {
             self.attend()?;
         }
         Ok(())
+    }
+
+    /// For a feed that ends early.
+    fn tell_of_unstored(&mut self) {
+        let worker = &mut self.station.worker;
+        if worker.sync_publisher(self.publisher, LAST_SYNC).is_err()
+            && let Ok(Some(synced)) = worker.synced(self.publisher)
+            && synced < self.last
+        {
+            note(format_args!(
+                "error: messages {} to {} have not reached the journal's disk",
+                synced + 1,
+                self.last
+            ));
+        }
     }
 
     fn end(mut self) -> Result<()> {

@@ -19,6 +19,8 @@ use super::{GLANCE, HINT_AFTER, Retention, Station, Venue, interrupt};
 use crate::exit::{note, verdict};
 use crate::link_options::blame;
 
+/// The status of `record` when its primary has died and nothing else is wrong, so that a script can take over.
+const PRIMARY_DIED: u8 = 3;
 const DELIVERIES_IN_A_TURN: usize = 1024;
 /// Time for a publisher to ask again, on a network that loses our word that we have everything.
 const LINGER: Duration = Duration::from_millis(30);
@@ -101,7 +103,7 @@ impl Subscribing {
         output: Option<Output>,
     ) -> Result<ExitCode> {
         let options = adapt(SubscriberOptions::new(self.group).start(from));
-        let printer = Printer {
+        let mut printer = Printer {
             output,
             publishers: BTreeMap::new(),
             is_resuming: matches!(from, Start::Sequence(_)),
@@ -109,12 +111,16 @@ impl Subscribing {
             follows: self.follow,
             awaits_successor: false,
             is_whole: true,
+            has_died: false,
         };
-        interrupt::deferred(|| self.subscribe(options, printer)).map(verdict).map_err(blame)
+        interrupt::deferred(|| self.subscribe(options, &mut printer)).map_err(blame)?;
+        Ok(match printer {
+            Printer { has_died: true, is_whole: true, output: None, .. } => PRIMARY_DIED.into(),
+            Printer { has_died, is_whole, .. } => verdict(is_whole && !has_died),
+        })
     }
 
-    /// Says whether nothing was missed.
-    fn subscribe(&self, options: SubscriberOptions, mut printer: Printer) -> Result<bool> {
+    fn subscribe(&self, options: SubscriberOptions, printer: &mut Printer) -> Result<()> {
         let found = self.connect.iter().map(|it| self.venue.link.find(it));
         let mut station = self.venue.start(found.collect::<Result<Vec<_>>>()?.concat())?;
         let options = if self.observer { options.observer() } else { options };
@@ -122,7 +128,7 @@ impl Subscribing {
         let options = self.connect.iter().fold(options, SubscriberOptions::connect_by_name);
         let mut subscriber = station.worker.subscribe(options)?;
         station.worker.acknowledge(&subscriber);
-        self.await_publisher(&mut station, &mut subscriber, &mut printer)?;
+        self.await_publisher(&mut station, &mut subscriber, printer)?;
         match printer.follow(&mut station, &mut subscriber) {
             Ok(()) => {
                 store(&mut station, &subscriber)?;
@@ -132,7 +138,7 @@ impl Subscribing {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
             Err(error) => return Err(error).context("cannot write to standard output"),
         }
-        Ok(printer.is_whole)
+        Ok(())
     }
 
     fn await_publisher(
@@ -197,7 +203,9 @@ struct Printer {
     is_resuming: bool,
     /// What to say of those that have just joined, unless they have a message or a refusal at once.
     awaited: BTreeMap<u64, String>,
+    /// Whether nothing has gone wrong but the death of the last publisher, which `has_died` tells.
     is_whole: bool,
+    has_died: bool,
 }
 
 impl Printer {
@@ -247,6 +255,7 @@ impl Printer {
             Delivery::Joined { epoch, name, next, term, restarted, .. } => {
                 self.publishers.insert(epoch, term != 0);
                 self.awaits_successor = false;
+                self.is_whole &= !std::mem::take(&mut self.has_died);
                 if restarted && term != 0 {
                     note(format_args!(
                         "publisher {name} goes on at message {next}, in term {term}"
@@ -286,7 +295,8 @@ impl Printer {
                 if cause == Cause::Superseded || self.awaits_successor && has_journal {
                     note(format_args!("warning: {failure}"));
                 } else {
-                    self.is_whole = false;
+                    self.has_died = cause == Cause::Dead && self.publishers.is_empty();
+                    self.is_whole &= self.has_died;
                     note(format_args!("error: the output may be incomplete: {failure}"));
                 }
             }

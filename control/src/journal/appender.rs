@@ -76,12 +76,8 @@ impl Appender {
         let Some(name) = folder::last(&self.folder, |_| true)? else { return Ok(()) };
         let mut segment = Segment::open(&self.folder, name)?;
         let Some(header) = segment.header else {
-            if segment.len >= HEADER as u64 {
-                let missed = name.first..name.first;
-                return Err(JournalError::Damaged { file: segment.path, offset: 0, missed });
-            }
-            fs::remove_file(&segment.path).map_err(cannot("remove", &segment.path))?;
-            return self.recover();
+            let missed = name.first..name.first;
+            return Err(JournalError::Damaged { file: segment.path, offset: 0, missed });
         };
         let last = segment.seek(u64::MAX)?;
         let end = |(offset, record): (u64, Record)| (offset + record.size() as u64, record.next());

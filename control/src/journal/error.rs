@@ -37,7 +37,7 @@ pub enum JournalError {
         version: u32,
     },
     /// Bytes fail their checksum or are missing. A reader can go on after them.
-    #[error("{} is damaged at byte {offset}{}; restore it from a copy", file.display(), lost(missed))]
+    #[error("{} is damaged at byte {offset}{}; restore it, and any file that is missing after it", file.display(), lost(missed))]
     #[non_exhaustive]
     Damaged {
         /// The segment, or the last before one that is missing.
@@ -70,11 +70,7 @@ pub enum JournalError {
 fn lost(missed: &Range<u64>) -> String {
     match missed.end - missed.start {
         0 => String::new(),
-        _ => format!(
-            ", or the next file is missing: messages {} to {} are lost",
-            missed.start,
-            missed.end - 1
-        ),
+        _ => format!(": messages {} to {} are lost", missed.start, missed.end - 1),
     }
 }
 

@@ -14,7 +14,7 @@ use spinwire_dataplane::wire::journal::Term;
 
 use super::appender::Appender;
 use super::format::Header;
-use super::syncer::Disk;
+use super::syncer::{Disk, prune};
 use super::writer::{Source, Writer};
 use super::{JournalError, JournalOptions, Tasks, folder};
 use crate::Error;
@@ -77,6 +77,8 @@ impl Journal {
         let term = self.next_term(term)?;
         let ring = BroadcastReader::open(&files[0], false).map_err(Error::memory)?;
         let control = ControlBlock::open(&files[1], false).map_err(Error::memory)?;
+        // First, since the disk may be full. The syncer tells of a segment that cannot be removed.
+        _ = prune(&self.options, &0.into());
         self.appender.begin((term, epoch), name.as_bytes(), 0, Point::FIRST.sequence)?;
         if staging.is_some() {
             self.options.sync_interval = Duration::ZERO;

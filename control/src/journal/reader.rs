@@ -130,8 +130,9 @@ impl JournalReader {
         let has_rest = offset < self.segment.len || self.segment.header.is_none();
         let Some(later) = later else {
             // What follows the last whole record is a torn write, or one that is under way.
-            if self.segment.header.is_none() && offset <= self.segment.len {
-                self.offset = self.segment.len + 1;
+            let end = self.segment.len.max(HEADER as u64);
+            if self.segment.header.is_none() && offset <= end {
+                self.offset = end + 1;
                 return Err(JournalError::Damaged {
                     file,
                     offset: 0,

@@ -1,6 +1,7 @@
 //! Syncs what has been written, and removes old segments.
 
 use std::fs::{self, File};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -105,33 +106,33 @@ impl Syncer {
             || self.disk.options.retain_for.is_some() && self.pruned.0.elapsed() >= PRUNE_EVERY
         {
             self.pruned = (Instant::now(), latest);
-            self.prune()
+            prune(&self.disk.options, &self.disk.status.oldest)
                 .unwrap_or_else(|error| self.disk.notice(format!("an old segment stays: {error}")));
         }
     }
+}
 
-    /// The latest segment stays, since it has the numbering.
-    fn prune(&self) -> Result<(), JournalError> {
-        let JournalOptions { folder, retain_bytes, retain_for, .. } = &self.disk.options;
-        if retain_bytes.is_none() && retain_for.is_none() {
-            return Ok(());
-        }
-        let names = folder::all(folder)?;
-        let about = |name: &folder::SegmentName| fs::metadata(name.path(folder)).ok();
-        let sizes = retain_bytes.iter().flat_map(|_| names.iter().filter_map(about));
-        let mut total: u64 = sizes.map(|it| it.len()).sum();
-        for [name, next] in names.array_windows() {
-            let Some(file) = about(name) else { continue };
-            let age = file.modified().ok().and_then(|time| time.elapsed().ok());
-            let is_old = retain_for.is_some_and(|most| age > Some(most));
-            if !is_old && retain_bytes.is_none_or(|most| total <= most) {
-                break;
-            }
-            self.disk.status.oldest.store(next.first, Relaxed);
-            let path = name.path(folder);
-            fs::remove_file(&path).map_err(cannot("remove", &path))?;
-            total = total.saturating_sub(file.len());
-        }
-        Ok(())
+/// The latest segment stays, since it has the numbering.
+pub fn prune(options: &JournalOptions, oldest: &AtomicU64) -> Result<(), JournalError> {
+    let JournalOptions { folder, retain_bytes, retain_for, .. } = options;
+    if retain_bytes.is_none() && retain_for.is_none() {
+        return Ok(());
     }
+    let names = folder::all(folder)?;
+    let about = |name: &folder::SegmentName| fs::metadata(name.path(folder)).ok();
+    let sizes = retain_bytes.iter().flat_map(|_| names.iter().filter_map(about));
+    let mut total: u64 = sizes.map(|it| it.len()).sum();
+    for [name, next] in names.array_windows() {
+        let Some(file) = about(name) else { continue };
+        let age = file.modified().ok().and_then(|time| time.elapsed().ok());
+        let is_old = retain_for.is_some_and(|most| age > Some(most));
+        if !is_old && retain_bytes.is_none_or(|most| total <= most) {
+            break;
+        }
+        oldest.store(next.first, Relaxed);
+        let path = name.path(folder);
+        fs::remove_file(&path).map_err(cannot("remove", &path))?;
+        total = total.saturating_sub(file.len());
+    }
+    Ok(())
 }

@@ -60,12 +60,9 @@ fn ends(messages: Range<u64>) -> Vec<usize> {
 #[test]
 fn j1_a_journal_cut_at_any_byte_opens_with_every_whole_message_and_goes_on() {
     let whole = fs::read(&journal(&[3, 8]).1[1]).unwrap();
-    for cut in 0..=whole.len() {
+    for cut in HEADER..=whole.len() {
         // What a power cut leaves beyond the data: nothing, zeros, or another file's bytes.
-        for rest in [&[][..], &[0; 300], &[0xa5; 300]]
-            .into_iter()
-            .filter(|it| cut >= HEADER || it.is_empty())
-        {
+        for rest in [&[][..], &[0; 300], &[0xa5; 300]] {
             let (folder, paths) = journal(&[3, 8]);
             let mut bytes = fs::read(&paths[1]).unwrap();
             let torn = [&bytes[..cut], rest].concat();
@@ -76,6 +73,18 @@ fn j1_a_journal_cut_at_any_byte_opens_with_every_whole_message_and_goes_on() {
             append(&mut Appender::open(folder.path()).unwrap(), 2);
             assert_eq!(read(folder.path(), 0), ((1..=last + 2).collect(), vec![]), "cut at {cut}");
         }
+    }
+}
+
+#[test]
+fn a_newest_segment_that_is_cut_within_its_header_is_damage_and_its_numbers_are_not_reused() {
+    for cut in 0..HEADER {
+        let (folder, paths) = journal(&[3, 8]);
+        fs::write(&paths[1], &fs::read(&paths[1]).unwrap()[..cut]).unwrap();
+        let (messages, damage) = read(folder.path(), 0);
+        assert_eq!((messages, damage.len()), (vec![1, 2, 3], 1), "cut at {cut}");
+        assert!(matches!(Appender::open(folder.path()), Err(JournalError::Damaged { .. })));
+        assert!(paths[1].exists());
     }
 }
 
