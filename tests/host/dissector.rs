@@ -7,7 +7,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 use spinwire_dataplane::wire::group::{self, Admission, Beacon, Certificate, Hole, Report};
-use spinwire_dataplane::wire::journal::{Fetch, Piece};
+use spinwire_dataplane::wire::journal::{self, Fetch};
 use spinwire_dataplane::wire::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -136,7 +136,7 @@ fn group_datagrams() -> Vec<(Vec<u8>, String)> {
         (group::Kind::CALL, vec![key_list]),
         (group::Kind::KEEPALIVE, vec![sample::<group::Keepalive>()]),
         (group::Kind::FETCH, vec![fetch, sample::<Hole>()]),
-        (group::Kind::REPLAY, vec![sample::<Piece>()]),
+        (group::Kind::REPLAY, vec![sample::<journal::Piece>()]),
     ];
     let join = |(kind, parts): (u8, Vec<(Vec<u8>, String)>)| {
         let header = group::Header::new(kind, 0x0605_0403_0201, 4096);
