@@ -143,6 +143,8 @@ end
 
 local RECORD_NAMES, RECORD_BODIES = kinds("record.", RECORDS, 1)
 local RECORD = layout("record.", "kind:1 padding:1 words:2 label:4", { kind = RECORD_NAMES })
+-- By the low byte of an access's label.
+local VERBS = { "put", "get", "atomic", "fetch atomic", "pull", "push", "lend", "return" }
 local continuation = field("continuation", ProtoField.bytes)
 
 -- Shows the records from `at` to `limit`, and counts them by name in `seen`. Gives the bytes of the
@@ -158,6 +160,7 @@ local function show_records(tree, tvb, at, limit, seen)
         end
         local ending = math.min(at + size - padding, limit)
         local record = tree:add(span(tvb, at, ending), "Record: " .. name)
+        if name == "access" then record:append_text(", " .. (VERBS[tvb(at + 4, 1):uint()] or "unknown")) end
         local rest = show(body, record, tvb, show(RECORD, record, tvb, at, ending), ending)
         show_bytes(payload, record, tvb, rest, ending)
         if not seen[name] then seen[#seen + 1] = name end
