@@ -43,6 +43,8 @@ install: all
 	{ realpath -ms "$(PREFIX)" | sed 's/ /\\ /g; s/^/prefix=/'; sed 's/@VERSION@/$(VERSION)/' api/c/spinwire.pc.in; } \
 		>"$(ROOT)/lib/pkgconfig/spinwire.pc"
 	install -D -m 644 packaging/spinwire.lua "$(ROOT)/share/spinwire/spinwire.lua"
+	install -d "$(ROOT)/lib/systemd/system"
+	sed 's|@PREFIX@|$(abspath $(PREFIX))|' packaging/spinwire-xdp.service.in >"$(ROOT)/lib/systemd/system/spinwire-xdp.service"
 	rm -rf "$(MANUAL)"
 	"$(BUILT)/spinwire" man-pages --out "$(MANUAL)"
 	gzip -9n "$(MANUAL)"/*.1
@@ -57,7 +59,7 @@ uninstall:
 		lib/libfabric/libspinwire-fi.so lib/spinwire/mca_pml_spinwire.so \
 		share/man/man1/spinwire.1.gz share/man/man1/spinwire-*.1.gz \
 		share/bash-completion/completions/spinwire share/zsh/$(ZSH_FOLDER)/_spinwire \
-		share/fish/vendor_completions.d/spinwire.fish share/spinwire/spinwire.lua
+		share/fish/vendor_completions.d/spinwire.fish share/spinwire/spinwire.lua lib/systemd/system/spinwire-xdp.service
 
 deb:
 	rm -rf "$(STAGE)"

@@ -11,10 +11,8 @@ fn it_lists_the_links_and_sockets_inside_the_port_range() {
     assert_eq!(host["cores"], json!(spinwire::allowed_cores()));
     assert_eq!(host["port_range"], json!([21000, 21999]));
     for link in host["links"].as_array().unwrap() {
-        assert!(
-            link["available"] == true || link["name"] == "verbs" && link["reason"].is_string(),
-            "{link}"
-        );
+        let is_optional = link["name"] == "verbs" || link["name"] == "xdp";
+        assert!(link["available"] == true || is_optional && link["reason"].is_string(), "{link}");
     }
     for purpose in ["control", "udp"] {
         let socket = host["sockets"].as_array().unwrap().iter().find(|it| it["purpose"] == purpose);

@@ -136,7 +136,9 @@ fn survey(settings: &Settings) -> Result<Host, SetupError> {
         cores: spinwire::allowed_cores(),
         links: [LinkKind::Shm, LinkKind::Verbs, LinkKind::Udp]
             .map(|kind| link(settings, kind))
-            .into(),
+            .into_iter()
+            .chain([xdp(settings)])
+            .collect(),
         interfaces: interfaces.collect(),
         port_range: Values::of(settings).port_range.clone().map(|range| range.into_inner().into()),
         sockets: sockets(inventory, Values::of(settings), &rdma_ports),
@@ -155,6 +157,14 @@ fn link(settings: &Settings, kind: LinkKind) -> Link {
         Err(error) => Some(error.to_string()),
     };
     Link { name: kind.to_string(), available: reason.is_none(), reason }
+}
+
+/// It changes an interface, so it is tried only if it is asked for.
+fn xdp(settings: &Settings) -> Link {
+    let available = Values::of(settings).link == Some(LinkKind::Xdp);
+    let reason =
+        (!available).then(|| "it was not asked for; try `--link xdp --device NAME`".into());
+    Link { name: LinkKind::Xdp.to_string(), available, reason }
 }
 
 fn sockets(inventory: Inventory, values: &Values, rdma_ports: &[RdmaPort]) -> Vec<Socket> {

@@ -20,9 +20,9 @@ const LOOK_UP_EVERY: Duration = Duration::from_millis(500);
 #[command(next_help_heading = "Link")]
 pub struct LinkOptions {
     /// The link to use. One that is named is used or refused, never swapped
-    #[arg(long, ignore_case = true, value_parser = ["auto", "shm", "udp", "verbs"])]
+    #[arg(long, ignore_case = true, value_parser = ["auto", "shm", "udp", "verbs", "xdp"])]
     link: Option<String>,
-    /// An RDMA device, or a network interface for UDP. Repeat it for more rails
+    /// An RDMA device, or a network interface for UDP or AF_XDP. Repeat it for more rails
     #[arg(long, value_name = "NAME[:PORT]")]
     device: Vec<String>,
     /// How long a peer may be silent, and how long --connect keeps trying

@@ -24,6 +24,7 @@ mod selftest;
 mod span;
 mod stat;
 mod tune;
+mod xdp_helper;
 
 use std::process::ExitCode;
 
@@ -88,6 +89,8 @@ enum Command {
     Fabric(fabric::Command),
     /// Print the variables that make Open MPI or MPICH run on Spinwire
     Env(env::Env),
+    /// Let programs without privileges use the xdp link
+    XdpHelper(xdp_helper::XdpHelper),
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -114,6 +117,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Path(path) => path::run(path),
         Command::Top(top) => top.run(),
         Command::Fabric(command) => fabric::run(command),
+        Command::XdpHelper(helper) => helper.run(),
         Command::Env(env) => env::run(env),
     }
 }

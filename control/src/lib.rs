@@ -16,6 +16,7 @@
 //! | `node`, `worker_link` | What the public API calls |
 
 mod address;
+mod affinity;
 mod discovery;
 mod error;
 mod fork;
@@ -46,6 +47,7 @@ pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions, interface_a
 pub use inventory::{Inventory, PortInfo};
 pub use node::{CoreClaim, Node};
 pub use ports::interfaces::usable as usable_interfaces;
+pub use ports::xdp::{HELPER as XDP_HELPER, serve as serve_xdp};
 pub use protocol::message::Sealed as ControlMessage;
 pub use settings::Settings;
 pub use worker_link::WorkerLink;

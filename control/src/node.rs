@@ -15,6 +15,7 @@ use crate::groups::Sharing;
 use crate::key::{self, KeyLog, KeyStore, Keyring, Secret};
 use crate::limits::LONGEST_NAME;
 use crate::notices::Notices;
+use crate::ports::xdp::Queues;
 use crate::ports::{Context, Ports, Rdma, SharedPort, interfaces, udp};
 use crate::protocol::message::VERSIONS;
 use crate::protocol::{Directory, Engine, Profile};
@@ -60,6 +61,7 @@ pub(crate) struct OpenedWorker {
     pub address: Address,
     pub directory: Arc<Mutex<Directory>>,
     pub devices: Vec<Option<String>>,
+    pub queues: Queues,
 }
 
 impl Node {
@@ -187,8 +189,9 @@ impl Node {
                 format_size(pool.region().bytes().len().next_multiple_of(2 << 20)),
             ));
         }
-        let counters = Counters::default();
-        let context = Context { values, counters: &counters, notices, pool: &pool, rdma };
+        let (counters, queues) = (Counters::default(), Queues::default());
+        let context =
+            Context { values, counters: &counters, notices, pool: &pool, rdma, queues: &queues };
         let (view, ports) = Ports::open(&context, self.0.shared_port.as_deref())?;
 
         let devices = view.network().iter().map(|port| port.info(0).device).collect();
@@ -210,7 +213,7 @@ impl Node {
         let control = Box::new(Requests { worker, inbox: self.0.inbox.clone() });
         let limits = values.limits();
         let parts = Parts { limits, clock, counters, ports, pool, mailbox, surveys, control };
-        Ok(OpenedWorker { parts, address, directory, devices })
+        Ok(OpenedWorker { parts, address, directory, devices, queues })
     }
 
     /// Keeps the control thread off `core`, while there is another, until the claim is dropped.
@@ -271,7 +274,7 @@ impl Node {
     pub(crate) fn opener<'a>(
         &'a self,
         worker: WorkerId,
-        sharing: &'a Sharing,
+        (sharing, queues): (&'a Sharing, &'a Queues),
         counters: Counters,
     ) -> Result<Opener<'a>, Error> {
         self.0.inbox.check_not_forked()?;
@@ -295,6 +298,7 @@ impl Node {
             values,
             notices,
             rdma,
+            queues,
             clock,
             worker,
             counters,

@@ -10,6 +10,7 @@ use spinwire_dataplane::worker::{Alarm, Parts, Rescue};
 use crate::address::WorkerId;
 use crate::groups::Sharing;
 use crate::node::OpenedWorker;
+use crate::ports::xdp::Queues;
 use crate::protocol::Directory;
 use crate::settings::check_peer_timeout;
 use crate::sync::lock;
@@ -28,13 +29,14 @@ pub struct WorkerLink {
     directory: Arc<Mutex<Directory>>,
     devices: Vec<Option<String>>,
     sharing: Sharing,
+    queues: Queues,
 }
 
 impl Node {
     /// Opens the ports and buffers of a new worker. Peers can reach it from now on.
     pub fn attach(&self) -> Result<(Parts, WorkerLink), Error> {
         self.inbox().check_not_forked()?;
-        let OpenedWorker { parts, address, directory, devices } =
+        let OpenedWorker { parts, address, directory, devices, queues } =
             self.open_worker().inspect_err(|error| self.note_error(error))?;
         let id = address.identity().worker;
         Ok((
@@ -45,6 +47,7 @@ impl Node {
                 address,
                 directory,
                 devices,
+                queues,
                 sharing: Sharing::default(),
             },
         ))
@@ -169,7 +172,7 @@ impl WorkerLink {
 
     /// Makes publishers and subscribers for the worker, whose `counters` they use. That may block.
     pub fn opener(&self, counters: Counters) -> Result<Opener<'_>, Error> {
-        self.node.opener(self.id, &self.sharing, counters)
+        self.node.opener(self.id, (&self.sharing, &self.queues), counters)
     }
 
     fn check(&self, peer: Peer) -> Result<WorkerId, Error> {

@@ -24,6 +24,7 @@ def called: {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
   tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX",
   small_shared: "our shared 8 B", small_copied: "our copied 8 B", round_trip: "our round trip",
+  bare_xdp: "bare AF_XDP", am: "our UDP",
   own_ucx: "the same, UCX", own_tcp: "the same, TCP", iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
 
 def aligned:

@@ -13,6 +13,11 @@ pub fn run_on(host: &Host, words: &str) -> Running {
 
 pub fn run_in(host: &Host, group: &str, words: &str) -> Running {
     let mut command = spinwire(&format!("{words} {group} --peer-timeout 60s"));
+    command.envs(
+        host.link()
+            .into_iter()
+            .map(|(name, value)| (format!("SPINWIRE_{}", name.to_uppercase()), value)),
+    );
     host.enter(|| start(command.env_remove("SPINWIRE_BIND").env_remove("SPINWIRE_MULTICAST_TTL")))
 }
 
@@ -96,7 +101,7 @@ fn groups_of_any_scope_work_over_ipv6_alone() {
 
 #[test]
 #[ignore = "needs root"]
-fn ends_that_wait_in_vain_name_their_interface() {
+fn ends_that_wait_in_vain_name_the_interface_taken_by_sockets() {
     let (hosts, guest) = ([Host::new(), Host::new()], Host::new());
     hosts[0].cable(&guest, "docker0", ["172.17.0.1/16", "172.17.0.2/16"]);
     hosts[0].cable(&hosts[1], "eth0", ["10.9.0.1/24", "10.9.0.2/24"]);

@@ -31,7 +31,8 @@ fn sixty_four_senders_share_one_small_queue_under_loss_and_resend_under_a_tenth(
     const LARGE: usize = 512 << 10;
     let [hub, spokes] = lossy_pair(1);
     let mut receiver = hub.start(&[("socket_buffer", "208KiB")]);
-    let small = [("port_range", "auto"), ("send_buffers", "1024"), ("held_packets", "64")];
+    let small =
+        [("link", "udp"), ("port_range", "auto"), ("send_buffers", "1024"), ("held_packets", "64")];
     let node = spokes.start(&small).node;
     let mut senders = [(); 64].map(|()| spokes.enter(|| Talker::on(node.clone())));
     let peers = senders.each_mut().map(|sender| sender.connect(&receiver.address()).unwrap());
@@ -73,7 +74,7 @@ fn counts(senders: &mut [Talker], name: &str) -> Vec<u64> {
 
 #[test]
 #[ignore = "needs root"]
-fn drops_on_the_way_out_are_counted_again_after_an_icmp_error() {
+fn drops_on_the_way_out_are_counted_again_after_an_icmp_error_by_sockets() {
     let hosts = Host::pair();
     let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&[]));
     let peer = near.connect(&far.address()).unwrap();

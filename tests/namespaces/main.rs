@@ -31,6 +31,8 @@ mod quota;
 mod rails;
 mod secret_volume;
 mod soak;
+mod xdp;
+mod xdp_helper;
 
 /// A peer timeout that a busy machine does not reach by accident.
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);

@@ -227,7 +227,7 @@ fn a_mirrored_message_needs_no_repair_when_one_copy_is_lost() {
         let hosts = Hosts::new();
         let [mut near, mut far] = hosts.start(&[("mirror", "true")]);
         let (to_far, _) = near.converse(&mut far, 110);
-        assert!(far.count("dropped_duplicate") > 50);
+        far.until(|it| it.count("dropped_duplicate") > 50);
         hosts.0[1].filter(&format!("iifname {device} drop"));
         let mirrored = near.count("packets_mirrored");
         near.send(to_far, 1, b"once").unwrap();

@@ -179,8 +179,16 @@ impl Talker {
     /// The node has exactly one notice, and it has all of `parts`.
     #[track_caller]
     pub fn has_one_notice(&mut self, parts: &[&str]) {
-        self.until(|this| !this.notices().is_empty());
-        let [notice] = &self.notices()[..] else { panic!("{:?}", self.notices()) };
+        // The xdp link tries shared memory first, which ends at a namespace's edge, and veth cannot steer.
+        let is_of_setup = |it: &String| {
+            (it.contains("in another network namespace") || it.contains("does not steer"))
+                && std::env::var_os("SPINWIRE_TEST_XDP").is_some()
+        };
+        let notices = |this: &mut Self| {
+            Vec::from_iter(this.notices().into_iter().filter(|it| !is_of_setup(it)))
+        };
+        self.until(|this| !notices(this).is_empty());
+        let [notice] = &notices(self)[..] else { panic!("{:?}", self.notices()) };
         says(notice, parts);
     }
 }

@@ -167,6 +167,7 @@ typedef enum spinwire_link {
   SPINWIRE_LINK_SHM = 1,
   SPINWIRE_LINK_UDP = 2,
   SPINWIRE_LINK_VERBS = 3,
+  SPINWIRE_LINK_XDP = 4,
 } spinwire_link;
 
 // Each publisher gives JOINED, then messages and gaps that cover its sequence numbers in order and

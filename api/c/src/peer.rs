@@ -26,6 +26,7 @@ pub enum spinwire_link {
     SPINWIRE_LINK_SHM = 1,
     SPINWIRE_LINK_UDP = 2,
     SPINWIRE_LINK_VERBS = 3,
+    SPINWIRE_LINK_XDP = 4,
 }
 
 pub fn link_of(kind: LinkKind) -> spinwire_link {
@@ -33,6 +34,7 @@ pub fn link_of(kind: LinkKind) -> spinwire_link {
         LinkKind::Shm => spinwire_link::SPINWIRE_LINK_SHM,
         LinkKind::Udp => spinwire_link::SPINWIRE_LINK_UDP,
         LinkKind::Verbs => spinwire_link::SPINWIRE_LINK_VERBS,
+        LinkKind::Xdp => spinwire_link::SPINWIRE_LINK_XDP,
         _ => spinwire_link::SPINWIRE_LINK_OTHER,
     }
 }

@@ -1,4 +1,4 @@
-//! Kernel-bypass messaging over InfiniBand UD, shared memory and UDP.
+//! Kernel-bypass messaging over InfiniBand UD, shared memory, UDP and AF_XDP.
 //!
 //! A [`Node`] is a process's presence. It makes [`Worker`]s, each driven by one thread: yours, by
 //! calling [`Worker::poll`], or a pinned [`Poller`]. Workers exchange **active messages**, which go
@@ -51,7 +51,7 @@ pub use ring::{RingReader, RingWriter};
 pub use spinwire_control::job::Absence;
 pub use spinwire_control::journal::{JournalEntry, JournalError, JournalOptions, JournalReader};
 pub use spinwire_control::names::HostPort;
-pub use spinwire_control::settings::{Idle, Origin, Setting};
+pub use spinwire_control::settings::{Idle, Origin, Setting, XdpMode};
 pub use spinwire_control::{
     Address, Error as SetupError, Group, PublisherOptions, Settings, SubscriberOptions,
 };

@@ -36,6 +36,7 @@ use crate::address::WorkerId;
 use crate::discovery::{Handler, KeyUser, MOST_NODES, OldSocket, Registration};
 use crate::key::{self, GroupSecrets, KeyLog, Keyring, Secret};
 use crate::notices::Notices;
+use crate::ports::xdp::Queues;
 use crate::ports::{Context, Rdma};
 use crate::protocol::File;
 use crate::settings::Values;
@@ -62,6 +63,7 @@ pub struct Opener<'a> {
     pub(crate) values: &'a Values,
     pub(crate) notices: &'a Notices,
     pub(crate) rdma: &'a Rdma,
+    pub(crate) queues: &'a Queues,
     pub(crate) clock: &'a Clock,
     pub(crate) worker: WorkerId,
     pub(crate) counters: Counters,
@@ -173,7 +175,7 @@ impl Opener<'_> {
         role: Role,
         keys: &GroupSecrets,
     ) -> Result<(Resources<Mail>, Registration, Vec<SocketAddr>), Error> {
-        let Self { values, notices, rdma, counters, .. } = self;
+        let Self { values, notices, rdma, queues, counters, .. } = self;
         let random = key::random().and_then(|id| Ok((id, key::random()?)));
         let (id, seed) = random.map_err(Error::system("draw random numbers"))?;
         let id = (u64::from_le_bytes(id) >> if role == Role::Publisher { 16 } else { 0 }).max(1);
@@ -190,7 +192,7 @@ impl Opener<'_> {
         };
         let memory = MemoryOptions { huge_pages: false, ..values.memory() };
         let pool = Pool::new(buffers, memory).map_err(Error::memory)?;
-        let context = Context { values, counters, notices, pool: &pool, rdma };
+        let context = Context { values, counters, notices, pool: &pool, rdma, queues };
         let ((mut opened, interfaces), listening) = match feeds.unicast[..] {
             [] => (join(feeds, role, shared.map(|it| (it, id)), &context)?, Vec::new()),
             _ => {

@@ -18,6 +18,7 @@ use crate::Error;
 use crate::names::{self, HostPort};
 use crate::ports::Context;
 use crate::ports::udp::{bind, bind_exactly};
+use crate::ports::xdp::{self, Bypass, Place};
 use crate::settings::Values;
 use crate::thread::listening::Listening;
 
@@ -66,7 +67,21 @@ pub fn join(
             let socket =
                 if role == Role::Publisher { sender()? } else { member().map_err(failed)? };
             let membership = membership(&socket)?;
-            return feed(socket.into(), &options, mtu, reach, membership, context).map_err(failed);
+            let (port, handle) =
+                udp::open(socket.into(), &options, context.counters.clone()).map_err(failed)?;
+            let (ip, publishes) = (source.unwrap_or(group.ip()), source.is_some());
+            let (port, bypass) = xdp::bypass(
+                port,
+                &handle,
+                Place { device: &rail.name, ip, steering: 0, publishes },
+                context,
+            )?;
+            return Ok(Feed::new(
+                port,
+                mtu,
+                reach,
+                Arc::new(UdpMembership { bypass, handle: Some(handle), ..membership }),
+            ));
         }
     };
     let membership = membership(&share.socket)?;
@@ -240,6 +255,7 @@ struct UdpMembership {
     /// It has a socket of its own, or a share in one.
     handle: Option<udp::Handle>,
     share: Option<Share>,
+    bypass: Option<Bypass>,
     announced: Option<SocketAddr>,
     rail: Option<Rail>,
     lookup: Option<Arc<Lookup>>,
@@ -306,6 +322,6 @@ impl Membership for UdpMembership {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.handle.as_ref().map(AsFd::as_fd)
+        self.bypass.as_ref().map(Bypass::descriptor).or(self.handle.as_ref().map(AsFd::as_fd))
     }
 }

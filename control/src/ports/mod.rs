@@ -17,6 +17,7 @@ pub mod udp;
 mod verbs;
 #[cfg(feature = "verbs")]
 mod verbs_groups;
+pub mod xdp;
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
@@ -181,6 +182,7 @@ pub struct Context<'a> {
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub pool: &'a Pool,
     pub rdma: &'a Rdma,
+    pub queues: &'a xdp::Queues,
 }
 
 /// A port's two views: the worker's, and the control thread's.
@@ -199,6 +201,13 @@ impl Ports {
         shared: Option<&SharedPort>,
     ) -> Result<(Self, Vec<Port>), Error> {
         let values = context.values;
+        if values.link == Some(LinkKind::Xdp) && values.device.is_empty() {
+            let reason = format!(
+                "it changes an interface, so it needs one by name; set device to one of {}",
+                list(interfaces::names()?)
+            );
+            return Err(Error::LinkUnavailable { link: LinkKind::Xdp, reason });
+        }
         let mut opened = context.rdma.open_ports(context)?;
         // Whoever names only RDMA devices does not want UDP in their place.
         let only_rdma = context.rdma.is_demanded() && interfaces::named(values)?.is_empty();

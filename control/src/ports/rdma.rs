@@ -33,8 +33,8 @@ impl Rdma {
         let mut named = values.device.clone();
         named.retain(|name| only_verbs || !interfaces.contains(name));
         if !values.allows(LinkKind::Verbs) {
-            if values.link == Some(LinkKind::Udp) {
-                report_unused(values, notices, &[], "link is set to udp");
+            if let Some(link @ (LinkKind::Udp | LinkKind::Xdp)) = values.link {
+                report_unused(values, notices, &[], &format!("link is set to {link}"));
             }
             return Ok(Self::default());
         } else if named.is_empty() && !values.device.is_empty() {

@@ -11,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 use spinwire_dataplane::link::{Destination, LinkKind, udp};
 
 use super::interfaces::{self, Interface, with_scope};
+use super::xdp::{self, Bypass, Place};
 use super::{Context, NetworkPort, Opened, Resolved, SharedPort};
 use crate::address::{WorkerId, to_ipv6};
 use crate::fork::ClosedOnFork;
@@ -56,6 +57,16 @@ impl Confinement {
         Some(Self { ips, devices })
     }
 
+    /// The first rail that a socket at `bound` receives on, and its address there.
+    fn serving(&self, bound: SocketAddr) -> Option<(&str, IpAddr)> {
+        let owner = interfaces::owner(bound.ip());
+        let mut rails = self.devices.iter().map(String::as_str).zip(self.ips.iter().copied());
+        match bound.ip().is_unspecified() {
+            true => rails.find(|(_, ip)| ip.is_ipv4() || bound.is_ipv6()),
+            false => Some((rails.find(|it| Some(it.0) == owner.as_deref())?.0, bound.ip())),
+        }
+    }
+
     fn covers(&self, dialled: IpAddr) -> bool {
         // A load balancer's address is often kept on loopback.
         let is_ours =
@@ -67,6 +78,7 @@ impl Confinement {
 
 struct UdpPort {
     _closed_on_fork: Option<ClosedOnFork>,
+    bypass: Option<Bypass>,
     handle: udp::Handle,
     options: udp::Options,
     interface: Option<Interface>,
@@ -136,12 +148,34 @@ fn open_port(
             format_size(handle.receive_buffer),
         ));
     }
+    // The listening port is on every rail, but has a queue on only one.
+    let place = match (&interface, &usage) {
+        (Some(rail), _) => Some((rail.name.as_str(), rail.ip, 0)),
+        (_, Use::ByKey { steering, confined: Some(rails), .. }) => {
+            rails.serving(handle.local_address).map(|(device, ip)| (device, ip, *steering))
+        }
+        _ => None,
+    };
+    let (port, bypass) = match place {
+        Some((device, ip, steering)) => {
+            xdp::bypass(port, &handle, Place { device, ip, steering, publishes: false }, context)?
+        }
+        None => (port, None),
+    };
     let follows_control = interface.is_none() && !values.advertise.is_empty();
     let _closed_on_fork =
         matches!(usage, Use::ByKey { .. }).then(|| ClosedOnFork::new(handle.sockets()));
     Ok((
         port,
-        Box::new(UdpPort { _closed_on_fork, handle, options, interface, follows_control, usage }),
+        Box::new(UdpPort {
+            _closed_on_fork,
+            bypass,
+            handle,
+            options,
+            interface,
+            follows_control,
+            usage,
+        }),
     ))
 }
 
@@ -310,20 +344,25 @@ impl NetworkPort for UdpPort {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.handle.as_fd()
+        self.bypass.as_ref().map_or(self.handle.as_fd(), Bypass::descriptor)
     }
 
     fn info(&self, worker: WorkerId) -> PortInfo {
         let [receive, send] =
             [self.handle.receive_buffer, self.handle.send_buffer].map(format_size);
         let only_device = self.confinement().map(|it| &it.devices).filter(|all| all.len() == 1);
+        let bypass = self
+            .bypass
+            .as_ref()
+            .map(|it| format!("{}; a socket with ", it.detail))
+            .unwrap_or_default();
         PortInfo {
             data_path: None,
             worker,
-            link: LinkKind::Udp,
+            link: if self.bypass.is_some() { LinkKind::Xdp } else { LinkKind::Udp },
             device: self.options.interface.clone().or(only_device.map(|all| all[0].clone())),
             address: self.handle.local_address.to_string(),
-            detail: format!("buffers of {receive} to receive and {send} to send"),
+            detail: format!("{bypass}buffers of {receive} to receive and {send} to send"),
         }
     }
 }

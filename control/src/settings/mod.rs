@@ -49,6 +49,16 @@ pub enum Idle {
     Park,
 }
 
+/// Where the xdp link's program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// In the adapter's driver.
+    Native,
+    /// At the start of the kernel's network stack, which works on any interface.
+    Generic,
+}
+
 /// One setting and its value, as text.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -14,7 +14,7 @@ use super::kinds::{
     Auto, Choice, File, Flag, Folder, Group, Hex, Ip, Kind, List, Name, Number, Ports, PowerOfTwo,
     Size, Span,
 };
-use super::{Idle, Origin, Settings};
+use super::{Idle, Origin, Settings, XdpMode};
 use crate::limits::LONGEST_NAME;
 use crate::limits::MOST_PEERS;
 use crate::limits::MOST_RAILS;
@@ -22,8 +22,14 @@ use crate::limits::SMALLEST_MTU;
 
 pub const PEER_TIMEOUT: Span = Span(Duration::from_millis(10)..=Duration::from_secs(7 * 86_400));
 
-const LINKS: Choice<LinkKind> =
-    Choice(&[("shm", LinkKind::Shm), ("udp", LinkKind::Udp), ("verbs", LinkKind::Verbs)]);
+const LINKS: Choice<LinkKind> = Choice(&[
+    ("shm", LinkKind::Shm),
+    ("udp", LinkKind::Udp),
+    ("verbs", LinkKind::Verbs),
+    ("xdp", LinkKind::Xdp),
+]);
+const XDP_MODES: Choice<XdpMode> =
+    Choice(&[("native", XdpMode::Native), ("generic", XdpMode::Generic)]);
 const IDLES: Choice<Idle> =
     Choice(&[("spin", Idle::Spin), ("yield", Idle::Yield), ("park", Idle::Park)]);
 const TEBIBYTE: usize = 1 << 40;
@@ -93,7 +99,7 @@ settings! {
     /// The rank in that job that tools show for this node.
     rank: Option<u32> [u32 => Some] = None, Auto(Number(0..=u32::MAX as u64));
     /// The link to every peer. By default shared memory, else verbs, else UDP. A link that is
-    /// named is used or refused, never swapped.
+    /// named is used or refused, never swapped. `xdp` takes a `device`, and leaves peers on this host to shared memory.
     link: Option<LinkKind> [LinkKind => Some] = None, Auto(LINKS);
     /// The RDMA devices (`dev` or `dev:port`) or network interfaces to use, one rail each.
     device: Vec<String> [impl IntoIterator<Item = impl Into<String>> => each]
@@ -236,6 +242,12 @@ settings! {
     receive_depth: usize [usize => same] = 1024, Number(64..=1 << 15);
     /// Verbs: whether the queues of an mlx5 adapter are written directly, and not through libibverbs.
     mlx5_direct: bool [bool => same] = true, Flag;
+    /// AF_XDP: where the interface's program runs, if this node is the first to attach it. By default in
+    /// the driver where that can, but not on veth.
+    xdp_mode: Option<XdpMode> [XdpMode => Some] = None, Auto(XDP_MODES);
+    /// AF_XDP: the socket of the helper that serves a program without privileges. By default
+    /// `/run/spinwire-xdp/socket`.
+    xdp_helper: Option<PathBuf> [impl Into<PathBuf> => some] = None, Auto(File);
     /// Verbs: the reliable queue pairs that a worker keeps on each port for RDMA READ. A peer takes one
     /// for each direction. With 0, large messages go in chunks.
     read_queue_pairs: usize [usize => same] = Limits::default().read_queue_pairs, Number(0..=1024);
@@ -268,6 +280,7 @@ impl Values {
     }
 
     pub(crate) fn allows(&self, link: LinkKind) -> bool {
-        self.link.is_none_or(|only| only == link)
+        let is_beside_xdp = matches!(link, LinkKind::Shm | LinkKind::Udp);
+        self.link.is_none_or(|only| only == link || only == LinkKind::Xdp && is_beside_xdp)
     }
 }

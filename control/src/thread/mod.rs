@@ -1,6 +1,5 @@
 //! The control thread: it sleeps in `epoll` and feeds the engine.
 
-mod affinity;
 mod alarm;
 mod blocking;
 mod devices;
@@ -20,7 +19,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use affinity::Affinity;
+use crate::affinity::Affinity;
 pub use devices::Devices;
 pub use host::SystemHost;
 use inbox::Message;

@@ -85,6 +85,9 @@ counters! {
     LinkBacklogs "link_backlogs" "Times that datagrams had to wait for room in a send queue.",
     UdpKernelDrops "udp_kernel_drops" "Arrivals that the kernel dropped, mostly for a full socket buffer.",
     UdpQueueDrops "udp_queue_drops" "Datagrams that this host's queueing discipline or interface refused; they are sent again.",
+    XdpFramesSent "xdp_frames_sent" "Datagrams sent through AF_XDP, and not through the socket.",
+    XdpFramesReceived "xdp_frames_received" "Datagrams received through AF_XDP, and not through the socket.",
+    XdpDrops "xdp_drops" "Arrivals that AF_XDP dropped, mostly for a full ring.",
     VerbsQueueRestarts "verbs_queue_restarts" "Times that a queue pair was restarted after an error.",
 
     // Multicast

@@ -100,11 +100,18 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(len: usize, flags: MapFlags, file: Option<&OwnedFd>) -> Result<Self, MemoryError> {
+    /// A file comes with an offset.
+    pub fn new(
+        len: usize,
+        flags: MapFlags,
+        file: Option<(&OwnedFd, u64)>,
+    ) -> Result<Self, MemoryError> {
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let start = unsafe {
             match file {
-                Some(file) => mm::mmap(ptr::null_mut(), len, READ_WRITE, flags, file, 0),
+                Some((file, offset)) => {
+                    mm::mmap(ptr::null_mut(), len, READ_WRITE, flags, file, offset)
+                }
                 None => mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags),
             }
         };
@@ -238,12 +245,17 @@ impl SharedRegion {
 
     /// Maps a file whose space is reserved. An access past its end, were it cut, is a bus error.
     pub fn of_file(file: &OwnedFd, len: usize, lock: bool) -> Result<Self, MemoryError> {
-        let mapping = Mapping::new(len, MapFlags::SHARED | MapFlags::POPULATE, Some(file))?;
+        Ok(Self(Self::of_part(file, 0, len)?.0.lock_if(lock)?))
+    }
+
+    pub fn of_part(file: &OwnedFd, offset: u64, len: usize) -> Result<Self, MemoryError> {
+        let mapping =
+            Mapping::new(len, MapFlags::SHARED | MapFlags::POPULATE, Some((file, offset)))?;
         // Hints: the first spares the first write a walk of the page table, and the second keeps a
         // forked child from holding the memory after we have gone.
         let _ = mapping.advise(Advice::LinuxPopulateWrite);
         let _ = mapping.advise(Advice::LinuxDontFork);
-        Ok(Self(mapping.lock_if(lock)?))
+        Ok(Self(mapping))
     }
 
     /// Private memory that reads as zeros in a forked child.

@@ -13,6 +13,7 @@ pub mod sim;
 pub mod udp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
+pub mod xdp;
 
 pub use port::{Capabilities, Port};
 use port::{Receive, Transmit};

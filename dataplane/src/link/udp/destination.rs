@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 /// The addresses that destinations leave from. An index keeps a dormant peer small.
 static SOURCES: [OnceLock<IpAddr>; u8::MAX as usize] = [const { OnceLock::new() }; _];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
     pub address: SocketAddr,
     /// Which worker, if several share the port, and otherwise zero. A segmented burst reaches only one.
@@ -31,7 +31,7 @@ impl Destination {
     }
 
     #[inline]
-    pub(super) fn source(&self) -> Option<IpAddr> {
+    pub(in crate::link) fn source(&self) -> Option<IpAddr> {
         SOURCES.get(usize::from(self.source))?.get().copied()
     }
 }
