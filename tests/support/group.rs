@@ -54,17 +54,18 @@ impl Venue {
         Self { way: WAYS[usize::from(bytes[0])], number: bytes[1..].try_into().unwrap() }
     }
 
-    fn address(self, first: u8) -> SocketAddrV4 {
+    fn address(self, first: u8, port: u16) -> SocketAddrV4 {
         let [a, b, c] = self.number;
-        SocketAddrV4::new(Ipv4Addr::new(first, a, b, c), 7500)
+        SocketAddrV4::new(Ipv4Addr::new(first, a, b, c), port)
     }
 
     pub fn group(self) -> Group {
-        self.address(239).try_into().unwrap()
+        self.address(239, 7500).try_into().unwrap()
     }
 
+    /// Not on the groups' port, which subscribers that share a socket hold on every address.
     pub fn unicast(self) -> Option<SocketAddr> {
-        (self.way == Way::Unicast).then(|| self.address(127).into())
+        (self.way == Way::Unicast).then(|| self.address(127, 7501).into())
     }
 
     pub fn settings(self) -> Settings {
