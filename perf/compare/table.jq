@@ -7,7 +7,7 @@ def median: sort | (.[(length - 1) / 2 | floor] + .[length / 2 | floor]) / 2;
 def digits: (if . < 0.1 then 1e4 elif . < 10 then 100 elif . < 100 then 10 else 1 end) as $scale | . * $scale | round / $scale;
 def scaled($units): if . >= 999.5 and ($units | length) > 1 then . / 1000 | scaled($units[1:]) else "\(digits) \($units[0])" end;
 def shown($work):
-  if $work | test(":(rate|windowed):") then scaled(["/s", "k/s", "M/s"])
+  if $work | test(":(rate|windowed|packets):") then scaled(["/s", "k/s", "M/s"])
   elif $work | test(":bandwidth:") then scaled(["B/s", "kB/s", "MB/s", "GB/s"])
   elif $work | test("^instructions:") then tostring
   else scaled(["ns", "µs", "ms"]) end;
@@ -20,11 +20,11 @@ def verdict($target):
   | if $target == "" then "" elif (if $way == "<=" then . <= ($bound | tonumber) else . >= ($bound | tonumber) end) then "met"
     else "**short**" end;
 
-def called: {
+def called($work): {
   floor: "floor", floor_p999: "floor", am_p50: "our median", aeron: "Aeron", ucx: "Open MPI, UCX", ob1: "Open MPI, ob1",
   tcp: "Open MPI, TCP", rxd: "Open MPI, rxd", ud_verbs: "UCX ud_verbs", ucx_counted: "UCX",
   small_shared: "our shared 8 B", small_copied: "our copied 8 B", round_trip: "our round trip",
-  bare_xdp: "bare AF_XDP", am: "our UDP",
+  bare_xdp: "bare AF_XDP", am: (if $work | startswith("shm") then "ours without" else "our UDP" end),
   own_ucx: "the same, UCX", own_tcp: "the same, TCP", iperf3: "TCP", tls: "TLS over TCP"}[.] // .;
 
 def aligned:
@@ -47,10 +47,10 @@ def aligned:
     | ($mine | summed($speed)) as $figure
     | if $against == "" then [$title, "", "\($figure)", "", "", "", $shown_target, ($figure | verdict($target)), "\($mine | length)"]
       else ($theirs | summed($speed)) as $other
-      | [ $title, $speed, ($figure | shown($work)), ($against | called), ($other | shown($work)), "\($figure / $other | digits)",
+      | [ $title, $speed, ($figure | shown($work)), ($against | called($work)), ($other | shown($work)), "\($figure / $other | digits)",
           $shown_target, ($figure / $other | verdict($target)), "\($mine | length), \($theirs | length)" ]
       end ]
   | if length > 0 then .[]
-    else [$title, "", "", ($against | called), "", "", $shown_target,
+    else [$title, "", "", ($against | called($work)), "", "", $shown_target,
           (if IN($ours, $against; $missing[]) then "missing" else "no like rounds" end), ""] end ]
 | aligned

@@ -32,6 +32,6 @@ pub use diff::{Diff, Unlike};
 pub use follower::{follow, follow_parent};
 pub use leader::{Partner, lead};
 pub use noise::{Change, Verdict, compare};
-pub use plan::{Api, BadPlan, Cold, Fanout, Group, Load, Plan, Target, Work, Workload};
+pub use plan::{Api, BadPlan, Cold, Fanout, Group, Load, Plan, Stream, Target, Work, Workload};
 pub use report::{Named, Report, page, plot};
 pub use series::{Round, Speed};

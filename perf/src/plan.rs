@@ -42,7 +42,7 @@ pub enum Api {
 #[serde(tag = "workload", rename_all = "lowercase")]
 pub enum Workload {
     Latency,
-    Rate { batch: u32 },
+    Rate(Stream),
     Bandwidth,
     Match { depth: u32 },
     Unexpected { depth: u32 },
@@ -56,6 +56,20 @@ pub enum Workload {
     Put(Target),
     Get(Target),
     Atomic(Target),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stream {
+    pub batch: u32,
+    /// Whether the sender polls after each send, so that no backlog forms whose messages would share packets.
+    #[serde(default)]
+    pub lone: bool,
+}
+
+impl Stream {
+    pub const fn in_batches(batch: u32) -> Self {
+        Self { batch, lone: false }
+    }
 }
 
 /// The region that is accessed.
@@ -146,7 +160,7 @@ impl Workload {
     pub fn name(self) -> &'static str {
         match self {
             Self::Latency => "latency",
-            Self::Rate { .. } => "rate",
+            Self::Rate(_) => "rate",
             Self::Bandwidth => "bandwidth",
             Self::Match { .. } => "match",
             Self::Unexpected { .. } => "unexpected",
@@ -180,7 +194,7 @@ impl Workload {
 
     /// Whether a higher figure is the better one.
     pub fn is_throughput(self) -> bool {
-        matches!(self, Self::Rate { .. } | Self::Bandwidth | Self::Incast(_) | Self::Alltoall(_))
+        matches!(self, Self::Rate(_) | Self::Bandwidth | Self::Incast(_) | Self::Alltoall(_))
             || matches!(self, Self::Fanout(Fanout { stream: true, .. }))
     }
 
@@ -207,7 +221,11 @@ impl Work {
         )?;
         match self.workload {
             Workload::Latency | Workload::Bandwidth => Ok(()),
-            Workload::Rate { batch } => {
+            Workload::Rate(Stream { batch, lone }) => {
+                require(
+                    !lone || batch == 1,
+                    "a batch shares packets; leave out --lone or --batch",
+                )?;
                 require((1..=MAX_BATCH).contains(&batch), "--batch is from 1 to 4096")
             }
             Workload::Match { depth } | Workload::Unexpected { depth } => {
@@ -280,7 +298,11 @@ impl Work {
     pub(crate) fn by_unicast(self) -> Self {
         let is_stream = self.workload.is_throughput();
         Self {
-            workload: if is_stream { Workload::Rate { batch: 1 } } else { Workload::Latency },
+            workload: if is_stream {
+                Workload::Rate(Stream::in_batches(1))
+            } else {
+                Workload::Latency
+            },
             ..self
         }
     }
@@ -293,7 +315,7 @@ impl Work {
                 Ok(Floor::CacheLineRing)
             }
             (_, Workload::Fanout(_), _) => Ok(Floor::Unicast),
-            (LinkKind::Shm, Rate { .. }, 8) => Ok(Floor::PackedRing),
+            (LinkKind::Shm, Rate(_), 8) => Ok(Floor::PackedRing),
             (LinkKind::Shm, Bandwidth, 2..) => Ok(Floor::CrossMemoryAttach),
             (LinkKind::Udp, Latency | First | Cold(_), ..=SEGMENT) => Ok(Floor::PolledSockets),
             (LinkKind::Udp, Bandwidth, 1..) => Ok(Floor::OffloadedSockets),
@@ -311,7 +333,8 @@ impl fmt::Display for Workload {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())?;
         match *self {
-            Self::Rate { batch: count @ 2.. } => write!(out, " in batches of {count}"),
+            Self::Rate(Stream { lone: true, .. }) => out.write_str(" of lone messages"),
+            Self::Rate(Stream { batch: count @ 2.., .. }) => write!(out, " in batches of {count}"),
             Self::Load(Load { burst: count @ 2.., .. }) => write!(out, " in bursts of {count}"),
             Self::Match { depth } | Self::Unexpected { depth } => write!(out, " at depth {depth}"),
             Self::Incast(Group { ranks, threads }) | Self::Alltoall(Group { ranks, threads }) => {

@@ -215,7 +215,8 @@ mod tests {
 
     #[test]
     fn a_long_run_counts_every_round_and_keeps_an_even_share_of_them() {
-        let work = Work { workload: Workload::Rate { batch: 1 }, api: Api::Am, size: 8 };
+        let work =
+            Work { workload: Workload::Rate(crate::Stream::in_batches(1)), api: Api::Am, size: 8 };
         let mut recorder = Recorder::new(work);
         let mut tally = Tally { elapsed: Duration::from_secs(1), ..Tally::default() };
         for messages in 0..20_000 {

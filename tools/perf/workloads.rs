@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use spinwire_control::settings::{parse_duration, parse_size};
-use spinwire_perf::{Cold, Fanout, Group, Load, Plan, Target, Work, Workload};
+use spinwire_perf::{Cold, Fanout, Group, Load, Plan, Stream, Target, Work, Workload};
 
 use super::results::{Pictures, parse_output};
 use crate::link_options::LinkOptions;
@@ -37,6 +37,9 @@ pub enum Benchmark {
         /// Send this many messages in each explicit batch
         #[arg(long, value_name = "N", default_value_t = 1)]
         batch: u32,
+        /// Poll after each send, so that on a network each message has a packet of its own
+        #[arg(long)]
+        lone: bool,
         #[command(flatten)]
         options: Sweepable,
     },
@@ -262,7 +265,9 @@ impl Benchmark {
             Self::Atomic { memory, options } => {
                 Accessing { sweep: false, memory, options }.split(Workload::Atomic)
             }
-            Self::Rate { batch, options } => (Workload::Rate { batch }, options),
+            Self::Rate { batch, lone, options } => {
+                (Workload::Rate(Stream { batch, lone }), options)
+            }
             Self::Bandwidth(options) => (Workload::Bandwidth, options),
             Self::Load { rate, burst, sweep, options } => {
                 (Workload::Load(Load { rate, burst }), Sweepable { sweep, ..options.plain() })

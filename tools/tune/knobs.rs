@@ -1,7 +1,7 @@
 //! The settings that tune turns, and the work that shows the effect of each.
 
 use spinwire_control::settings::{Values, parse_size};
-use spinwire_perf::{Api, Work, Workload};
+use spinwire_perf::{Api, Stream, Work, Workload};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -14,7 +14,7 @@ const fn stream(size: usize) -> Work {
 }
 
 pub const fn batches_of(batch: u32) -> Work {
-    Work { workload: Workload::Rate { batch }, ..PING }
+    Work { workload: Workload::Rate(Stream::in_batches(batch)), ..PING }
 }
 
 pub struct Knob {

@@ -147,7 +147,7 @@ impl<'a> Search<'a> {
 
 #[cfg(test)]
 mod tests {
-    use spinwire_perf::Workload;
+    use spinwire_perf::{Stream, Workload};
 
     use super::super::knobs::KNOBS;
     use super::*;
@@ -187,7 +187,7 @@ mod tests {
                 (size as f64 <= value("eager_limit", 16384.0)) == (size > 4096),
                 trial.cores != [2, 4],
                 value("ring_size", 0.0) < 4e6,
-                matches!(workload, Workload::Rate { batch: ..16 }),
+                matches!(workload, Workload::Rate(Stream { batch: ..16, .. })),
                 (value("send_buffers", 0.0) > 2048.0) == (trial.work == PING),
             ];
             factors.map(|is_slow| if is_slow { 2.0 } else { 1.0 }).iter().product()

@@ -1,7 +1,7 @@
-//! Aeron's C client and driver over IPC, by its fastest calls: an exclusive publication, claimed
+//! Aeron's C client and driver over IPC or UDP, by its fastest calls: an exclusive publication, claimed
 //! space, and one image polled directly. The rest of its tuning comes from `AERON_` variables.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -48,29 +48,45 @@ impl Driver {
     }
 }
 
+/// Where each end receives on UDP, the leader first. `perf/compare/contender` gives them these addresses.
+const ENDPOINTS: [&CStr; 2] =
+    [c"aeron:udp?endpoint=10.9.0.1:7000", c"aeron:udp?endpoint=10.9.0.2:7000"];
+
 /// Each field needs those after it.
 pub struct Streams<'a> {
     incoming: AeronImage,
     outgoing: AeronExclusivePublication,
     _subscription: AeronSubscription,
     _client: Aeron,
-    /// The leader has it.
+    /// Over IPC only the leader has one.
     driver: Option<&'a Driver>,
+    /// The same, if it carries the messages. Each end then runs its own, with no other core on the way.
+    network: Option<&'a Driver>,
 }
 
 impl<'a> Streams<'a> {
-    pub fn open(driver: Option<&'a Driver>) -> Result<Self> {
+    pub fn open(driver: Option<&'a Driver>, leads: bool, is_udp: bool) -> Result<Self> {
         let client = Aeron::new(&AeronContext::new()?)?;
         client.start()?;
-        let [ours, theirs] = if driver.is_some() { [1, 2] } else { [2, 1] };
-        let outgoing =
-            client.async_add_exclusive_publication(c"aeron:ipc", ours)?.poll_blocking(PATIENCE)?;
+        let [ours, theirs] = if leads { [1, 2] } else { [2, 1] };
+        let channel = |end: i32| if is_udp { ENDPOINTS[end as usize - 1] } else { c"aeron:ipc" };
+        let outgoing = client
+            .async_add_exclusive_publication(channel(theirs), ours)?
+            .poll_blocking(PATIENCE)?;
         let subscription = client
-            .async_add_subscription(c"aeron:ipc", theirs, Handlers::NONE, Handlers::NONE)?
+            .async_add_subscription(channel(ours), theirs, Handlers::NONE, Handlers::NONE)?
             .poll_blocking(PATIENCE)?;
         until(|| Ok(outgoing.is_connected() && subscription.is_connected()))?;
         let incoming = subscription.image_at_index(0).context("the other process left")?;
-        Ok(Self { incoming, outgoing, _subscription: subscription, _client: client, driver })
+        let network = driver.filter(|_| is_udp);
+        Ok(Self {
+            incoming,
+            outgoing,
+            _subscription: subscription,
+            _client: client,
+            driver,
+            network,
+        })
     }
 }
 
@@ -92,11 +108,12 @@ impl Transport for Streams<'_> {
             claim.assume_init_ref().data.cast::<u64>().write_unaligned(number);
             commit(claim.as_mut_ptr());
         }
-        Ok(true)
+        self.network.map(Driver::turn).transpose().map(|_| true)
     }
 
     #[inline(always)]
     fn poll(&mut self, take: impl FnMut(u64)) -> Result<bool> {
+        self.network.map(Driver::turn).transpose()?;
         let fragments = poll_image(&self.incoming, take);
         ensure!(fragments >= 0, "Aeron failed to poll");
         Ok(fragments as usize == FRAGMENTS_IN_A_POLL)

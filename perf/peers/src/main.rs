@@ -22,6 +22,8 @@ const USAGE: &str =
     "usage: spinwire-peers aeron|iceoryx2 CORE,CORE SECONDS latency:8|rate:8|latency:4194304...";
 /// Set for the second process, to the file of the lines that the two share.
 const LINES: &str = "PEERS_LINES";
+/// If this is set, the second process runs in the network namespace of that process, and Aeron uses UDP.
+const FAR: &str = "PEERS_FAR";
 
 /// The second process, which must not outlive an error in the first.
 struct Follower(Child);
@@ -44,8 +46,16 @@ fn main() -> Result<()> {
     let inherited = std::env::var_os(LINES).map(PathBuf::from);
     let leads = inherited.is_none();
     let (lines, path) = Lines::share(inherited)?;
-    let driver = (leads && peer == "aeron").then(aeron::Driver::launch).transpose()?;
-    let start = || Command::new(std::env::current_exe()?).args(&arguments).env(LINES, path).spawn();
+    let far = std::env::var(FAR).ok();
+    let has_driver = peer == "aeron" && (leads || far.is_some());
+    let driver = has_driver.then(aeron::Driver::launch).transpose()?;
+    let start = || {
+        let mut command = Command::new(if far.is_some() { "nsenter" } else { "env" });
+        if let Some(far) = &far {
+            command.args(["-t", far, "-n"]).env("AERON_DIR", std::env::var("AERON_DIR")? + "-far");
+        }
+        anyhow::Ok(command.arg(std::env::current_exe()?).args(&arguments).env(LINES, path).spawn()?)
+    };
     let mut follower = leads.then(start).transpose()?.map(Follower);
     // After the peer has started its own threads, which would otherwise inherit the core.
     let core = CoreId { id: if leads { first } else { second }.parse().context(USAGE)? };
@@ -54,7 +64,7 @@ fn main() -> Result<()> {
     let mut end = End::new(lines, leads, duration);
     match peer.as_str() {
         "aeron" if !works.contains(&Work::LargeLatency) => {
-            let mut streams = aeron::Streams::open(driver.as_ref())?;
+            let mut streams = aeron::Streams::open(driver.as_ref(), leads, far.is_some())?;
             pin()?;
             works.iter().try_for_each(|&work| end.play(&mut streams, work))?;
         }

@@ -26,7 +26,7 @@ pub use handoff::handoff;
 
 use crate::order::{Done, Ready};
 use crate::payload::Payload;
-use crate::plan::{Work, Workload};
+use crate::plan::{Stream, Work, Workload};
 use crate::session::Session;
 use crate::tally::Tally;
 
@@ -73,7 +73,7 @@ pub fn lead(
     tally: &mut Tally,
 ) -> Result<()> {
     let payload = Payload { size: work.size, thorough };
-    let batch = match work.workload {
+    let Stream { batch, lone } = match work.workload {
         Workload::Latency => {
             return ping_pong::lead(session, work.api, payload, count, clock, tally);
         }
@@ -96,13 +96,17 @@ pub fn lead(
             return access::lead(session, work.workload, payload, count, clock, tally);
         }
         Workload::Handoff => bail!(LEADER_ALONE),
-        Workload::Rate { batch } => batch,
-        Workload::Bandwidth => 1,
+        Workload::Rate(stream) => stream,
+        Workload::Bandwidth => Stream::in_batches(1),
     };
     let mut outbox = stream::outbox(session, work.api, payload, batch);
     let Ready = session.hear()?;
     let start = Instant::now();
-    stream::send(session, &mut outbox, count, batch)?;
+    if lone {
+        stream::send_lone(session, &mut outbox, count)?;
+    } else {
+        stream::send(session, &mut outbox, count, batch)?;
+    }
     let Done = session.hear()?;
     tally.count(count, start);
     outbox.close(session)
@@ -112,9 +116,7 @@ pub fn follow(session: &mut Session, work: Work, thorough: bool, count: u64) -> 
     let payload = Payload { size: work.size, thorough };
     match work.workload {
         Workload::Latency => ping_pong::follow(session, work.api, payload, count),
-        Workload::Rate { .. } | Workload::Bandwidth => {
-            stream::receive(session, work, payload, count)
-        }
+        Workload::Rate(_) | Workload::Bandwidth => stream::receive(session, work, payload, count),
         Workload::Match { depth } | Workload::Unexpected { depth } => {
             waiting::send(session, payload, depth, count)
         }

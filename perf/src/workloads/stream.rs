@@ -44,6 +44,15 @@ pub fn send(session: &mut Session, outbox: &mut Outbox, count: u64, batch: u32) 
     Ok(())
 }
 
+#[inline(never)]
+pub fn send_lone(session: &mut Session, outbox: &mut Outbox, count: u64) -> Result<()> {
+    (0..count).try_for_each(|number| {
+        outbox.send(session, 0, number)?;
+        let work = session.worker.poll_with(|_, message| message.put_back());
+        session.stay_awake(work)
+    })
+}
+
 /// The floor knows the size of its messages when it is compiled, and so does a program that sends
 /// a struct. In eight bytes the payload is just the number.
 #[inline(never)]
