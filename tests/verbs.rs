@@ -179,7 +179,7 @@ fn a_stream_survives_either_end_going_down_and_up() {
 #[ignore = "needs the lab"]
 fn a_cable_that_stays_cut_fails_the_peer_until_it_is_mended() {
     let mut pair = pair(&[]);
-    pair.near.set_peer_timeout(pair.to_far, Duration::from_secs(1)).unwrap();
+    pair.near.set_peer_timeout(pair.to_far, support::TIMEOUT).unwrap();
     let fault = Fault::netem("loss 100%");
     pair.near.send(pair.to_far, 0, b"lost").unwrap();
     pair.until(|pair| {

@@ -18,7 +18,7 @@ fn close_under(
     let relay = Relay::new();
     let [mut near, mut far] = [0, 1].map(|end| Talker::start(&relay.settings(end)));
     let (to_far, to_near) = near.converse(&mut far, 0);
-    far.set_peer_timeout(to_near, 2 * TIMEOUT).unwrap();
+    far.set_peer_timeout(to_near, TIMEOUT).unwrap();
     relay.drop_if(is_lost);
     assert_eq!(near.offer(to_far, 3), None);
     std::thread::scope(|scope| {
@@ -66,7 +66,7 @@ fn a_close_that_cannot_deliver_says_so_at_both_ends() {
 
 #[test]
 fn a_drop_that_cannot_deliver_is_no_orderly_close_to_the_peer() {
-    let leave = |mut near: Talker, peer| near.set_peer_timeout(peer, 2 * TIMEOUT).unwrap();
+    let leave = |mut near: Talker, peer| near.set_peer_timeout(peer, TIMEOUT).unwrap();
     assert_eq!(close_under(|datagram| datagram.is_data, leave), (0, Cause::Unreachable));
 }
 

@@ -212,7 +212,7 @@ fn an_exit_waits_for_a_peer_without_room_until_that_is_gone() {
         });
         sender.line.say(receiver.line.hear());
         sender.line.expect("exiting");
-        std::thread::sleep(TIMEOUT);
+        std::thread::sleep(TIMEOUT / 3);
         assert!(sender.ended().is_none());
         receiver.kill();
         until(|| sender.ended().is_some_and(|status| status.success()));

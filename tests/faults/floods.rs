@@ -90,7 +90,7 @@ fn at_the_cap_on_headers_the_heaviest_is_named_and_all_else_still_flows() {
             says(&receiver.notices()[0], &[&peers[HEAVIEST].to_string()]);
             assert_eq!(receiver.count("unexpected_heaviest_peer"), peers[HEAVIEST].index() as u64);
 
-            receiver.turn_for(TIMEOUT);
+            receiver.turn_for(TIMEOUT / 3);
             receiver.converse(&mut Talker::start(&stage.settings), 100);
             let told = |event: &&Event| match event {
                 Event::Down { failure, .. } => failure.cause() != Cause::Closed,

@@ -35,10 +35,7 @@ mod stuck_peers;
 mod wall_clock;
 
 use spinwire::Settings;
-use support::with;
-
-/// A peer timeout that a busy machine does not reach by accident.
-const TIMEOUT: std::time::Duration = std::time::Duration::from_millis(500);
+use support::{TIMEOUT, with};
 
 fn settings(link: &str) -> Settings {
     with(support::settings(link), &[("mtu", "1472"), ("idle", "spin")]).key(process::KEY)

@@ -45,7 +45,7 @@ fn a_peer_that_computes_inside_a_handler_is_stalled_and_not_unreachable() {
         let settings = settings.peer_timeout(TIMEOUT);
         let busy = Process::spawn(&settings, |stage| {
             let (mut talker, peer) = stage.join();
-            talker.on_message(1, |_, _| sleep(4 * TIMEOUT));
+            talker.on_message(1, |_, _| sleep(2 * TIMEOUT));
             talker.talk(peer, 500);
             stage.line.expect("leave");
         });
@@ -88,7 +88,7 @@ fn a_whole_job_that_is_stopped_in_mid_stream_resumes_intact() {
         pass_on();
         job.iter().for_each(|rank| rank.line.expect("streaming"));
         job.iter().for_each(Process::stop);
-        sleep(4 * TIMEOUT);
+        sleep(2 * TIMEOUT);
         job.iter().for_each(Process::resume);
         sleep(TIMEOUT / 5);
         job.iter().for_each(|rank| rank.line.say("finish"));
@@ -116,7 +116,7 @@ fn one_that_was_declared_dead_is_told_so_and_can_connect_again() {
         sleeper.stop();
         let failure = talker.down(peer);
         assert_eq!(failure.cause(), Cause::Dead);
-        says(failure, &["sleeper", "500ms", "raise peer_timeout"]);
+        says(failure, &["sleeper", "1s 500ms", "raise peer_timeout"]);
 
         sleeper.resume();
         let again = sleeper.line.meet(&mut talker);
@@ -164,9 +164,9 @@ fn a_receiver_with_no_room_is_never_called_unreachable_however_short_the_timeout
     });
     for (sender, peer) in &mut senders {
         assert_eq!(sender.offer(*peer, 1000), Some(SendError::Busy));
-        sender.set_peer_timeout(*peer, TIMEOUT / 3).unwrap();
+        sender.set_peer_timeout(*peer, TIMEOUT / 10).unwrap();
     }
-    sleep(4 * TIMEOUT);
+    sleep(TIMEOUT);
     assert!(receiver.count("dropped_no_room") > 0);
     for (sender, peer) in &mut senders {
         sender.turn();

@@ -51,9 +51,9 @@ fn on_this_host_it_is_only_stalled_unless_a_timeout_is_set() {
     let (receiver, mut sender, peer) = send_to_stopped(&settings("shm"), true, receive_it);
     let news = |it: &Event| matches!(it, Event::Stalled { .. } | Event::Down { .. });
     while !sender.events.iter().any(news) {
-        sender.turn_for(TIMEOUT);
+        sender.turn_for(TIMEOUT / 3);
     }
-    sender.turn_for(3 * TIMEOUT);
+    sender.turn_for(TIMEOUT);
     assert_eq!(sender.failures(peer), []);
     receiver.resume();
     sender.finish().unwrap();
@@ -63,10 +63,10 @@ fn on_this_host_it_is_only_stalled_unless_a_timeout_is_set() {
 #[test]
 fn on_this_host_a_worker_that_leaves_waits_for_it_whatever_the_timeout() {
     for is_connected in [true, false] {
-        let settings = settings("shm").peer_timeout(4 * TIMEOUT);
+        let settings = settings("shm").peer_timeout(TIMEOUT);
         let (receiver, sender, _) = send_to_stopped(&settings, is_connected, receive_it);
         let leaving = std::thread::spawn(|| sender.finish());
-        sleep(6 * TIMEOUT);
+        sleep(2 * TIMEOUT);
         assert!(!leaving.is_finished());
         receiver.resume();
         leaving.join().unwrap().unwrap();
@@ -77,7 +77,7 @@ fn on_this_host_a_worker_that_leaves_waits_for_it_whatever_the_timeout() {
 #[test]
 fn a_worker_that_leaves_reports_one_that_is_killed_or_silent_on_a_network() {
     for link in ["shm", "udp"] {
-        let settings = settings(link).peer_timeout(4 * TIMEOUT);
+        let settings = settings(link).peer_timeout(TIMEOUT);
         let (mut receiver, sender, _) = send_to_stopped(&settings, true, receive_it);
         if link == "shm" {
             receiver.kill();
@@ -90,7 +90,7 @@ fn a_worker_that_leaves_reports_one_that_is_killed_or_silent_on_a_network() {
 
 #[test]
 fn one_that_was_given_up_learns_that_though_its_sender_has_gone() {
-    let settings = settings("shm").peer_timeout(4 * TIMEOUT);
+    let settings = settings("shm").peer_timeout(TIMEOUT);
     let (receiver, mut sender, peer) = send_to_stopped(&settings, true, |stage| {
         assert_eq!(end(&mut start(&stage)), Cause::Dropped);
     });

@@ -189,7 +189,7 @@ static void a_node_and_a_service_lead_to_an_endpoint_for_whoever_has_the_key(voi
     OK(strcmp(incoming, "found"));
     CHECK(fi_av_insertsvc(client.av, "127.0.0.1", "7471", &again, 0, NULL) == 1);
     OK(fi_av_lookup(client.av, again, found, &(size_t){NAME}) || memcmp(found, server.name, NAME));
-    setenv("SPINWIRE_KEY", "another key, which the server does not have", 1), setenv("SPINWIRE_PEER_TIMEOUT", "1s", 1);
+    setenv("SPINWIRE_KEY", "another key, which the server does not have", 1), setenv("SPINWIRE_PEER_TIMEOUT", "2s", 1);
     CHECK(fi_av_insertsvc(client.av, "127.0.0.1", "7471", &again, 0, NULL) == 0 && again == FI_ADDR_NOTAVAIL);
     expect_printed("7471", "key");
     unsetenv("SPINWIRE_KEY"), unsetenv("SPINWIRE_PEER_TIMEOUT");

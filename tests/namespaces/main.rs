@@ -33,6 +33,3 @@ mod secret_volume;
 mod soak;
 mod xdp;
 mod xdp_helper;
-
-/// A peer timeout that a busy machine does not reach by accident.
-const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);

@@ -153,7 +153,7 @@ fn data_keeps_to_the_listeners_device_when_another_was_dialled() {
 fn a_listener_without_a_timeout_learns_of_each_killed_caller_whichever_socket_gets_the_error() {
     let hosts = Host::pair();
     hosts[1].run("echo 0 >/proc/sys/net/ipv4/icmp_ratelimit");
-    let patient = settings("1s").fail_on_timeout(false);
+    let patient = settings("1500ms").fail_on_timeout(false);
     let node = hosts[0].enter(|| Node::listen(patient, "0.0.0.0:7400").unwrap());
     let mut workers = [(); 4].map(|()| hosts[0].enter(|| Talker::on(node.clone())));
     let call = |()| {

@@ -2,9 +2,8 @@
 
 use spinwire::{Cause, Error, Event};
 
-use crate::TIMEOUT;
 use crate::host::{DATA_PORT, Host};
-use crate::support::until;
+use crate::support::{TIMEOUT, until};
 use crate::talker::says;
 
 #[test]
@@ -17,7 +16,7 @@ fn delivery_resumes_after_an_outage_shorter_than_the_timeout() {
         host.run("ip link set eth0 down");
         near.offer(to_far, near.sent(to_far) + 50);
         far.offer(to_near, far.sent(to_near) + 50);
-        near.turn_for(TIMEOUT / 2);
+        near.turn_for(TIMEOUT / 3);
         assert!(near.received(to_far) < far.sent(to_near));
         host.run("ip link set eth0 up");
         assert_eq!(near.converse(&mut far, 100), (to_far, to_near));
@@ -79,7 +78,7 @@ fn connecting_over_interfaces_that_cannot_reach_each_other_shows_both_addresses(
     hosts[0].cable(&elsewhere[0], "eth1", ["10.9.1.1/24", "10.9.1.9/24"]);
     hosts[1].cable(&elsewhere[1], "eth1", ["10.9.2.2/24", "10.9.2.9/24"]);
     let [mut near, far] =
-        hosts.each_ref().map(|host| host.start(&[("device", "eth1"), ("peer_timeout", "1s")]));
+        hosts.each_ref().map(|host| host.start(&[("device", "eth1"), ("peer_timeout", "1500ms")]));
     says(near.connect(&far.address()).unwrap_err(), &["10.9.1.1", "10.9.2.2"]);
 }
 
@@ -89,7 +88,7 @@ fn connecting_over_a_path_that_works_one_way_says_which_way() {
     for (deaf, heard) in [(0, "it hears this end, but"), (1, "this end hears it, but")] {
         let hosts = Host::pair();
         hosts[deaf].filter(&format!("udp dport {DATA_PORT} drop"));
-        let mut near = hosts[0].start(&[("peer_timeout", "1s")]);
+        let mut near = hosts[0].start(&[("peer_timeout", "1500ms")]);
         let far = hosts[1].start(&[]);
         let Err(Error::Failed(failure)) = near.connect(&far.address()) else { panic!() };
         assert_eq!(failure.cause(), Cause::Unreachable);

@@ -5,10 +5,9 @@ use std::io::Write;
 
 use spinwire::{Cause, Event, Node, Peer, Settings};
 
-use crate::TIMEOUT;
 use crate::host::{CONTROL_PORT, Host};
 use crate::process::KEY;
-use crate::support::{PATIENCE, command, until, with};
+use crate::support::{PATIENCE, TIMEOUT, command, until, with};
 use crate::talker::{Talker, bytes, says};
 
 const DEVICES: [&str; 2] = ["eth0", "eth1"];

@@ -10,6 +10,8 @@ use spinwire::{Node, Peer, SendError, Settings, Worker};
 
 /// Far longer than anything should take on a busy machine, so that only a hang runs into it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// A peer timeout that is soon over, yet outlasts a pause of a second at one end.
+pub const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Settings that stay on loopback and give way to other tests.
 pub fn settings(link: &str) -> Settings {

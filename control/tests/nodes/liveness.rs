@@ -14,7 +14,8 @@ use crate::child::Caller;
 use crate::rescue::Owner;
 use crate::stand_in::{StandIn, eventually, settings, udp};
 
-const SHORT: Duration = Duration::from_secs(1);
+/// It outlasts a pause of a second at one end.
+const SHORT: Duration = Duration::from_millis(1500);
 
 #[test]
 fn a_killed_peer_on_this_host_is_dead_without_a_timeout() {
@@ -34,7 +35,7 @@ fn a_killed_peer_on_the_network_is_dead_after_silence() {
     let caller = Caller::spawn(&[], &listener);
     listener.connected();
     drop(caller);
-    listener.ended(Cause::Dead, &["victim", "127.0.0.1", "1s"]);
+    listener.ended(Cause::Dead, &["victim", "127.0.0.1", "1s 500ms"]);
 }
 
 #[test]
@@ -113,8 +114,8 @@ fn stopped_peers_do_not_use_up_the_unix_socket() {
 
 #[test]
 fn heartbeats_of_many_udp_connections_are_not_lost_in_the_unix_socket() {
-    let listener = StandIn::listen(udp().peer_timeout(4 * SHORT));
-    let caller = StandIn::start(settings().peer_timeout(4 * SHORT));
+    let listener = StandIn::listen(udp().peer_timeout(3 * SHORT));
+    let caller = StandIn::start(settings().peer_timeout(3 * SHORT));
     for _ in 0..200 {
         caller.dial(&listener);
         drop((caller.connected_by_network(), listener.connected()));
