@@ -132,7 +132,7 @@ fn j9_readers_follow_the_standby_and_the_paused_primary_is_told_when_it_wakes() 
         assert!(lines.next().is_none());
         let ended = reader.end();
         assert!(
-            ended.code == Some(0) && ended.errors.contains("at message 101, in term 2"),
+            ended.code == Some(0) && ended.errors.contains("term 2; reading on from message 101"),
             "{ended:?}"
         );
     }
@@ -256,6 +256,9 @@ fn j4_j8_replay_and_journal_tell_of_what_is_removed_and_of_what_is_damaged() {
     assert!((48 << 10..=64 << 10).contains(&size), "{size}");
     let first = on("journal --json", folder.path()).json()["first"].as_u64().unwrap();
     assert!(on("replay", folder.path()).text() == numbered_lines(first..=2000));
+    assert!(on("replay --from Oldest", folder.path()).text() == numbered_lines(first..=2000));
+    assert_eq!(on("replay --from 2001", folder.path()).text(), "");
+    on("replay --from 2002", folder.path()).assert_fails(1, "ends before message 2001");
     on("replay --from 2", folder.path())
         .assert_fails(1, &format!("lacks messages 2 to {}", first - 1));
 

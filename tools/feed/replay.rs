@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
-use spinwire::{Bookmark, Group, JournalEntry, JournalReader, SendError};
+use spinwire::{Bookmark, Group, JournalEntry, JournalReader, SendError, Start};
 
 use super::broadcast::{Broadcast, Publishing};
 use super::check::open;
 use super::output::Form;
+use super::subscribe::parse_start;
 use super::{GLANCE, interrupt};
 use crate::exit::{bad_input, note, verdict};
 use crate::link_options::blame;
@@ -24,9 +25,9 @@ pub struct Replay {
     /// The folder of the journal
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// Start with this message [default: the oldest]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    from: Option<u64>,
+    /// Start with this message
+    #[arg(long, value_name = "oldest|N", default_value = "oldest", value_parser = parse_from)]
+    from: u64,
     /// Publish the messages to this group, numbered anew from 1, in place of printing them
     #[arg(long, value_name = "GROUP", conflicts_with = "json")]
     to: Option<Group>,
@@ -39,6 +40,15 @@ pub struct Replay {
     publishing: Publishing,
 }
 
+/// Zero is the oldest.
+fn parse_from(text: &str) -> Result<u64> {
+    match parse_start(text) {
+        Ok(Start::Oldest) => Ok(0),
+        Ok(Start::Sequence(number)) => Ok(number),
+        _ => bail!("write oldest, or a number from 1"),
+    }
+}
+
 fn parse_speed(text: &str) -> Result<f64> {
     let text = text.trim().to_lowercase();
     let speed =
@@ -48,8 +58,16 @@ fn parse_speed(text: &str) -> Result<f64> {
 
 impl Replay {
     pub fn run(self) -> Result<ExitCode> {
-        let reader = open(&self.folder, self.from.unwrap_or(0))?;
-        let mut messages = Messages { reader, next: self.from, is_whole: true };
+        // To resume just after the last message is no mistake.
+        if self.from > 1 && matches!(open(&self.folder, self.from - 1)?.read(), Ok(None)) {
+            bail!(
+                "the journal ends before message {}; `spinwire journal` gives its last",
+                self.from - 1
+            );
+        }
+        let reader = open(&self.folder, self.from)?;
+        let next = (self.from != 0).then_some(self.from);
+        let mut messages = Messages { reader, next, is_whole: true };
         match self.to {
             Some(group) => {
                 let publish = |feed: &mut Broadcast| self.publish(&mut messages, feed);

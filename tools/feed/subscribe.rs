@@ -68,7 +68,7 @@ struct Subscribing {
     venue: Venue,
 }
 
-fn parse_start(text: &str) -> Result<Start> {
+pub fn parse_start(text: &str) -> Result<Start> {
     Ok(match &*text.trim().to_lowercase() {
         "now" => Start::Now,
         "oldest" => Start::Oldest,
@@ -258,7 +258,7 @@ impl Printer {
                 self.is_whole &= !std::mem::take(&mut self.has_died);
                 if restarted && term != 0 {
                     note(format_args!(
-                        "publisher {name} goes on at message {next}, in term {term}"
+                        "publisher {name} is back, in term {term}; reading on from message {next}"
                     ));
                 } else if next > 1 && self.is_resuming {
                     let text = format!("waiting for message {next} of publisher {name}");

@@ -56,7 +56,7 @@ pub fn node_table(nodes: &[Node], width: usize) -> Vec<Line> {
         figure("RANK", 3, |node: &Node| or_dash(node.rank, |rank| rank.to_string())),
         words("STATE", 0, |node: &Node| node_state(node).into()),
         figure("PEERS", 7, |node| {
-            count(over_workers(node, "peers").iter().map(|&it| it as f64).sum())
+            count(over_workers(node, "peers").iter().fold(0.0, |sum, &it| sum + it as f64))
         }),
     ];
     columns.extend(traffic(|node: &Node| &node.figures));

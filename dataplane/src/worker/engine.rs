@@ -108,6 +108,9 @@ impl Engine {
         datagrams::service_urgent(core);
         core.coalescer.iter_mut().for_each(|it| it.on_poll(core.cx.io.now));
         if due >= core.cx.io.network.next_deadline {
+            if due == core.cx.io.now {
+                core.cx.io.network.caught_up_at = due;
+            }
             datagrams::run_timers(core);
         }
         if core.groups.is_used() {

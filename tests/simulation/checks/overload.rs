@@ -51,6 +51,30 @@ fn a_port_that_overflows_only_slows_things() {
 }
 
 #[test]
+fn a_slow_server_does_not_probe_for_answers_that_wait_in_its_own_port() {
+    const CLIENTS: usize = 200;
+    let server = Setup { pace: 10 * MILLISECOND, ..modest() };
+    let mut world = World::new(1, &[vec![server], vec![modest(); CLIENTS]].concat(), Weather::FAIR);
+    (1..=CLIENTS).for_each(|index| world.connect([0, index], Terms::default()));
+    let run_until = |end, world: &mut World| {
+        while world.now < end {
+            world.step(end, |_, host| _ = host.poll(|_, _| {}));
+        }
+        world.hosts[0].count(Counter::Probes)
+    };
+    let probes_before = run_until(SECOND, &mut world);
+    let server = &mut world.hosts[0];
+    for client in 1..=CLIENTS {
+        let peer = server.peer(client);
+        server.sender(|it| it.send(peer, 0, b"news")).expect("room");
+    }
+    server.wake_in(0);
+    world.collect(0);
+    assert_eq!(run_until(SECOND + 200 * MILLISECOND, &mut world), probes_before);
+    assert!(world.hosts[1..].iter().all(|host| host.count(Counter::PacketsReceived) > 0));
+}
+
+#[test]
 fn repair_is_quick_again_soon_after_a_peer_was_late_once() {
     let mut traffic = Traffic::pair();
     traffic.world.pause(1, SECOND, false);

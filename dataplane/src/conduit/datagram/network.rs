@@ -45,6 +45,8 @@ pub struct Network {
     pub timed: Vec<Peer>,
     /// No timer is due before this.
     pub next_deadline: Nanos,
+    /// When the timers last ran after a poll that found the ports empty.
+    pub caught_up_at: Nanos,
     /// Connections to [`service`](super::Connection::service) when this poll or batch ends.
     pub urgent: Vec<Peer>,
     /// What the program is yet to be told. A timer is always due soon after one is added.
@@ -71,6 +73,7 @@ impl Network {
             unflushed_ports: 0,
             timed: Vec::with_capacity(64),
             next_deadline: NEVER,
+            caught_up_at: 0,
             urgent: Vec::with_capacity(64),
             rail_changes: Vec::new(),
         }

@@ -44,6 +44,9 @@ impl Prober<'_> {
     pub fn run(&mut self, index: usize, inquiry: Inquiry, used_at: Nanos) -> Nanos {
         let (probe_due, check_due) = self.due(index, inquiry, used_at);
         if probe_due <= self.io.now {
+            if self.may_be_unread(probe_due) {
+                return self.io.now + self.crowd();
+            }
             self.probe(index);
         } else if check_due <= self.io.now {
             self.check(index);
@@ -51,6 +54,16 @@ impl Prober<'_> {
             return probe_due.min(check_due);
         }
         self.io.now + ACK_DELAY
+    }
+
+    #[inline]
+    fn crowd(&self) -> Nanos {
+        self.io.network.timed.len().saturating_sub(CROWD) as Nanos * PATIENCE_EACH
+    }
+
+    /// Whether an answer that was `due` may be waiting in our own port, behind the crowd's packets.
+    fn may_be_unread(&self, due: Nanos) -> bool {
+        self.crowd() > 0 && self.io.network.caught_up_at < due && self.io.now < due + SLOWEST_PROBE
     }
 
     /// When an answer on a rail is overdue, and when it is to be pinged to learn whether it works.
@@ -73,8 +86,7 @@ impl Prober<'_> {
         let Some((since, least)) = awaited else { return (NEVER, check_due()) };
         // Doubling at first, then a share of the wait so far: a peer that is not polling is asked
         // rarely, yet a link that heals is noticed within a quarter of its outage.
-        let crowd = self.io.network.timed.len().saturating_sub(CROWD) as Nanos * PATIENCE_EACH;
-        let patience = (rail.round_trip.patience() + crowd).max(flight.lateness.patience);
+        let patience = (rail.round_trip.patience() + self.crowd()).max(flight.lateness.patience);
         let (since, doubled) = (since.max(rail.checked_at), patience << flight.probes.min(3));
         let pause = doubled.max(since.saturating_sub(flight.waiting_since) / 4).max(least);
         (
