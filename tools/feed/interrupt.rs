@@ -24,7 +24,8 @@ pub fn deferred<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T
     signals().thread_block()?;
     std::thread::Builder::new().spawn(|| {
         watch(None)?;
-        std::thread::sleep(GRACE);
+        // In steps, so that a pause of the machine uses up only one.
+        (0..20).for_each(|_| std::thread::sleep(GRACE / 20));
         io::Result::Ok(signals().thread_unblock()?)
     })?;
     let outcome = work();
