@@ -84,7 +84,7 @@ enum Command {
     Stat(stat::Stat),
     /// Watch this host's nodes live
     Top(stat::Top),
-    /// Route, check and plan InfiniBand torus fabrics, offline
+    /// Check InfiniBand fabrics, and route and plan tori, offline
     #[command(subcommand)]
     Fabric(fabric::Command),
     /// Print the variables that make Open MPI or MPICH run on Spinwire

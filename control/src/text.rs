@@ -39,23 +39,33 @@ impl Lines {
 
     /// The next line, trimmed, with its number. One that is a `#` comment comes as blank.
     pub fn next_line(&mut self) -> Result<Option<(&str, usize)>, Error> {
+        Ok(self.next_untrimmed()?.map(|(line, number)| (content(line), number)))
+    }
+
+    /// The next line as it stands, with its end unless the file breaks off, and its number.
+    pub fn next_untrimmed(&mut self) -> Result<Option<(&str, usize)>, Error> {
         self.line.clear();
         self.number += 1;
         let length = (self.text.by_ref().take(MAX_LINE).read_until(b'\n', &mut self.line))
             .map_err(|error| Error::Unreadable { file: self.file.clone(), error })?;
         let ended = self.line.ends_with(b"\n");
-        let problem = match str::from_utf8(&self.line).map(str::trim) {
+        let problem = match str::from_utf8(&self.line) {
             _ if length == 0 => return Ok(None),
-            Ok(line) if !ended && line.contains('\r') => {
+            Ok(line) if !ended && line.trim().contains('\r') => {
                 "lines end in a bare CR; save the file with LF or CRLF line ends".into()
             }
             Ok(line) if ended || length < MAX_LINE as usize => {
-                return Ok(Some((if line.starts_with('#') { "" } else { line }, self.number)));
+                return Ok(Some((line, self.number)));
             }
             _ => format!("the line is over {MAX_LINE} bytes long; is this the right file?"),
         };
         Err(Error::AtLine { file: self.file.clone(), line: self.number, problem })
     }
+}
+
+/// A line, trimmed, or nothing if it is a `#` comment.
+pub fn content(line: &str) -> &str {
+    Some(line.trim()).filter(|line| !line.starts_with('#')).unwrap_or_default()
 }
 
 /// A number in decimal or, after `0x`, in hexadecimal.

@@ -61,12 +61,13 @@ fn each_way_to_lose_a_packet_is_named() {
 }
 
 #[test]
-fn without_sls_the_check_needs_leave_to_assume_one_lane() {
-    for (radix, status) in [([6, 5, 1], 1), ([3, 3, 1], 0)] {
+fn without_sls_a_loop_counts_only_if_there_is_said_to_be_one_lane() {
+    for (radix, unasked, status) in [([6, 5, 1], 2, 1), ([3, 3, 1], 0, 0)] {
         let site = Site::of(&torus(radix, 1));
         site.run("route --out .").exits(0);
         std::fs::remove_file(site.path("path-sl.tsv")).unwrap();
-        site.run("check --tables .").exits(2).says("--one-lane");
+        let ran = site.run("check --tables .").exits(unasked);
+        assert_eq!(ran.stderr.contains("--one-lane"), unasked == 2);
         site.run("check --tables . --one-lane").exits(status);
     }
 }

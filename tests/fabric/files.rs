@@ -128,11 +128,7 @@ fn a_fabric_without_lids_can_be_planned_but_gets_no_tables() {
 #[test]
 fn a_malformed_topology_gets_its_line_and_cause() {
     for (from, to, message) in [
-        (
-            "devid",
-            "ibwarn: no reply\ndevid",
-            "line 7: \"ibwarn: no reply\" is not a line that ibnetdiscover prints",
-        ),
+        ("Switch\t4", "Swatch\t4", "line 11: a port comes before any Switch"),
         ("Switch\t4", "Switch\tfour", "line 10: \"four\" is not a valid number of ports"),
         ("Switch\t4", "#", "line 11: a port comes before any Switch"),
         (

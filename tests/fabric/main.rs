@@ -1,5 +1,6 @@
 //! `spinwire fabric`, run as an operator runs it.
 
+mod captures;
 mod check;
 mod draw;
 mod files;
@@ -8,5 +9,6 @@ mod naive;
 mod path;
 mod route;
 mod site;
+mod tree;
 mod what_if;
 mod wiring;

@@ -12,6 +12,9 @@ use crate::wiring::{Plan, Wiring};
 
 pub const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fabric/recorded");
 
+/// Three leaves with three hosts each, two spines, and an aggregation node in every switch.
+pub const TREE: &str = "tree-3x2-updn";
+
 pub struct Site(TempDir);
 
 #[derive(Debug)]
@@ -69,7 +72,7 @@ impl Site {
             .arg("fabric")
             .args(words.split(' '))
             .args(["--topology", "fabric.net"]);
-        if !words.starts_with("check") && !words.starts_with("init") {
+        if !["check", "init", "--tables"].iter().any(|it| words.contains(it)) {
             command.args(["--torus", "torus-2QoS.conf"]);
         }
         let output = command.output().unwrap();

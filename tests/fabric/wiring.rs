@@ -131,6 +131,26 @@ impl Plan {
 }
 
 impl Wiring {
+    /// A switch for each number of hosts, and these cables between them.
+    pub fn irregular(hosts: &[usize], cables: &[(usize, usize)]) -> Self {
+        let rng = &mut Rng::with_seed(0);
+        let mut wiring = Self { plan: Plan::torus([hosts.len(), 1, 1], 0), nodes: Vec::new() };
+        for switch in 0..hosts.len() {
+            wiring.add("Switch", format!("sw-{switch}"), 64);
+        }
+        for &(one, other) in cables {
+            wiring.plug(wiring.free_port(one, rng), wiring.free_port(other, rng));
+        }
+        for (switch, &hosts) in hosts.iter().enumerate() {
+            for index in 0..hosts {
+                let host = wiring.add("Ca", format!("host-{switch}-{index}"), 1);
+                wiring.plug(wiring.free_port(switch, rng), (host, 1));
+            }
+        }
+        wiring.number(rng);
+        wiring
+    }
+
     fn add(&mut self, kind: &'static str, name: String, ports: usize) -> usize {
         self.nodes.push(Node {
             kind,

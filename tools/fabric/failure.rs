@@ -69,7 +69,7 @@ impl Fabric {
     fn restricted_to(&self, survivors: &[SwitchId]) -> Fabric {
         let mut rest = Fabric { switches: Vec::new(), hosts: Vec::new() };
         for (switch, &old) in survivors.iter().enumerate() {
-            let Switch { endpoint, mut ports } = self.switches[old].clone();
+            let Switch { endpoint, mut ports, rates } = self.switches[old].clone();
             for peer in &mut ports {
                 *peer = match *peer {
                     Peer::None => Peer::None,
@@ -84,7 +84,7 @@ impl Fabric {
                     }
                 };
             }
-            rest.switches.push(Switch { endpoint, ports });
+            rest.switches.push(Switch { endpoint, ports, rates });
         }
         rest
     }

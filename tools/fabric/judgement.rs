@@ -76,15 +76,17 @@ impl<'a> Judge<'a> {
             failed,
             verdict,
             cause,
-            hosts_lost: self.whole.hosts.len() - fabric.hosts.len(),
+            hosts_lost: self.whole.host_count() - fabric.host_count(),
             traffic,
         }
     }
 
     fn examine(&self, routing: &Routing) -> (Verdict, Option<String>, Option<Traffic>) {
         let (layout, fabric) = (&routing.layout, routing.layout.fabric);
-        let broadcast =
-            Groups::from([(0xC000, fabric.hosts.iter().map(|host| host.attached).collect())]);
+        let broadcast = Groups::from([(
+            0xC000,
+            fabric.active_hosts().map(|(_, host)| host.attached).collect(),
+        )]);
         let findings = check(fabric, routing, &routing.multicast(&broadcast), self.lanes.base_sl());
         let (verdict, cause) = match (&findings.credit_loop, findings.unreachable.pairs) {
             (Some(links), _) => {

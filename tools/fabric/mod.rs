@@ -1,4 +1,4 @@
-//! `spinwire fabric`: an offline model of OpenSM's torus-2QoS routing, and tools built on it.
+//! `spinwire fabric`: offline checks of any InfiniBand fabric, and a model of torus-2QoS routing.
 
 mod check;
 mod commands;
@@ -9,6 +9,7 @@ mod links;
 mod load;
 mod names;
 mod picture;
+mod rate;
 mod survey;
 mod tables;
 mod topology;

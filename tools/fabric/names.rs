@@ -26,13 +26,15 @@ impl<'a> Names<'a> {
         let digits = ["0x", "S-", "H-", "R-"].iter().find_map(|prefix| name.strip_prefix(prefix));
         let guid = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
         let placed = self.at_coordinates(name).map(|switch| SwitchPort { switch, port: 0 });
-        let readings: [Reading; 6] = [
+        let readings: [Reading; 7] = [
             &|it, _| &*it.label == name || it.description.trim() == name,
             &|_, at| Some(at) == placed,
-            &|it, _| lid.is_some_and(|lid| it.lids().contains(&lid)),
+            &|it, _| lid.is_some_and(|lid| it.lid != 0 && it.lids().contains(&lid)),
             &|it, _| Some(it.port_guid) == guid,
             &|it, _| Some(it.node_guid) == guid,
             &|it, _| it.description.split_whitespace().next() == Some(name),
+            // A managed switch of NVIDIA's is described as `MF0;name:model/U1`.
+            &|it, _| it.description.split([';', ':']).nth(1) == Some(name),
         ];
         for fits in readings {
             match self.fabric.endpoints().filter(|&(it, at)| fits(it, at)).at_most_one() {
@@ -41,13 +43,14 @@ impl<'a> Names<'a> {
                 Err(several) => {
                     let several = listed(several.map(|(it, _)| &it.label));
                     return Err(bad_input(anyhow!(
-                        "{name:?} could be {several}; give a GUID or a LID"
+                        "{name:?} could be {several}; give one of these in full, a GUID or a LID"
                     )));
                 }
             }
         }
+        let coordinates = if self.layout.is_some() { "x,y,z, " } else { "" };
         Err(bad_input(anyhow!(
-            "nothing is called {name:?}; give a node description, a GUID (0x…), a LID or x,y,z"
+            "nothing is called {name:?}; give a node description, {coordinates}a GUID (0x…) or a LID"
         )))
     }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::topology::{HostId, Lid, Port, SwitchId};
+use super::check::Fault;
+use super::topology::{Host, HostId, Lid, Port, SwitchId};
 
 /// A service level, 0 to 15.
 pub type Sl = u8;
@@ -20,13 +21,18 @@ pub type MulticastTables = BTreeMap<Lid, BTreeMap<SwitchId, Vec<Port>>>;
 
 pub trait Tables {
     /// Whether all hosts of one switch send with the same SLs and VLs, so one can stand for all.
-    const NEIGHBOURS_SEND_ALIKE: bool;
+    fn neighbours_send_alike(&self) -> bool;
 
-    /// The hosts to follow routes to. Between them they stand for all hosts.
+    /// The hosts to follow routes to. Between them they stand for all active hosts.
     fn destinations(&self) -> Vec<Destination>;
 
     /// The output port of every switch for this LID.
     fn ports_towards(&self, lid: Lid) -> &[Port];
+
+    /// Whether a fault may be one of the dump alone, and not of the fabric.
+    fn is_in_doubt(&self, _: Fault, _: Lid) -> bool {
+        false
+    }
 
     /// The SLs of the paths from a host to one of the LIDs of another, as a set of bits.
     fn path_sls(&self, source: HostId, destination: HostId, lid: Lid) -> u16;
@@ -42,6 +48,13 @@ pub struct Destination {
     pub lids: RangeInclusive<Lid>,
     /// How many hosts of its switch, itself included, are reached by the very same links and lanes.
     pub stands_for: u64,
+}
+
+impl Destination {
+    /// One that stands for itself alone, with all its LIDs.
+    pub fn single((host, it): (HostId, &Host)) -> Self {
+        Self { host, lids: it.endpoint.lids(), stands_for: 1 }
+    }
 }
 
 /// The positions of the bits that are set, ascending.

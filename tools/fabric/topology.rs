@@ -5,6 +5,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::rate::Rate;
+
 /// An index into [`Fabric::switches`].
 pub type SwitchId = usize;
 /// An index into [`Fabric::hosts`].
@@ -26,9 +28,12 @@ pub struct Switch {
     pub endpoint: Endpoint,
     /// By port number. Port 0 is the switch itself and has no cable.
     pub ports: Vec<Peer>,
+    /// By port number, where the topology tells.
+    pub rates: Arc<[Option<Rate>]>,
 }
 
-/// One cabled port of a channel adapter or router.
+/// One cabled port of a channel adapter or router, or an aggregation node: a subnet manager routes
+/// them all alike.
 #[derive(Clone)]
 pub struct Host {
     pub endpoint: Endpoint,
@@ -53,6 +58,8 @@ pub enum Kind {
     Switch,
     Adapter,
     Router,
+    /// The adapter inside a switch that does SHARP reductions. It talks only along SHARP's trees.
+    AggregationNode,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,6 +78,30 @@ pub enum Peer {
 impl Fabric {
     pub fn peer(&self, at: SwitchPort) -> Peer {
         self.switches[at.switch].peer(at.port)
+    }
+
+    pub fn rate(&self, at: SwitchPort) -> Option<Rate> {
+        *self.switches[at.switch].rates.get(usize::from(at.port))?
+    }
+
+    /// The ports of a switch that lead to a switch.
+    pub fn trunk_ports(&self, switch: SwitchId) -> impl Iterator<Item = SwitchPort> {
+        self.switches[switch].links().map(move |(port, _)| SwitchPort { switch, port })
+    }
+
+    /// The ports of a switch that lead to a host, other than an aggregation node.
+    pub fn host_ports(&self, switch: SwitchId) -> impl Iterator<Item = SwitchPort> {
+        let hosts = self.switches[switch].hosts().map(|(_, host)| &self.hosts[host]);
+        hosts.filter(|it| !it.is_aggregation_node()).map(|it| it.attached)
+    }
+
+    /// How many hosts there are, other than aggregation nodes.
+    pub fn host_count(&self) -> usize {
+        self.hosts.iter().filter(|it| !it.is_aggregation_node()).count()
+    }
+
+    pub fn active_hosts(&self) -> impl Iterator<Item = (HostId, &Host)> {
+        self.hosts.iter().enumerate().filter(|(_, it)| it.is_active())
     }
 
     /// Every endpoint, with the switch port that packets for it finally leave by.
@@ -99,7 +130,7 @@ impl Fabric {
     pub fn by_lid(&self) -> Vec<Option<(&Endpoint, SwitchPort)>> {
         let highest = self.endpoints().map(|(it, _)| *it.lids().end()).max().unwrap_or(0);
         let mut owners = vec![None; usize::from(highest) + 1];
-        for (endpoint, at) in self.endpoints() {
+        for (endpoint, at) in self.endpoints().filter(|(it, _)| it.lid != 0) {
             endpoint.lids().for_each(|lid| owners[usize::from(lid)] = Some((endpoint, at)));
         }
         owners
@@ -155,6 +186,17 @@ impl Switch {
             Peer::Host(host) => Some((port as Port, *host)),
             _ => None,
         })
+    }
+}
+
+impl Host {
+    pub fn is_aggregation_node(&self) -> bool {
+        self.endpoint.kind == Kind::AggregationNode
+    }
+
+    /// Whether it is one of the hosts that all talk to each other.
+    pub fn is_active(&self) -> bool {
+        !self.is_aggregation_node() && self.endpoint.lid != 0
     }
 }
 

@@ -1,6 +1,6 @@
 //! Lists and counts in messages.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use itertools::Itertools;
 
@@ -13,6 +13,15 @@ pub fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     match items.count() {
         0 => first,
         more => format!("{first} and {more} more"),
+    }
+}
+
+/// The first `most` items, each on a line of its own, and how many more `--json` has.
+pub fn write_lines(f: &mut fmt::Formatter, items: &[impl Display], most: usize) -> fmt::Result {
+    items.iter().take(most).try_for_each(|item| write!(f, "\n  {item}"))?;
+    match items.len().saturating_sub(most) {
+        0 => Ok(()),
+        more => write!(f, "\n  … and {more} more, which --json lists"),
     }
 }
 

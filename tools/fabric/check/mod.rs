@@ -8,8 +8,8 @@ use dependencies::Dependencies;
 pub use unicast::Unreachable;
 
 use super::links::Links;
-use super::tables::{MulticastTables, Sl, Tables, Vl};
-use super::topology::{Fabric, Lid, SwitchPort};
+use super::tables::{Destination, MulticastTables, NO_PORT, Sl, Tables, Vl};
+use super::topology::{Fabric, Lid, Peer, SwitchPort};
 
 pub struct Findings {
     pub unreachable: Unreachable,
@@ -45,7 +45,9 @@ pub fn check(
 ) -> Findings {
     let links = Links::of(fabric);
     let mut dependencies = Dependencies::new(&links);
-    let unreachable = unicast::follow(fabric, tables, &mut dependencies);
+    let hosts = fabric.active_hosts().map(|(host, _)| host);
+    let unreachable =
+        unicast::follow(fabric, tables, hosts, tables.destinations(), &mut dependencies);
     let credit_loop = dependencies.find_loop();
     let multicast_faults =
         multicast::follow(fabric, tables, multicast, multicast_sl, &mut dependencies);
@@ -54,13 +56,37 @@ pub fn check(
     Findings { unreachable, credit_loop, multicast_credit_loop, multicast_faults }
 }
 
-impl Findings {
-    pub fn passed(&self) -> bool {
-        self.credit_loop.is_none() && self.unreachable.pairs == 0
+/// The ordered pairs of a host and an aggregation node, either way, whose packets do not arrive.
+/// Routes between two aggregation nodes are left out: those that SHARP uses follow the tree, and
+/// the rest are often absent, or would close credit loops if anything were sent on them.
+pub fn unreachable_aggregation_pairs(fabric: &Fabric, tables: &impl Tables) -> u64 {
+    let nodes = || {
+        let nodes = fabric.hosts.iter().enumerate();
+        nodes.filter(|(_, it)| it.is_aggregation_node() && it.endpoint.lid != 0)
+    };
+    if nodes().next().is_none() {
+        return 0;
     }
+    let links = Links::of(fabric);
+    let unused = &mut Dependencies::new(&links);
+    let hosts = fabric.active_hosts().map(|(host, _)| host);
+    let there =
+        unicast::follow(fabric, tables, hosts, nodes().map(Destination::single).collect(), unused);
+    let back =
+        unicast::follow(fabric, tables, nodes().map(|it| it.0), tables.destinations(), unused);
+    there.pairs + back.pairs
 }
 
 impl Fault {
+    /// Of a packet whose `exit` leads neither to a switch nor to its destination.
+    pub fn of_dead_end(fabric: &Fabric, entry: SwitchPort, exit: SwitchPort) -> Self {
+        match (exit.port, fabric.peer(exit)) {
+            (NO_PORT, _) => Self::NoEntry(entry),
+            (1.., Peer::None) => Self::Uncabled(exit),
+            _ => Self::WrongReceiver(exit),
+        }
+    }
+
     pub fn explain(self, fabric: &Fabric) -> String {
         let port = |at| fabric.port_name(at);
         match self {
@@ -79,7 +105,12 @@ impl Fault {
 }
 
 /// The lane on which a packet that came in at `entry` leaves by `exit`.
-fn lane(tables: &impl Tables, entry: SwitchPort, exit: SwitchPort, sl: Sl) -> Result<Vl, Fault> {
+pub fn lane(
+    tables: &impl Tables,
+    entry: SwitchPort,
+    exit: SwitchPort,
+    sl: Sl,
+) -> Result<Vl, Fault> {
     match tables.switch_vl(entry.switch, entry.port, exit.port, sl) {
         None => Err(Fault::NoVl(exit)),
         Some(super::tables::DROP_VL) => Err(Fault::Dropped(exit)),

@@ -5,8 +5,8 @@
 
 use super::dependencies::{Channel, Dependencies};
 use super::{Fault, lane};
-use crate::fabric::tables::{DROP_VL, NO_PORT, Sl, Tables, bits};
-use crate::fabric::topology::{Fabric, HostId, Lid, Peer, Port, SwitchPort};
+use crate::fabric::tables::{DROP_VL, Destination, NO_PORT, Sl, Tables, bits};
+use crate::fabric::topology::{Fabric, HostId, Lid, Port, SwitchId, SwitchPort};
 
 const MAX_EXAMPLES: usize = 10;
 
@@ -15,6 +15,8 @@ pub struct Unreachable {
     /// Ordered pairs of hosts.
     pub pairs: u64,
     pub examples: Vec<UnreachablePair>,
+    /// Those pairs besides whose route leads out of what the dumps have.
+    pub unchecked: u64,
 }
 
 pub struct UnreachablePair {
@@ -24,13 +26,15 @@ pub struct UnreachablePair {
     pub fault: Fault,
 }
 
-pub fn follow<T: Tables>(
+pub fn follow(
     fabric: &Fabric,
-    tables: &T,
+    tables: &impl Tables,
+    sources: impl Iterator<Item = HostId>,
+    destinations: Vec<Destination>,
     dependencies: &mut Dependencies,
 ) -> Unreachable {
     let mut unreachable = Unreachable::default();
-    let senders = senders::<T>(fabric);
+    let senders = Senders::grouped(fabric, sources, tables.neighbours_send_alike());
     let mut faults = Vec::new();
     let mut walker = Walker {
         fabric,
@@ -40,28 +44,32 @@ pub fn follow<T: Tables>(
         faults: Vec::new(),
         trail: Vec::new(),
     };
-    for destination in tables.destinations() {
+    for destination in destinations {
         let last = fabric.hosts[destination.host].attached;
         for lid in destination.lids {
             let target =
                 Target { host: destination.host, last, lid, ports: tables.ports_towards(lid) };
             walker.faults.clear();
-            for &(source, alike) in &senders {
-                let others = alike - u64::from(walker.stands_for(source, destination.host));
-                if others > 0
+            for group in &senders {
+                if let Some((source, others)) = group.other_than(target.host, last.switch)
                     && let Err(fault) = walker.send(source, &target)
                 {
                     let pair = UnreachablePair { source, destination: target.host, lid, fault };
-                    faults.push((pair, others * destination.stands_for));
+                    let in_doubt = tables.is_in_doubt(fault, lid);
+                    faults.push((pair, in_doubt, others * destination.stands_for));
                 }
             }
         }
         // A pair counts once, however many of the destination's LIDs are out of reach.
-        faults.sort_by_key(|(pair, _)| pair.source);
-        faults.dedup_by_key(|(pair, _)| pair.source);
-        for (pair, count) in faults.drain(..) {
+        faults.sort_by_key(|(pair, in_doubt, _)| (pair.source, *in_doubt));
+        faults.dedup_by_key(|(pair, ..)| pair.source);
+        for (pair, in_doubt, count) in faults.drain(..) {
+            if in_doubt {
+                unreachable.unchecked += count;
+                continue;
+            }
             unreachable.pairs += count;
-            if unreachable.examples.len() < MAX_EXAMPLES && pair.source != pair.destination {
+            if unreachable.examples.len() < MAX_EXAMPLES {
                 unreachable.examples.push(pair);
             }
         }
@@ -69,13 +77,35 @@ pub fn follow<T: Tables>(
     unreachable
 }
 
-/// The hosts to send from, each with the number of hosts that it stands for.
-fn senders<T: Tables>(fabric: &Fabric) -> Vec<(HostId, u64)> {
-    if !T::NEIGHBOURS_SEND_ALIKE {
-        return (0..fabric.hosts.len()).map(|host| (host, 1)).collect();
+/// Hosts of one switch that send alike, so that one can stand for all.
+struct Senders {
+    switch: SwitchId,
+    first: HostId,
+    hosts: Vec<HostId>,
+}
+
+impl Senders {
+    /// The hosts of a switch have consecutive indices.
+    fn grouped(fabric: &Fabric, hosts: impl Iterator<Item = HostId>, alike: bool) -> Vec<Self> {
+        let mut groups: Vec<Self> = Vec::new();
+        for host in hosts {
+            let switch = fabric.hosts[host].attached.switch;
+            match groups.last_mut() {
+                Some(group) if alike && group.switch == switch => group.hosts.push(host),
+                _ => groups.push(Self { switch, first: host, hosts: vec![host] }),
+            }
+        }
+        groups
     }
-    let switches = fabric.switches.iter();
-    switches.filter_map(|it| Some((it.hosts().next()?.1, it.hosts().count() as u64))).collect()
+
+    /// One of those that send to a host on this switch, and how many they are.
+    fn other_than(&self, host: HostId, switch: SwitchId) -> Option<(HostId, u64)> {
+        if switch != self.switch {
+            return Some((self.first, self.hosts.len() as u64));
+        }
+        let mut others = self.hosts.iter().filter(|&&it| it != host);
+        Some((*others.next()?, 1 + others.count() as u64))
+    }
 }
 
 struct Target<'a> {
@@ -115,11 +145,6 @@ struct Walker<'a, 'links, T> {
 }
 
 impl<T: Tables> Walker<'_, '_, T> {
-    fn stands_for(&self, sender: HostId, host: HostId) -> bool {
-        let switch = |host: HostId| self.fabric.hosts[host].attached.switch;
-        if T::NEIGHBOURS_SEND_ALIKE { switch(sender) == switch(host) } else { sender == host }
-    }
-
     fn send(&mut self, source: HostId, target: &Target) -> Result<(), Fault> {
         let sls = self.tables.path_sls(source, target.host, target.lid);
         let entry = self.fabric.hosts[source].attached;
@@ -175,12 +200,10 @@ impl<T: Tables> Walker<'_, '_, T> {
         sl: Sl,
         target: &Target,
     ) -> Result<(), Fault> {
-        match (exit.port, self.fabric.peer(exit)) {
-            _ if exit == target.last => lane(self.tables, entry, exit, sl).map(drop),
-            (NO_PORT, _) => Err(Fault::NoEntry(entry)),
-            (1.., Peer::None) => Err(Fault::Uncabled(exit)),
-            _ => Err(Fault::WrongReceiver(exit)),
+        if exit == target.last {
+            return lane(self.tables, entry, exit, sl).map(drop);
         }
+        Err(Fault::of_dead_end(self.fabric, entry, exit))
     }
 
     fn settle_trail(&mut self, sl: Sl, outcome: Result<(), Fault>) {

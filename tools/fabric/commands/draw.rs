@@ -39,7 +39,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let mut notes = vec![format!(
         "{}, {}",
         counted(fabric.switches.len(), "switch"),
-        counted(fabric.hosts.len(), "host")
+        counted(fabric.host_count(), "host")
     )];
     let lists = [
         (
@@ -60,11 +60,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     );
     let trace = match (&routing, &ends[..]) {
         (Ok(routing), [(source, _), (destination, _)]) => {
-            let trace = Trace::follow(routing, source, destination)?;
+            let (trace, sl) = Trace::in_torus(routing, source, destination)?;
             let hops = counted(trace.hops.len() - 1, "hop");
             notes.push(format!(
-                "Path from {} to {}: SL {}, {hops}",
-                source.label, destination.label, trace.sl
+                "Path from {} to {}: SL {sl}, {hops}",
+                source.label, destination.label
             ));
             Some(trace)
         }

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use serde::Serialize;
 
 use super::inputs::{Lids, Topology};
 use crate::exit::{self, bad_input};
 use crate::fabric::formats::{torus_config, write_whole};
 use crate::fabric::survey::cabling::Cabling;
-use crate::fabric::survey::{Survey, survey};
+use crate::fabric::survey::{NoTorus, Survey, survey};
 use crate::fabric::torus::geometry::Shape;
 use crate::fabric::wording::{counted, listed};
 
@@ -48,9 +48,17 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     {
         return Err(bad_input(anyhow!("{} exists; pass --force to replace it", path.display())));
     }
-    let survey = survey(&fabric).with_context(|| {
-        format!(
-            "the cabling of {} resembles no torus or mesh of one to three dimensions",
+    let check = format!(
+        "spinwire fabric check --topology {} --tables FILE, where FILE is what dump_fts prints",
+        arguments.cabling.topology.display()
+    );
+    let survey = survey(&fabric).map_err(|found| {
+        let shape = match found {
+            NoTorus::Tree => "is a tree, not a torus",
+            NoTorus::Irregular => "resembles no torus or mesh of one to three dimensions",
+        };
+        anyhow!(
+            "the cabling of {} {shape}, so torus-2QoS is not for it\nTo check its links and routes, run: {check}",
             counted(fabric.switches.len(), "switch")
         )
     })?;
@@ -69,11 +77,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         exit::print(&found.config)?;
     }
     remark(&survey, &found.cabling);
+    if survey.may_be_tree {
+        exit::note(format_args!(
+            "warning: this cabling is also that of a small tree, which is no torus and needs no such file; for a tree, run: {check}"
+        ));
+    }
     Ok(exit::verdict(found.cabling.miscabled.is_empty() && found.obstacle.is_none()))
 }
 
 fn remark(survey: &Survey, cabling: &Cabling) {
-    let Survey { layout, config, obstacle } = survey;
+    let Survey { layout, config, obstacle, .. } = survey;
     exit::note(format_args!(
         "Found {} in a {}.",
         counted(layout.order.len(), "switch"),

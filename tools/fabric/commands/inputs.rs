@@ -9,7 +9,7 @@ use clap::value_parser;
 
 use crate::exit::{self, bad_input};
 use crate::fabric::failure::Failure;
-use crate::fabric::formats::ibnetdiscover;
+use crate::fabric::formats::ibnetdiscover::{self, Discovery};
 use crate::fabric::names::Names;
 use crate::fabric::topology::Fabric;
 use crate::fabric::torus::config::Config;
@@ -20,7 +20,7 @@ const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Topology {
-    /// The cabling, as printed by ibnetdiscover
+    /// The cabling, as printed by ibnetdiscover or ibnetdiscover -p
     #[arg(long, value_name = "FILE")]
     pub topology: PathBuf,
 }
@@ -32,10 +32,10 @@ pub struct Topology {
 )]
 pub struct Torus {
     #[command(flatten)]
-    cabling: Topology,
+    pub cabling: Topology,
     /// OpenSM's torus-2QoS.conf; `spinwire fabric init` writes one
-    #[arg(long, value_name = "FILE")]
-    torus: PathBuf,
+    #[arg(long, value_name = "FILE", required = true)]
+    torus: Option<PathBuf>,
     /// Take this switch out, with its hosts; may be repeated
     #[arg(long, value_name = "SWITCH")]
     fail_switch: Vec<String>,
@@ -69,15 +69,15 @@ pub struct Scenario {
 }
 
 impl Topology {
+    /// For the model of a torus, which needs every cable.
     pub fn read(&self, lids: Lids) -> Result<Fabric> {
-        let mut fabric = ibnetdiscover::read(&self.topology)?;
-        let without_lid =
-            listed(fabric.endpoints().filter(|(it, _)| it.lid == 0).map(|(it, _)| &it.label));
+        let Discovery { mut fabric, gap } = ibnetdiscover::read(&self.topology)?;
+        if let Some(gap) = gap {
+            return Err(bad_input(anyhow!("the topology is incomplete: {gap}")));
+        }
+        let without_lid = listed(without_lid(&fabric));
         if lids == Lids::Required && !without_lid.is_empty() {
-            return Err(bad_input(anyhow!(
-                "{} has no unicast LID for {without_lid}; run ibnetdiscover again once a subnet manager has assigned them",
-                self.topology.display()
-            )));
+            return Err(self.lacks_lids(&without_lid));
         } else if !without_lid.is_empty() {
             exit::note(format_args!(
                 "warning: using made-up LIDs, as no unicast LID is assigned to {without_lid}"
@@ -86,12 +86,35 @@ impl Topology {
         }
         Ok(fabric)
     }
+
+    /// For dumps of a running subnet, where some ports may be waiting for their LID.
+    pub fn read_as_found(&self, lids: Lids) -> Result<Discovery> {
+        let discovery = ibnetdiscover::read(&self.topology)?;
+        if lids == Lids::Required && discovery.fabric.active_hosts().next().is_none() {
+            let without_lid = listed(without_lid(&discovery.fabric));
+            if !without_lid.is_empty() {
+                return Err(self.lacks_lids(&without_lid));
+            }
+        }
+        Ok(discovery)
+    }
+
+    fn lacks_lids(&self, ports: &str) -> anyhow::Error {
+        bad_input(anyhow!(
+            "{} has no unicast LID for {ports}; run ibnetdiscover again once a subnet manager has assigned them",
+            self.topology.display()
+        ))
+    }
+}
+
+fn without_lid(fabric: &Fabric) -> impl Iterator<Item = &str> {
+    fabric.endpoints().filter(|(it, _)| it.lid == 0).map(|(it, _)| &*it.label)
 }
 
 impl Torus {
     pub fn read(&self, lids: Lids) -> Result<Scenario> {
         let whole = self.cabling.read(lids)?;
-        let config = read_config(&self.torus)?;
+        let config = read_config(self.torus.as_deref().context("--torus is missing")?)?;
         let lanes = Lanes {
             switch_vls: self.switch_vls,
             host_vls: self.host_vls,

@@ -4,7 +4,9 @@ mod check;
 mod draw;
 mod init;
 mod inputs;
+mod link_report;
 mod path;
+mod path_in_tables;
 mod report;
 mod route;
 mod what_if;
@@ -15,11 +17,11 @@ use std::process::ExitCode;
 pub enum Command {
     /// Compute and check the tables that OpenSM's torus-2QoS engine would load
     Route(route::Arguments),
-    /// Prove any engine's tables free of credit loops and unreachable pairs
+    /// Check any fabric for credit loops, unreachable pairs, slow links and link load
     Check(check::Arguments),
     /// Judge named failures, or every single link and switch failure
     WhatIf(what_if::Arguments),
-    /// Show each hop between two hosts, with its port, SL and VL
+    /// Show each hop between two hosts, by a fabric's own tables or by torus-2QoS
     Path(path::Arguments),
     /// Write torus-2QoS.conf from the cabling, and point out miscabling
     Init(init::Arguments),

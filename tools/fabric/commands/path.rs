@@ -1,12 +1,13 @@
 //! `spinwire fabric path`.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde::Serialize;
 
 use super::inputs::{Lids, Torus};
-use super::report;
+use super::{path_in_tables, report};
 use crate::fabric::tables::{Sl, Vl};
 use crate::fabric::topology::{Lid, Port};
 use crate::fabric::torus::geometry::Position;
@@ -14,6 +15,8 @@ use crate::fabric::trace::Trace;
 use crate::fabric::wording::counted;
 
 #[derive(clap::Args)]
+#[command(mut_arg("torus", |it| it.required(false)))]
+#[command(group = clap::ArgGroup::new("routes").args(["torus", "tables"]).required(true))]
 pub struct Arguments {
     /// The sending host or switch
     source: String,
@@ -21,6 +24,11 @@ pub struct Arguments {
     destination: String,
     #[command(flatten)]
     torus: Torus,
+    /// Follow these tables, on any topology: a file or folder of dump_fts, ibroute or OpenSM
+    /// output; may be repeated
+    #[arg(long, value_name = "PATH")]
+    #[arg(conflicts_with_all = ["fail_switch", "fail_link", "qos_level", "switch_vls", "host_vls"])]
+    tables: Vec<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -49,13 +57,17 @@ struct Hop {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    if !arguments.tables.is_empty() {
+        let Arguments { source, destination, torus, tables, json } = arguments;
+        return path_in_tables::run(&torus.cabling, tables, [source, destination], *json);
+    }
     let scenario = arguments.torus.read(Lids::Optional)?;
     let fabric = scenario.remains();
     let routing = scenario.route(&fabric)?;
     let names = scenario.names();
     let (source, _) = names.endpoint(&arguments.source)?;
     let (destination, _) = names.endpoint(&arguments.destination)?;
-    let trace = Trace::follow(&routing, source, destination)?;
+    let (trace, sl) = Trace::in_torus(&routing, source, destination)?;
     let layout = &routing.layout;
     let hops = trace.hops.iter().map(|hop| {
         let switch = &fabric.switches[hop.output.switch];
@@ -68,7 +80,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             in_port: hop.input,
             port: hop.output.port,
             direction: way.map(|way| way.to_string()),
-            vl: hop.vl,
+            vl: routing.vl(hop.output.switch, hop.input, hop.output.port, sl),
             crosses_dateline: way
                 .is_some_and(|way| layout.shape.step_crosses_dateline(position, way)),
         }
@@ -78,7 +90,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         destination: destination.label.to_string(),
         slid: source.lid,
         dlid: destination.lid,
-        sl: trace.sl,
+        sl,
         hops: hops.collect(),
     };
     report::print(&path, arguments.json)?;

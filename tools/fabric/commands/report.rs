@@ -17,6 +17,7 @@ pub struct Report {
     multicast_faults: Vec<String>,
     pairs: usize,
     unreachable: u64,
+    unchecked: u64,
     unreachable_examples: Vec<Pair>,
 }
 
@@ -56,6 +57,7 @@ impl Report {
             cause: pair.fault.explain(fabric),
         });
         let faults = findings.multicast_faults.iter();
+        let hosts = fabric.active_hosts().count();
         Self {
             credit_loop: findings.credit_loop.as_ref().map(|it| Loop::new(fabric, it)),
             multicast_credit_loop: findings
@@ -65,7 +67,8 @@ impl Report {
             multicast_faults: faults
                 .map(|(mlid, fault)| format!("MLID {mlid:#X}: {}", fault.explain(fabric)))
                 .collect(),
-            pairs: fabric.hosts.len() * fabric.hosts.len().saturating_sub(1),
+            pairs: hosts * hosts.saturating_sub(1),
+            unchecked: findings.unreachable.unchecked,
             unreachable: findings.unreachable.pairs,
             unreachable_examples: examples.collect(),
         }
@@ -115,6 +118,12 @@ impl fmt::Display for Loop {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.unreachable {
+            0 if self.unchecked > 0 => writeln!(
+                f,
+                "{} of {} ordered pairs of hosts are reachable.",
+                self.pairs as u64 - self.unchecked,
+                self.pairs
+            )?,
             0 => writeln!(f, "All {} ordered pairs of hosts are reachable.", self.pairs)?,
             some => writeln!(
                 f,
@@ -125,10 +134,17 @@ impl fmt::Display for Report {
         for Pair { source, destination, dlid, cause, .. } in &self.unreachable_examples {
             writeln!(f, "  {source} to {destination} (LID {dlid}): {cause}")?;
         }
+        if self.unchecked > 0 {
+            let pairs = counted(self.unchecked as usize, "pair");
+            writeln!(f, "Not checked: {pairs}, whose routes are not in the dumps.")?;
+        }
         match (&self.credit_loop, &self.multicast_credit_loop) {
             (Some(links), _) => write!(f, "Credit loop of {links}"),
             (None, Some(_)) => {
                 write!(f, "No credit loop in unicast alone, but multicast closes one.")
+            }
+            (None, None) if self.unchecked > 0 => {
+                write!(f, "No credit loop among the known routes.")
             }
             (None, None) => write!(f, "No credit loop."),
         }

@@ -74,7 +74,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let routed = Routed {
         shape: layout.shape,
         switches: layout.order.len(),
-        hosts: fabric.hosts.len(),
+        hosts: fabric.host_count(),
         multicast_root: fabric.switches[routing.multicast_root()].to_string(),
         unplaced: layout.unplaced().map(|switch| layout.name(switch)).collect(),
         report,
@@ -88,7 +88,7 @@ fn warnings(layout: &Layout, config: &Config) -> Vec<String> {
     let fabric = layout.fabric;
     let mut warnings = Vec::new();
     for switch in layout.unplaced() {
-        let (switch, hosts) = (&fabric.switches[switch], fabric.switches[switch].hosts().count());
+        let (switch, hosts) = (&fabric.switches[switch], fabric.host_ports(switch).count());
         warnings.push(format!(
             "OpenSM would leave {switch} unplaced, although it is alive, and not route to its {}",
             counted(hosts, "host")

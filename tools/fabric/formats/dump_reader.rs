@@ -1,25 +1,27 @@
-//! Reads the tables of any routing engine from files in the formats of OpenSM's dumps.
+//! Reads the tables of any routing engine from files that OpenSM and the InfiniBand tools dump.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::text::{cells, for_each_line, nibble, number, quoted};
-use super::{FORWARDING_FILE, LANES_FILE, MULTICAST_FILE, PATH_SL_FILE};
+use super::forwarding::Forwarding;
+use super::ibnetdiscover::Discovery;
+use super::index::Index;
+use super::text::{cells, for_each_line, nibble, number};
+use super::{LANES_FILE, PATH_SL_FILE};
 use crate::exit::bad_input;
-use crate::fabric::tables::{Destination, MulticastTables, NO_PORT, Sl, Tables, Vl};
-use crate::fabric::topology::{
-    Endpoint, Fabric, HostId, Lid, MULTICAST_LIDS, Peer, Port, SwitchId, SwitchPort,
-};
+use crate::fabric::check::Fault;
+use crate::fabric::tables::{Destination, Sl, Tables, Vl};
+use crate::fabric::topology::{Fabric, HostId, Lid, Peer, Port, SwitchId};
+use crate::fabric::wording::listed;
 
 pub struct Dumps<'f> {
     fabric: &'f Fabric,
-    /// By LID and switch. Only hosts' LIDs are kept.
-    forwarding: Vec<Vec<Port>>,
+    /// Whether the topology has every cable.
+    whole_topology: bool,
+    pub forwarding: Forwarding,
     /// None puts all traffic on one lane.
     qos: Option<Qos>,
-    pub multicast: MulticastTables,
 }
 
 struct Qos {
@@ -34,107 +36,49 @@ struct Qos {
 #[derive(Clone, Copy)]
 struct LaneRow(u64);
 
-/// The fabric's endpoints under the names that the files use.
-struct Index<'f> {
-    fabric: &'f Fabric,
-    by_lid: Vec<Option<(&'f Endpoint, SwitchPort)>>,
-    by_guid: HashMap<u64, SwitchPort>,
-}
-
 impl<'f> Dumps<'f> {
-    pub fn read(folder: &Path, fabric: &'f Fabric, one_lane: bool) -> Result<Self> {
-        let switches =
-            fabric.endpoints().filter(|(_, at)| at.port == 0).map(|(it, at)| (it.node_guid, at));
-        let by_guid =
-            switches.chain(fabric.endpoints().map(|(it, at)| (it.port_guid, at))).collect();
-        let index = Index { fabric, by_lid: fabric.by_lid(), by_guid };
-        let forwarding = index.forwarding(&folder.join(FORWARDING_FILE))?;
-        let qos = (!one_lane).then(|| index.qos(folder)).transpose()?;
-        let multicast = folder.join(MULTICAST_FILE);
-        let multicast =
-            if multicast.exists() { index.multicast(&multicast)? } else { MulticastTables::new() };
-        Ok(Self { fabric, forwarding, qos, multicast })
+    /// SLs and VLs are read if the files of both are there, unless all is to be on one lane.
+    pub fn read(paths: &[PathBuf], discovery: &'f Discovery, one_lane: bool) -> Result<Self> {
+        let fabric = &discovery.fabric;
+        let index = Index::of(fabric);
+        let forwarding = Forwarding::read(paths, &index)?;
+        if forwarding.is_empty() && fabric.active_hosts().count() > 1 {
+            return Err(bad_input(anyhow!(
+                "there is no unicast forwarding table in {}; give what dump_fts or ibroute prints, or OpenSM's opensm-lfts.dump, uncompressed",
+                listed(paths.iter().map(|it| it.display()))
+            )));
+        }
+        let find = |name| {
+            let places =
+                paths.iter().map(|it| if it.is_dir() { it.join(name) } else { it.clone() });
+            { places }.find(|it| it.ends_with(name) && it.exists())
+        };
+        let files = find(LANES_FILE).zip(find(PATH_SL_FILE)).filter(|_| !one_lane);
+        let qos = files.map(|(lanes, sls)| index.qos(&lanes, &sls)).transpose()?;
+        Ok(Self { fabric, whole_topology: discovery.gap.is_none(), forwarding, qos })
+    }
+
+    pub fn has_lanes(&self) -> bool {
+        self.qos.is_some()
     }
 }
 
 impl Index<'_> {
-    fn with_guid(&self, word: Option<&str>) -> Result<SwitchPort> {
-        let guid: u64 = number(word.map(|it| it.trim_end_matches(',')), "GUID")?;
-        let found = self.by_guid.get(&guid).copied();
-        found.with_context(|| {
-            format!("{guid:#018x} is not in the topology; are both of the same fabric and moment?")
-        })
-    }
-
-    fn host_with_lid(&self, lid: Lid) -> Option<HostId> {
-        match self.fabric.peer((*self.by_lid.get(usize::from(lid))?)?.1) {
-            Peer::Host(host) => Some(host),
-            _ => None,
-        }
-    }
-
-    fn forwarding(&self, path: &Path) -> Result<Vec<Vec<Port>>> {
-        let width = |lid| self.host_with_lid(lid as Lid).map_or(0, |_| self.fabric.switches.len());
-        let mut ports: Vec<_> =
-            (0..self.by_lid.len()).map(|lid| vec![NO_PORT; width(lid)]).collect();
-        let mut current = None;
-        for_each_line(path, |line, _| {
-            let mut words = line.split_ascii_whitespace();
-            if line.starts_with("0x") {
-                let switch: SwitchId =
-                    current.context("an entry comes before any `Unicast lids` line")?;
-                let lid: Lid = number(words.next(), "LID")?;
-                let port = match words.find(|&word| word != ":") {
-                    Some("UNREACHABLE") => NO_PORT,
-                    word => number(word, "port")?,
-                };
-                if let Some(entry) =
-                    ports.get_mut(usize::from(lid)).and_then(|row| row.get_mut(switch))
-                {
-                    *entry = port;
-                }
-            } else if line.starts_with("Unicast lids") {
-                current =
-                    Some(self.with_guid(words.skip_while(|&word| word != "guid").nth(1))?.switch);
-            } else {
-                // `dump_fts` adds two lines of column titles.
-                let title = matches!(words.next(), Some("Lid" | "Port"));
-                ensure!(
-                    title || line.ends_with("lids dumped"),
-                    "{} is not a forwarding entry",
-                    quoted(line)
-                );
-            }
-            Ok(())
-        })?;
-        Ok(ports)
-    }
-
-    fn qos(&self, folder: &Path) -> Result<Qos> {
-        if let Some(absent) =
-            [LANES_FILE, PATH_SL_FILE].into_iter().find(|name| !folder.join(name).exists())
-        {
-            return Err(bad_input(anyhow!(
-                "{} has no {absent}; add it, or pass --one-lane to check as if all traffic shared one VL",
-                folder.display()
-            )));
-        }
+    fn qos(&self, lanes: &Path, path_sls: &Path) -> Result<Qos> {
+        let switches = self.fabric.switches.iter();
         let mut qos = Qos {
-            path_sls: self.path_sls(&folder.join(PATH_SL_FILE))?,
-            switch_rows: self
-                .fabric
-                .switches
-                .iter()
-                .map(|it| vec![Vec::new(); it.ports.len()])
-                .collect(),
+            path_sls: self.path_sls(path_sls)?,
+            switch_rows: switches.map(|it| vec![Vec::new(); it.ports.len()]).collect(),
             host_rows: vec![None; self.fabric.hosts.len()],
         };
-        self.lanes(&folder.join(LANES_FILE), &mut qos)?;
+        self.lanes(lanes, &mut qos)?;
         Ok(qos)
     }
 
     fn path_sls(&self, path: &Path) -> Result<Vec<Vec<u16>>> {
         let mut sls = vec![Vec::new(); self.by_lid.len()];
+        let mut sends = vec![false; self.fabric.hosts.len()];
+        let mut last_row = None;
         for_each_line(path, |line, _| {
             let mut row = cells(line).peekable();
             if row.peek().is_none_or(|cell| cell.eq_ignore_ascii_case("slid")) {
@@ -151,9 +95,24 @@ impl Index<'_> {
                 let by_source = &mut sls[usize::from(destination)];
                 by_source.resize(self.fabric.hosts.len(), 0);
                 by_source[source] |= 1 << sl;
+                sends[source] = true;
+                last_row = Some((source, usize::from(destination)));
             }
             Ok(())
         })?;
+        // The rows are in order of source and destination, and a host that is reached also sends.
+        let breaks_off = |host| {
+            last_row.is_some_and(|(source, lid)| {
+                let later = sls.iter().enumerate().skip(lid + 1);
+                let later = later.filter(|&(lid, _)| self.host_with_lid(lid as Lid) != Some(host));
+                source == host && { later }.any(|(_, by_source)| by_source.get(host) == Some(&0))
+            })
+        };
+        let lacking = self.fabric.active_hosts().filter(|&(host, it)| match sends[host] {
+            true => breaks_off(host),
+            false => !sls[usize::from(it.endpoint.lid)].is_empty(),
+        });
+        whole(path, listed(lacking.map(|(_, host)| host)))?;
         Ok(sls)
     }
 
@@ -181,34 +140,22 @@ impl Index<'_> {
             rows[output].resize(switch.ports.len(), None);
             rows[output][input] = row;
             Ok(())
-        })
-    }
-
-    fn multicast(&self, path: &Path) -> Result<MulticastTables> {
-        let mut groups = MulticastTables::new();
-        let mut current = None;
-        for_each_line(path, |line, _| {
-            let mut words = line.split_ascii_whitespace().filter(|&word| word != ":");
-            match words.next() {
-                Some("Switch") => current = Some(self.with_guid(words.next())?.switch),
-                Some("LID") => {}
-                first => {
-                    let mlid = number(first, "MLID")?;
-                    let Some(switch) = current else {
-                        bail!("an entry comes before any `Switch` line")
-                    };
-                    ensure!(
-                        MULTICAST_LIDS.contains(&mlid),
-                        "MLID {mlid:#x} is not within 0xC000 to 0xFFFE"
-                    );
-                    let ports =
-                        words.map(|word| number(Some(word), "port")).collect::<Result<_>>()?;
-                    groups.entry(mlid).or_default().insert(switch, ports);
-                }
-            }
-            Ok(())
         })?;
-        Ok(groups)
+        // A switch's rows end with those of its highest cabled port.
+        let cut = self.fabric.switches.iter().zip(&qos.switch_rows).filter(|(switch, rows)| {
+            let last = switch.ports.iter().rposition(|&peer| peer != Peer::None);
+            last.is_some_and(|last| rows[last].get(last).is_none_or(Option::is_none))
+        });
+        whole(path, listed(cut.map(|(switch, _)| switch)))
+    }
+}
+
+fn whole(path: &Path, lacking: String) -> Result<()> {
+    match lacking.is_empty() {
+        true => Ok(()),
+        false => {
+            Err(bad_input(anyhow!("{} is incomplete: it lacks rows of {lacking}", path.display())))
+        }
     }
 }
 
@@ -219,17 +166,24 @@ impl LaneRow {
 }
 
 impl Tables for Dumps<'_> {
-    const NEIGHBOURS_SEND_ALIKE: bool = false;
+    fn neighbours_send_alike(&self) -> bool {
+        self.qos.is_none()
+    }
 
     fn destinations(&self) -> Vec<Destination> {
-        let hosts = self.fabric.hosts.iter().enumerate();
-        hosts
-            .map(|(host, it)| Destination { host, lids: it.endpoint.lids(), stands_for: 1 })
-            .collect()
+        self.fabric.active_hosts().map(Destination::single).collect()
     }
 
     fn ports_towards(&self, lid: Lid) -> &[Port] {
-        &self.forwarding[usize::from(lid)]
+        &self.forwarding.ports[usize::from(lid)]
+    }
+
+    fn is_in_doubt(&self, fault: Fault, lid: Lid) -> bool {
+        match fault {
+            Fault::NoEntry(at) => !self.forwarding.covers(at.switch, lid),
+            Fault::Uncabled(_) => !self.whole_topology,
+            _ => false,
+        }
     }
 
     /// A LID that has no row of its own takes the SL of its port's base LID.

@@ -40,7 +40,7 @@ fn switches_in_dump_order(fabric: &Fabric) -> impl Iterator<Item = (SwitchId, &E
 fn kind_name(kind: Kind) -> &'static str {
     match kind {
         Kind::Switch => "Switch",
-        Kind::Adapter => "Channel Adapter",
+        Kind::Adapter | Kind::AggregationNode => "Channel Adapter",
         Kind::Router => "Router",
     }
 }

@@ -2,8 +2,11 @@
 
 pub mod dump_reader;
 pub mod dump_writer;
+mod forwarding;
 pub mod groups;
 pub mod ibnetdiscover;
+mod index;
+mod messages;
 mod text;
 pub mod torus_config;
 

@@ -1,13 +1,14 @@
 //! Reading text line by line, with errors that name file and line, and writing files whole.
 
+use std::borrow::Cow;
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use spinwire_control::text::{self, Lines};
-pub use spinwire_control::text::{cells, quoted};
+pub use spinwire_control::text::{cells, content, quoted};
 
 use crate::exit::bad_input;
 
@@ -16,12 +17,24 @@ const BUFFER: usize = 256 << 10;
 /// Hands over each line that is not blank or a `#` comment, trimmed, with its number.
 pub fn for_each_line(path: &Path, mut read: impl FnMut(&str, usize) -> Result<()>) -> Result<()> {
     let mut lines = Lines::open(path).map_err(bad_input)?;
-    while let Some((line, number)) = lines.next_line().map_err(bad_input)? {
-        if !line.is_empty() {
-            read(line, number).map_err(|cause| at_line(path, number, cause))?;
+    while let Some((whole, number)) = lines.next_untrimmed().map_err(bad_input)? {
+        let whole = without_escapes(whole);
+        let line = content(&whole);
+        if !line.is_empty()
+            && let Err(mut cause) = read(line, number)
+        {
+            if !whole.ends_with('\n') {
+                cause = anyhow!("{cause:#}; the file ends within this line, and may be incomplete");
+            }
+            return Err(at_line(path, number, cause));
         }
     }
     Ok(())
+}
+
+/// The log of a terminal has the codes of its prompt, even at the start of a tool's output.
+pub fn without_escapes(line: &str) -> Cow<'_, str> {
+    if line.contains('\x1b') { console::strip_ansi_codes(line) } else { line.into() }
 }
 
 pub fn at_line(path: &Path, number: usize, cause: anyhow::Error) -> anyhow::Error {

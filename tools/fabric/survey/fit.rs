@@ -25,8 +25,8 @@ type Frame = Vec<Vec<SwitchId>>;
 
 /// The layouts with the fewest faults, the likeliest first. There are several if a ring of four
 /// can be seen in more than one way, and none if the cabling resembles no torus.
-pub fn best_layouts(fabric: &Fabric) -> Vec<Layout<'_>> {
-    let graph = Graph::of(fabric);
+pub fn best_layouts<'f>(graph: &Graph<'f>) -> Vec<Layout<'f>> {
+    let fabric = graph.fabric;
     let switches = fabric.switches.len();
     let origins = graph.origins().map(|origin| (origin, graph.frames(origin))).collect_vec();
     let sizes = switches..=switches + MAX_MISSING_SWITCHES.min(switches / 2);
@@ -53,8 +53,8 @@ pub fn best_layouts(fabric: &Fabric) -> Vec<Layout<'_>> {
             })
             .map(|(frame, radix)| normalised(&grow(fabric, *origin, frame, radix)))
             .inspect(|_| effort += switches)
-            .min_set_by_key(|layout| Faults::of(layout, &graph).weight());
-        if let Some(faults) = layouts.first().map(|layout| Faults::of(layout, &graph))
+            .min_set_by_key(|layout| Faults::of(layout, graph).weight());
+        if let Some(faults) = layouts.first().map(|layout| Faults::of(layout, graph))
             && faults.weight() < least.weight()
             && 4 * faults.stray <= graph.cables
         {
@@ -94,15 +94,15 @@ impl Faults {
 }
 
 /// The switches and who is cabled to whom, with parallel cables as one.
-struct Graph<'f> {
-    fabric: &'f Fabric,
+pub struct Graph<'f> {
+    pub fabric: &'f Fabric,
     /// In order of port.
-    neighbours: Vec<Vec<SwitchId>>,
-    cables: usize,
+    pub neighbours: Vec<Vec<SwitchId>>,
+    pub cables: usize,
 }
 
 impl<'f> Graph<'f> {
-    fn of(fabric: &'f Fabric) -> Self {
+    pub fn of(fabric: &'f Fabric) -> Self {
         let neighbours = fabric.switches.iter().enumerate().map(|(id, switch)| {
             switch
                 .links()

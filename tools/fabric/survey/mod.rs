@@ -4,7 +4,10 @@ pub mod cabling;
 mod fit;
 mod orientation;
 mod seeds;
+mod tree;
 
+use cabling::Cabling;
+use fit::Graph;
 use itertools::Itertools;
 
 use super::topology::Fabric;
@@ -20,11 +23,34 @@ pub struct Survey<'f> {
     pub config: Config,
     /// Why OpenSM would not route all of the fabric even so.
     pub obstacle: Option<String>,
+    /// The smallest trees are meshes too.
+    pub may_be_tree: bool,
 }
 
-/// None if the cabling resembles no torus or mesh.
-pub fn survey(fabric: &Fabric) -> Option<Survey<'_>> {
-    let found = fit::best_layouts(fabric);
+pub enum NoTorus {
+    Tree,
+    Irregular,
+}
+
+pub fn survey(fabric: &Fabric) -> Result<Survey<'_>, NoTorus> {
+    let graph = Graph::of(fabric);
+    let levels = graph.has_levels();
+    if graph.is_plainly_tree() || (levels && graph.fans_out()) {
+        return Err(NoTorus::Tree);
+    }
+    let may_be_tree = levels || graph.has_no_ring();
+    let credible = |it: &Survey| {
+        let Cabling { miscabled, missing } = Cabling::of(&it.layout);
+        // Any small fabric fits some mesh, if enough is taken to be wrong and missing.
+        let close_fit = !may_be_tree && 4 * missing.len() <= graph.cables;
+        close_fit || (miscabled.is_empty() && it.obstacle.is_none())
+    };
+    let found = if graph.is_too_dense() { None } else { search(&graph, may_be_tree) };
+    found.filter(credible).ok_or(if may_be_tree { NoTorus::Tree } else { NoTorus::Irregular })
+}
+
+fn search<'f>(graph: &Graph<'f>, may_be_tree: bool) -> Option<Survey<'f>> {
+    let (fabric, found) = (graph.fabric, fit::best_layouts(graph));
     // OpenSM treats z apart, so damage may be routable with the axes in one order only.
     let mut surveys = found
         .iter()
@@ -32,7 +58,7 @@ pub fn survey(fabric: &Fabric) -> Option<Survey<'_>> {
         .filter_map(|(found, axes)| {
             let layout = orientation::with_axes(found, [axes[0], axes[1], axes[2]]);
             let config = configure(&layout)?;
-            Some(Survey { obstacle: obstacle(fabric, &config), layout, config })
+            Some(Survey { obstacle: obstacle(fabric, &config), layout, config, may_be_tree })
         });
     let first = surveys.next()?;
     if first.obstacle.is_none() {

@@ -102,14 +102,16 @@ impl Refusal {
 }
 
 impl Tables for Routing<'_> {
-    const NEIGHBOURS_SEND_ALIKE: bool = true;
+    fn neighbours_send_alike(&self) -> bool {
+        true
+    }
 
     fn destinations(&self) -> Vec<Destination> {
         let fabric = self.layout.fabric;
         let mut destinations: Vec<Destination> = Vec::new();
         for (id, switch) in fabric.switches.iter().enumerate() {
             let first = destinations.len();
-            for (_, host) in switch.hosts() {
+            for (_, host) in switch.hosts().filter(|&(_, host)| fabric.hosts[host].is_active()) {
                 let lid = fabric.hosts[host].endpoint.lid;
                 let ports = self.ports_towards(lid);
                 let twin = destinations[first..].iter_mut().find(|known| {
