@@ -45,7 +45,7 @@ fn a_topology_reads_alike_in_every_form() {
         assert_eq!(findings(&site, TABLES), clean);
     }
     site.write(TOPOLOGY, format!("{usual}{TIMEOUT}"));
-    site.run("check").exits(0).says("a node that did not answer it is missing");
+    site.run("check").exits(0).says("any node that did not answer it is missing");
     site.write(TOPOLOGY, list);
     site.run("check").exits(2).says("without -l");
 }
@@ -67,6 +67,8 @@ fn tables_read_alike_from_any_file_or_folder() {
         .map(|table| format!("[root@ufm ~]# ibroute\n{FAILURE}\n\x1b[?2004l\r{table}"))
         .join(TIMEOUT);
     let session = session.replace("0x0007 00", "0x0007 0ibwarn: [7] mad_rpc: _do_madrpc failed\n0");
+    let session =
+        session.replace("0x0009 ", "ibdebug: [7] dump_unicast_tables: Switch top\n0x0009 ");
     site.write(
         "session",
         session + "\n*** WARNING ***: this command has been replaced by dump_fts\n",
@@ -76,8 +78,12 @@ fn tables_read_alike_from_any_file_or_folder() {
         site.read(TABLES).lines().map(|it| it.split(" : ").next().unwrap()).join("\n"),
     );
 
+    site.write("typed-ahead", format!("$ ibwarn: [7] mad_rpc: failed\n{}", tables.concat()));
+
     let each = (0..5).map(|index| format!("site/routes/{index}")).join(" ");
-    for tables in ["opensm.fdbs", "session", "brief", "site/routes", "site", &each, "."] {
+    for tables in
+        ["opensm.fdbs", "session", "typed-ahead", "brief", "site/routes", "site", &each, "."]
+    {
         assert_eq!(findings(&site, tables), clean, "{tables}");
     }
     site.run("check --tables site").says("not in the topology: 0x0003c903");
@@ -166,6 +172,14 @@ fn the_lid_that_the_tools_leave_out_is_no_fault() {
     site.write(TABLES, tables.lines().filter(|it| !it.starts_with("0x0040")).join("\n"));
     let ran = site.run("check --json --tables dump_fts.txt opensm-sl2vl.dump path-sl.tsv");
     assert_eq!(ran.exits(0).says("a multiple of 64").json()["unchecked"], 47);
+}
+
+#[test]
+fn a_host_that_only_the_tables_have_is_pointed_out() {
+    let site = Site::recorded(TREE);
+    let ports = site.read("ports.txt");
+    site.write(TOPOLOGY, ports.lines().filter(|row| !row.contains("node8")).join("\n"));
+    site.run("check --tables dump_fts.txt").exits(0).says("ports of 1 LID in the tables: 14");
 }
 
 #[test]

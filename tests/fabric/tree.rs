@@ -112,8 +112,9 @@ fn links_with_less_than_their_neighbours_are_named() {
     for (slowed, rate, named) in [
         ("node", "2x HDR", 0),
         (AGGREGATION_NODE, "1x SDR", 0),
-        // It may be an older switch.
-        ("spine1", "4x EDR", 0),
+        ("spine1", "4x EDR", 3),
+        // No link between switches is any better, but those of the hosts are.
+        ("spine", "1x HDR", 6),
         ("spine1", "2x HDR", 3),
         ("node4", "4x ???", 0),
         ("node4", "4x FDR10", 1),
@@ -126,6 +127,21 @@ fn links_with_less_than_their_neighbours_are_named() {
         let found = site.run("check --json").exits(0).json();
         assert_eq!(list(&found, "slow_links").count(), named, "{slowed} at {rate}");
     }
+}
+
+#[test]
+fn the_links_of_a_switch_that_may_be_older_are_marked_and_come_last() {
+    let site = Site::recorded(TREE);
+    let ports = site.read("ports.txt");
+    let rows = ports.lines().map(|row| match row.contains("spine1") {
+        true => row.replace("4x HDR", "4x SDR"),
+        false => row.into(),
+    });
+    site.write("fabric.net", { rows }.join("\n"));
+    site.run("check").exits(0).says("than 4xHDR; MF0;spine1:MQM8700/U1 runs no link faster");
+    let found = site.run("check --json").json();
+    let marked = list(&found, "slow_links").map(|it| it["slow_switch"].is_string());
+    assert_eq!(marked.collect_vec(), [false, false, true, true, true]);
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub struct SlowLink {
     pub rate: Rate,
     /// The median of its neighbours.
     pub usual: Rate,
+    /// An end that runs no link faster, and so may be of an older generation.
+    pub slow_switch: Option<SwitchId>,
 }
 
 impl Rate {
@@ -53,18 +55,17 @@ impl fmt::Display for Rate {
 
 /// The links that carry less than at least half of their neighbours, the worst first.
 ///
-/// The neighbours of a link are those of its kind on the same switch, since hosts often run
-/// slower than the links between switches by design.
+/// A host's link is compared only with those of other hosts, since hosts often run slower than
+/// the links between switches by design.
 pub fn slow_links(fabric: &Fabric) -> Vec<SlowLink> {
     let switches = 0..fabric.switches.len();
     let trunks = switches.clone().map(|it| sorted_rates(fabric, fabric.trunk_ports(it)));
     let edges = switches.clone().map(|it| sorted_rates(fabric, fabric.host_ports(it)));
     let (trunks, edges) = (trunks.collect_vec(), edges.collect_vec());
     let all_edges = sorted_rates(fabric, switches.clone().flat_map(|it| fabric.host_ports(it)));
-    // A switch that runs none of its links at some speed may be too old for it.
-    let may_reach = |switch: SwitchId, usual: Rate| {
+    let is_at_its_best = |switch: SwitchId, rate: Rate| {
         let rates = || trunks[switch].iter().chain(&edges[switch]);
-        rates().count() < 2 || rates().any(|it| it.speed >= usual.speed)
+        rates().count() > 1 && rates().all(|it| it.speed <= rate.speed)
     };
 
     let between_switches = fabric.cables().filter_map(|(at, far)| {
@@ -72,21 +73,23 @@ pub fn slow_links(fabric: &Fabric) -> Vec<SlowLink> {
         let ends = [at.switch, far.switch];
         let parallel = fabric.switches[at.switch].links().filter(|(_, to)| to.switch == far.switch);
         let parallel = parallel.filter_map(|(port, _)| fabric.rate(SwitchPort { port, ..at }));
-        let usual = ends.iter().filter_map(|&end| usual(&trunks[end], rate)).chain(parallel);
-        let usual = usual.filter(|&usual| {
-            rate.width < usual.width || ends.iter().all(|&end| may_reach(end, usual))
-        });
-        Some(SlowLink { at, rate, usual: usual.max()? })
+        let of_trunks = ends.iter().filter_map(|&end| usual(&trunks[end], rate));
+        let of_hosts = ends.iter().filter_map(|&end| edges[end].get(edges[end].len() / 2).copied());
+        let usual = of_trunks.chain(of_hosts).chain(parallel).max()?;
+        let slow_switch =
+            ends.into_iter().find(|&end| rate.width >= usual.width && is_at_its_best(end, rate));
+        Some(SlowLink { at, rate, usual, slow_switch })
     });
     let to_hosts = switches.flat_map(|it| fabric.host_ports(it)).filter_map(|at| {
         let rate = fabric.rate(at)?;
         let neighbours = if edges[at.switch].len() > 1 { &edges[at.switch] } else { &all_edges };
-        Some(SlowLink { at, rate, usual: usual(neighbours, rate)? })
+        Some(SlowLink { at, rate, usual: usual(neighbours, rate)?, slow_switch: None })
     });
     let share = |it: &SlowLink| 1000 * u32::from(it.rate.gigabits) / u32::from(it.usual.gigabits);
+    let to_host = |it: &SlowLink| matches!(fabric.peer(it.at), Peer::Host(_));
     let slow = between_switches.chain(to_hosts).filter(|it| it.rate.gigabits < it.usual.gigabits);
-    slow.sorted_by_key(|it| (share(it), matches!(fabric.peer(it.at), Peer::Host(_)), it.at))
-        .collect()
+    // The many links of an older switch must not hide one bad cable.
+    slow.sorted_by_key(|it| (it.slow_switch.is_some(), share(it), to_host(it), it.at)).collect()
 }
 
 fn sorted_rates(fabric: &Fabric, ports: impl Iterator<Item = SwitchPort>) -> Vec<Rate> {

@@ -29,6 +29,7 @@ struct Slow {
     usual_rate: String,
     narrower: bool,
     slower: bool,
+    slow_switch: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -72,12 +73,14 @@ impl Link {
 
 impl Rates {
     pub fn of(fabric: &Fabric) -> Self {
-        let slow = slow_links(fabric).into_iter().map(|SlowLink { at, rate, usual }| Slow {
-            link: Link::new(fabric, at),
-            usual_rate: usual.to_string(),
-            narrower: rate.width < usual.width,
-            slower: rate.speed < usual.speed,
-        });
+        let slow =
+            slow_links(fabric).into_iter().map(|SlowLink { at, rate, usual, slow_switch }| Slow {
+                link: Link::new(fabric, at),
+                usual_rate: usual.to_string(),
+                narrower: rate.width < usual.width,
+                slower: rate.speed < usual.speed,
+                slow_switch: slow_switch.map(|it| fabric.switches[it].to_string()),
+            });
         let known = fabric.switches.iter().any(|it| it.rates.iter().any(Option::is_some));
         Self { slow_links: slow.collect(), known }
     }
@@ -119,7 +122,8 @@ impl fmt::Display for Slow {
             (true, false) => "narrower",
             _ => "slower",
         };
-        write!(f, "{link}: {}, {how} than {}", rate.as_deref().unwrap_or("?"), self.usual_rate)
+        write!(f, "{link}: {}, {how} than {}", rate.as_deref().unwrap_or("?"), self.usual_rate)?;
+        self.slow_switch.iter().try_for_each(|it| write!(f, "; {it} runs no link faster"))
     }
 }
 

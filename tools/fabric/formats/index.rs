@@ -32,6 +32,10 @@ impl<'f> Index<'f> {
         })
     }
 
+    pub fn has_guid(&self, guid: u64) -> bool {
+        self.by_guid.contains_key(&guid)
+    }
+
     pub fn host_with_lid(&self, lid: Lid) -> Option<HostId> {
         match self.fabric.peer((*self.by_lid.get(usize::from(lid))?)?.1) {
             Peer::Host(host) => Some(host),

@@ -72,7 +72,9 @@ pub fn read(path: &Path, index: &Index, tables: &mut Forwarding, role: Role) -> 
         if let Some(start) = messages::start(text) {
             begun += &text[..start];
             reader.message(&text[start..]);
-        } else if begun.is_empty() {
+        } else if begun.is_empty() || text.starts_with("Unicast lids ") {
+            // What stood before a message may have been a prompt, which nothing continues.
+            begun.clear();
             reader.line(content(text), number)?;
         } else {
             reader.line(content(&(std::mem::take(&mut begun) + text)), number)?;
@@ -97,7 +99,8 @@ impl Reader<'_> {
     }
 
     fn line(&mut self, text: &str, number: usize) -> Result<()> {
-        if text.is_empty() {
+        // Unlike the warnings, these are part of the output, so they never split a line.
+        if text.is_empty() || text.starts_with("ibdebug: ") {
             return Ok(());
         }
         let path = self.path;
@@ -128,7 +131,7 @@ impl Reader<'_> {
         match line {
             Line::End { entries } => return self.close(Some(entries)),
             Line::Title => table.titled = true,
-            Line::Entry => table.misfit = table.add(text, self.index, self.tables).err().map(here),
+            Line::Entry => table.misfit = table.add(text, self.tables).err().map(here),
             _ => {
                 let cause = || here(anyhow!("{} is not a forwarding entry", quoted(text)));
                 table.misfit.get_or_insert_with(cause);
@@ -206,7 +209,7 @@ impl Table {
         Some(lid)
     }
 
-    fn add(&mut self, text: &str, index: &Index, tables: &mut Forwarding) -> Result<()> {
+    fn add(&mut self, text: &str, tables: &mut Forwarding) -> Result<()> {
         if matches!(self.layout, Layout::MulticastMarks | Layout::MulticastPorts) {
             let (mlid, ports) = lines::group(text, &self.layout)?;
             if !ports.is_empty() {
@@ -215,11 +218,8 @@ impl Table {
             return Ok(());
         }
         let route = lines::route(text)?;
-        let lid = usize::from(route.lid);
-        if let Some(same @ None) = tables.same_owner.get_mut(lid)
-            && let Some((endpoint, _)) = index.by_lid[lid]
-        {
-            *same = lines::owner(text).map(|guid| guid == endpoint.port_guid);
+        if let Some(owner @ None) = tables.owners.get_mut(usize::from(route.lid)) {
+            *owner = lines::owner(text);
         }
         self.routes.push(route);
         Ok(())

@@ -16,7 +16,7 @@ use super::index::Index;
 use super::{FORWARDING_FILE, MULTICAST_FILE};
 use crate::exit::{self, bad_input};
 use crate::fabric::tables::{MulticastTables, NO_PORT};
-use crate::fabric::topology::{Fabric, Lid, Port, SwitchId};
+use crate::fabric::topology::{Fabric, Lid, MAX_UNICAST_LID, Port, SwitchId};
 use crate::fabric::wording::{counted, listed};
 
 pub struct Forwarding {
@@ -27,8 +27,8 @@ pub struct Forwarding {
     pub files: Vec<PathBuf>,
     /// By switch.
     coverage: Vec<Coverage>,
-    /// By LID, once an entry has told: whether the same port has it in the topology.
-    same_owner: Vec<Option<bool>>,
+    /// By LID, the GUID of the port that had it, once an entry has told.
+    owners: Vec<Option<u64>>,
     /// The GUIDs of switches that have a table, but are not in the topology.
     strangers: BTreeSet<String>,
     /// The highest LID, if `ibroute` or `dump_fts` has left it out.
@@ -57,7 +57,7 @@ impl Forwarding {
             multicast: MulticastTables::new(),
             files: Vec::new(),
             coverage: vec![Coverage::default(); switches],
-            same_owner: vec![None; index.by_lid.len()],
+            owners: vec![None; usize::from(MAX_UNICAST_LID) + 1],
             strangers: BTreeSet::new(),
             skipped_lid: None,
         };
@@ -76,7 +76,28 @@ impl Forwarding {
                 listed(&tables.strangers)
             ));
         }
-        let moved = tables.same_owner.iter().positions(|&same| same == Some(false)).collect_vec();
+        tables.warn_of_other_owners(index);
+        Ok(tables)
+    }
+
+    fn warn_of_other_owners(&self, index: &Index) {
+        let (mut moved, mut absent) = (Vec::new(), Vec::new());
+        for (lid, guid) in self.owners.iter().enumerate().filter_map(|(lid, &it)| Some((lid, it?)))
+        {
+            match index.by_lid.get(lid).copied().flatten() {
+                Some((endpoint, _)) if endpoint.port_guid != guid => moved.push(lid),
+                // A report of ports has only the first LID of each.
+                None if !index.has_guid(guid) => absent.push(lid),
+                _ => {}
+            }
+        }
+        if !absent.is_empty() {
+            exit::note(format_args!(
+                "warning: the topology is incomplete or of another moment, as it lacks the ports of {} in the tables: {}",
+                counted(absent.len(), "LID"),
+                listed(&absent)
+            ));
+        }
         if !moved.is_empty() {
             exit::note(format_args!(
                 "warning: the tables and the topology are not of the same moment, as they give {} to different ports: {}",
@@ -84,7 +105,6 @@ impl Forwarding {
                 listed(&moved)
             ));
         }
-        Ok(tables)
     }
 
     /// Says whether the folder has a table. OpenSM's has the same tables twice and much else, so

@@ -40,7 +40,7 @@ pub fn read(path: &Path) -> Result<Discovery> {
         }
         Ok(())
     });
-    messages.warn(path, "of ibnetdiscover's warnings; a node that did not answer it is missing");
+    messages.warn(path, "of ibnetdiscover's warnings; any node that did not answer it is missing");
     foreign.warn(path, "that ibnetdiscover did not print");
     read?;
     let gap = if records.is_empty() { ports::add_all(&mut records, path, &rows)? } else { None };
@@ -49,7 +49,7 @@ pub fn read(path: &Path) -> Result<Discovery> {
             "a list of nodes has no cables, so run ibnetdiscover without -l, -H or -S"
         }
         true => "it is incomplete, or is not what ibnetdiscover prints, with or without -p",
-        false => "was ibnetdiscover run on a port that is cabled to one, and is up?",
+        false => "it is incomplete, or ibnetdiscover ran on a port that has no link to one",
     };
     let mut fabric = records.into_fabric(path)?;
     if fabric.switches.is_empty() {

@@ -186,7 +186,7 @@ impl Records {
         let agree = back.far_id == node.id && back.far_port == port;
         ensure!(
             agree,
-            "this cable leads to {}, but line {} has that port lead elsewhere",
+            "this cable leads to {}, but line {} has that port lead elsewhere; give the output of one run, unedited",
             far_end(),
             back.line
         );
