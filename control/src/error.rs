@@ -234,6 +234,11 @@ pub enum SetupError {
     /// A `host:port` gave no usable address.
     #[error("there is no address to connect to; give a host and a port other than 0")]
     BadEndpoint,
+    /// An address to dial, which is quoted here, is not a `host:port`.
+    #[error(
+        "{0} is not an address to dial; give one host and a port other than 0, as in gateway:7400"
+    )]
+    BadHostPort(String),
     /// The job's launcher could not be reached, or refused a request.
     #[error("{0}")]
     Launcher(String),

@@ -17,6 +17,7 @@
 
 mod address;
 mod affinity;
+mod dial_options;
 mod discovery;
 mod error;
 mod fork;
@@ -42,6 +43,7 @@ mod thread;
 mod worker_link;
 
 pub use address::Address;
+pub use dial_options::DialOptions;
 pub use error::SetupError as Error;
 pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions, interface_advice};
 pub use inventory::{Inventory, PortInfo};

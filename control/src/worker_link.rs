@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use spinwire_dataplane::base::{Counters, Nanos, Peer};
+use spinwire_dataplane::base::{Counters, Dial, Nanos, Peer};
 use spinwire_dataplane::worker::{Alarm, Parts, Rescue};
 
 use crate::address::WorkerId;
@@ -16,7 +16,7 @@ use crate::settings::check_peer_timeout;
 use crate::sync::lock;
 use crate::text::list;
 use crate::thread::canonical;
-use crate::{Address, Error, Node, Opener};
+use crate::{Address, DialOptions, Error, Node, Opener};
 
 /// No call here waits for a peer: outcomes reach the worker as commands.
 ///
@@ -113,9 +113,7 @@ impl WorkerLink {
         if endpoints.is_empty() || endpoints.iter().any(|endpoint| endpoint.port() == 0) {
             return Err(Error::BadEndpoint);
         }
-        let keys = self.node.keys()?;
-        let name = keys.dialling_name()?.to_owned();
-        let key = keys.dials(&name).swap_remove(0);
+        let (name, key) = self.node.keys()?.dialling_key()?;
         let endpoints: Vec<_> = endpoints.iter().copied().map(canonical).collect();
         let peer = {
             let mut directory = self.directory()?;
@@ -127,6 +125,21 @@ impl WorkerLink {
             .inbox()
             .run(move |thread| thread.engine.dial(id, peer, endpoints, (&name, key)))?;
         Ok(peer)
+    }
+
+    /// Has the control thread dial. Once the options and the key are found sound, `add` learns whether it
+    /// redials and gives the handle. If it gives none, nothing is dialled.
+    pub fn start_dial(
+        &self,
+        options: DialOptions,
+        add: impl FnOnce(bool) -> Option<Dial>,
+    ) -> Result<Option<Dial>, Error> {
+        self.node.inbox().check_not_forked()?;
+        options.check()?;
+        self.node.keys()?.dialling_name()?;
+        let (Some(dial), id) = (add(options.redials), self.id) else { return Ok(None) };
+        self.node.inbox().run(move |thread| thread.start_dial(id, dial, options))?;
+        Ok(Some(dial))
     }
 
     /// Gives one peer its own timeout, and watches it. That makes contact, if nothing has yet.

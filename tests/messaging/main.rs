@@ -5,6 +5,7 @@ mod support;
 
 mod active;
 mod descriptor;
+mod dials;
 mod handles;
 mod rma;
 mod runtime;

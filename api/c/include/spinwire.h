@@ -132,6 +132,9 @@ typedef enum spinwire_event_kind {
   SPINWIRE_EVENT_JOURNAL_STALLED = 15,
   // `publisher` takes no more messages, for `cause`, and is only to be aborted.
   SPINWIRE_EVENT_PUBLISHER_FAILED = 16,
+  // Every address of `dial` has refused it, or none has connected for the peer timeout. Unless
+  // `is_final`, it goes on.
+  SPINWIRE_EVENT_DIAL_FAILED = 17,
 } spinwire_event_kind;
 
 // Why a connection ended. spinwire_error_message() has the whole story.
@@ -340,10 +343,13 @@ typedef struct spinwire_subscriber_info {
   uint64_t reserved[1];
 } spinwire_subscriber_info;
 
+// One worker's handle for a dial that goes on in the background, never zero.
+typedef uint64_t spinwire_dial_id;
+
 // News of a peer, or of a publisher's subscriber.
 typedef struct spinwire_event {
   enum spinwire_event_kind kind;
-  // For DOWN, UNSUBSCRIBED and PUBLISHER_FAILED.
+  // For DOWN, UNSUBSCRIBED, PUBLISHER_FAILED and DIAL_FAILED.
   enum spinwire_cause cause;
   spinwire_peer peer;
   // For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
@@ -359,8 +365,14 @@ typedef struct spinwire_event {
   struct spinwire_subscriber_info subscriber;
   // For DOWN: messages of a failed peer that are still offered, until taken or aborted.
   uint64_t untaken;
+  // For DIAL_FAILED, and for the UP of a peer that spinwire_start_dial has reached. Otherwise zero.
+  spinwire_dial_id dial;
+  // For such an UP: which of the dial's addresses answered, counted from 0.
+  uint32_t address;
+  // For DIAL_FAILED: whether the dial is over.
+  bool is_final;
   // For later versions.
-  uint64_t reserved[3];
+  uint64_t reserved[1];
 } spinwire_event;
 
 // What another worker needs to reach this one. It holds a secret: whoever has it may send here.
@@ -390,6 +402,17 @@ typedef struct spinwire_journal_entry {
   // For later versions.
   uint64_t reserved[2];
 } spinwire_journal_entry;
+
+// How to dial in the background. A field that is zero has its default.
+typedef struct spinwire_dial_options {
+  // Never give up, and start again from the first address whenever the connection ends.
+  bool redial;
+  // How long an address has to answer before the next is tried: 500 ms by default, and 10 ms at least.
+  // It doubles with each pass over the list, until it reaches two seconds.
+  uint64_t attempt_timeout_ns;
+  // For later versions. It must be zero.
+  uint64_t reserved[4];
+} spinwire_dial_options;
 
 // The program's share of a poller's loop, called on its thread before each poll. It may use
 // `worker` until it returns, must not block or throw, and returns how much work it did.
@@ -879,6 +902,20 @@ enum spinwire_status spinwire_connect(struct spinwire_worker *worker,
 enum spinwire_status spinwire_dial(struct spinwire_worker *worker,
                                    const char *address,
                                    spinwire_peer *peer);
+
+// Starts to dial `count` addresses of the form "host:port", one at a time and in order, and returns at
+// once. Polls then bring a SPINWIRE_EVENT_UP that has the dial and the peer, or a
+// SPINWIRE_EVENT_DIAL_FAILED. The addresses are copied. `options` may be null.
+enum spinwire_status spinwire_start_dial(struct spinwire_worker *worker,
+                                         const char *const *list,
+                                         size_t count,
+                                         const struct spinwire_dial_options *options,
+                                         spinwire_dial_id *dial);
+
+// Ends a dial, which adds no event from now on. A connection that is up stays so, but is not made again.
+// Closing or aborting a connection that is up also ends its dial.
+enum spinwire_status spinwire_stop_dial(struct spinwire_worker *worker,
+                                        spinwire_dial_id dial);
 
 // The link that carries the peer's messages, or SPINWIRE_NONE while it is not connected.
 enum spinwire_status spinwire_peer_link(struct spinwire_worker *worker,

@@ -2,11 +2,11 @@
 
 use std::mem::MaybeUninit;
 
-use spinwire::{Cause, Event, Failure, Publisher, SubscriberInfo};
+use spinwire::{Cause, Dial, Event, Failure, Publisher, SubscriberInfo};
 
 use crate::foreign::{required, timeout};
 use crate::group::name_of;
-use crate::peer::spinwire_peer;
+use crate::peer::{spinwire_dial_id, spinwire_peer};
 use crate::publisher::{describe, spinwire_publisher, spinwire_subscriber_info};
 use crate::status::{Refusal, remember, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
@@ -50,6 +50,9 @@ pub enum spinwire_event_kind {
     SPINWIRE_EVENT_JOURNAL_STALLED = 15,
     /// `publisher` takes no more messages, for `cause`, and is only to be aborted.
     SPINWIRE_EVENT_PUBLISHER_FAILED = 16,
+    /// Every address of `dial` has refused it, or none has connected for the peer timeout. Unless
+    /// `is_final`, it goes on.
+    SPINWIRE_EVENT_DIAL_FAILED = 17,
 }
 
 /// Why a connection ended. spinwire_error_message() has the whole story.
@@ -107,7 +110,7 @@ pub fn report(failure: &Failure) -> spinwire_cause {
 #[repr(C)]
 pub struct spinwire_event {
     pub kind: spinwire_event_kind,
-    /// For DOWN, UNSUBSCRIBED and PUBLISHER_FAILED.
+    /// For DOWN, UNSUBSCRIBED, PUBLISHER_FAILED and DIAL_FAILED.
     pub cause: spinwire_cause,
     pub peer: spinwire_peer,
     /// For DOWN: our messages after number `handled`, up to `sent`, are in doubt.
@@ -123,8 +126,14 @@ pub struct spinwire_event {
     pub subscriber: spinwire_subscriber_info,
     /// For DOWN: messages of a failed peer that are still offered, until taken or aborted.
     pub untaken: u64,
+    /// For DIAL_FAILED, and for the UP of a peer that spinwire_start_dial has reached. Otherwise zero.
+    pub dial: spinwire_dial_id,
+    /// For such an UP: which of the dial's addresses answered, counted from 0.
+    pub address: u32,
+    /// For DIAL_FAILED: whether the dial is over.
+    pub is_final: bool,
     /// For later versions.
-    pub reserved: [u64; 3],
+    pub reserved: [u64; 1],
 }
 
 fn translate(event: Event) -> spinwire_event {
@@ -139,7 +148,10 @@ fn translate(event: Event) -> spinwire_event {
         publisher: 0,
         subscriber: describe(None),
         untaken: 0,
-        reserved: [0; 3],
+        dial: 0,
+        address: 0,
+        is_final: false,
+        reserved: [0; 1],
     };
     let about_subscriber = |kind, publisher: Publisher, it: SubscriberInfo| spinwire_event {
         publisher: publisher.to_bits(),
@@ -152,11 +164,18 @@ fn translate(event: Event) -> spinwire_event {
         ..about(kind, 0)
     };
     match event {
-        Event::Up { peer, name, .. } => {
+        Event::Up { peer, name, dial, address, .. } => {
             let mut up = about(SPINWIRE_EVENT_UP, peer.to_bits());
             up.subscriber.name = name_of(name.as_deref().unwrap_or(""));
+            (up.dial, up.address) = (dial.map_or(0, Dial::to_bits), address.unwrap_or(0) as u32);
             up
         }
+        Event::DialFailed { dial, failure, is_final, .. } => spinwire_event {
+            cause: report(&failure),
+            dial: dial.to_bits(),
+            is_final,
+            ..about(SPINWIRE_EVENT_DIAL_FAILED, 0)
+        },
         Event::Stalled { peer, .. } => about(SPINWIRE_EVENT_STALLED, peer.to_bits()),
         Event::Resumed { peer, .. } => about(SPINWIRE_EVENT_RESUMED, peer.to_bits()),
         Event::Down { peer, failure, handled, sent, untaken, .. } => spinwire_event {

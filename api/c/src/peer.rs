@@ -2,11 +2,12 @@
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
-use spinwire::{Address, Error, LinkKind, Peer};
+use spinwire::{Address, Dial, DialOptions, Error, LinkKind, Peer};
 
-use crate::foreign::{offer, required, timeout, write_text};
-use crate::group::host_port;
+use crate::foreign::{offer, required, timeout, unused, write_text};
+use crate::group::{addresses, host_port};
 use crate::status::{Refusal, spinwire_status};
 use crate::worker::{spinwire_worker, with_worker};
 
@@ -92,6 +93,65 @@ pub unsafe extern "C" fn spinwire_dial(
     unsafe {
         with_worker(worker, |worker| {
             offer(peer, worker.dial(host_port(address, "address")?)?.to_bits())
+        })
+    }
+}
+
+/// One worker's handle for a dial that goes on in the background, never zero.
+pub type spinwire_dial_id = u64;
+
+/// How to dial in the background. A field that is zero has its default.
+#[repr(C)]
+pub struct spinwire_dial_options {
+    /// Never give up, and start again from the first address whenever the connection ends.
+    pub redial: bool,
+    /// How long an address has to answer before the next is tried: 500 ms by default, and 10 ms at least.
+    /// It doubles with each pass over the list, until it reaches two seconds.
+    pub attempt_timeout_ns: u64,
+    /// For later versions. It must be zero.
+    pub reserved: [u64; 4],
+}
+
+/// Starts to dial `count` addresses of the form "host:port", one at a time and in order, and returns at
+/// once. Polls then bring a SPINWIRE_EVENT_UP that has the dial and the peer, or a
+/// SPINWIRE_EVENT_DIAL_FAILED. The addresses are copied. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_start_dial(
+    worker: *mut spinwire_worker,
+    list: *const *const c_char,
+    count: usize,
+    options: Option<&spinwire_dial_options>,
+    dial: Option<&mut MaybeUninit<spinwire_dial_id>>,
+) -> spinwire_status {
+    let start = |worker: &mut spinwire::Worker| {
+        // SAFETY: passed on from the caller.
+        let list = unsafe { addresses(list, count, "list") }?;
+        let mut chosen = DialOptions::new(list.iter().map(|address| &address.0));
+        if let Some(options) = options {
+            unused(&options.reserved, "options")?;
+            chosen = chosen.redial(options.redial);
+            if options.attempt_timeout_ns != 0 {
+                chosen = chosen.attempt_timeout(Duration::from_nanos(options.attempt_timeout_ns));
+            }
+        }
+        offer(dial, worker.start_dial(chosen)?.to_bits())
+    };
+    // SAFETY: passed on from the caller.
+    unsafe { with_worker(worker, start) }
+}
+
+/// Ends a dial, which adds no event from now on. A connection that is up stays so, but is not made again.
+/// Closing or aborting a connection that is up also ends its dial.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_stop_dial(
+    worker: *mut spinwire_worker,
+    dial: spinwire_dial_id,
+) -> spinwire_status {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        with_worker(worker, |worker| {
+            worker.stop_dial(Dial::from_bits(dial));
+            Ok(())
         })
     }
 }

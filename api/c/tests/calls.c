@@ -58,6 +58,50 @@ static void dial_with_a_credential(spinwire_settings *settings) {
     spinwire_node_free(listener);
 }
 
+static spinwire_event wait_event(spinwire_worker *worker, spinwire_event_kind kind) {
+    spinwire_event event;
+    OK(spinwire_wait_event(worker, PATIENCE, &event));
+    EXPECT(event.kind == kind);
+    return event;
+}
+
+static void dial_in_the_background(spinwire_node *dialler, spinwire_settings *settings) {
+    spinwire_node *listener;
+    spinwire_worker *gateway, *desk;
+    spinwire_dial_id dial;
+    char refusing[64], listening[64];
+    const char *list[] = {refusing, listening}, *no_port = "gateway";
+    OK(spinwire_node_start(settings, "127.0.0.1:0", &listener));
+    OK(spinwire_worker_new(listener, &gateway));
+    OK(spinwire_worker_new(dialler, &desk));
+    OK(spinwire_node_local_address(dialler, refusing, sizeof refusing));
+    OK(spinwire_node_local_address(listener, listening, sizeof listening));
+    REFUSED(spinwire_start_dial(desk, &no_port, 1, NULL, &dial), SPINWIRE_SETUP, "\"gateway\" is not an address");
+    REFUSED(spinwire_start_dial(desk, NULL, 1, NULL, &dial), SPINWIRE_INVALID, "`list` is null");
+    REFUSED(spinwire_start_dial(desk, list, 2, &(spinwire_dial_options){.reserved[3] = 1}, &dial), SPINWIRE_INVALID, "options.reserved");
+
+    OK(spinwire_start_dial(desk, list, 1, NULL, &dial));
+    spinwire_event event = wait_event(desk, SPINWIRE_EVENT_DIAL_FAILED);
+    EXPECT(event.dial == dial && event.is_final && event.cause == SPINWIRE_CAUSE_REFUSED && strstr(spinwire_error_message(), refusing));
+
+    OK(spinwire_start_dial(desk, list, 2, &(spinwire_dial_options){.redial = true, .attempt_timeout_ns = 100000000}, &dial));
+    for (int round = 0; round < 2; round++) {
+        event = wait_event(desk, SPINWIRE_EVENT_UP);
+        EXPECT(event.dial == dial && event.address == 1);
+        if (round == 1) OK(spinwire_stop_dial(desk, dial));
+        spinwire_event theirs;
+        do OK(spinwire_wait_event(gateway, PATIENCE, &theirs));
+        while (theirs.kind != SPINWIRE_EVENT_UP);
+        EXPECT(theirs.dial == 0);
+        OK(spinwire_abort(gateway, theirs.peer));
+        EXPECT(wait_event(desk, SPINWIRE_EVENT_DOWN).peer == event.peer);
+    }
+    EXPECT(spinwire_wait_event(desk, 300000000, &event) == SPINWIRE_TIMED_OUT);
+    spinwire_worker_free(desk);
+    spinwire_worker_free(gateway);
+    spinwire_node_free(listener);
+}
+
 static void connect_by_key(void) {
     spinwire_settings *settings;
     spinwire_node *listener, *dialler;
@@ -95,6 +139,7 @@ static void connect_by_key(void) {
     EXPECT(strstr(text, "tester"));
     OK(spinwire_set_peer_timeout(near, to_far, PATIENCE));
     EXPECT(spinwire_node_notice(listener, 1000, text, sizeof text) == SPINWIRE_NONE);
+    dial_in_the_background(dialler, settings);
     dial_with_a_credential(settings);
     spinwire_settings_free(settings);
     spinwire_node_free(listener);

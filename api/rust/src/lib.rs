@@ -53,9 +53,9 @@ pub use spinwire_control::journal::{JournalEntry, JournalError, JournalOptions, 
 pub use spinwire_control::names::HostPort;
 pub use spinwire_control::settings::{Idle, Origin, Setting, XdpMode};
 pub use spinwire_control::{
-    Address, Error as SetupError, Group, PublisherOptions, Settings, SubscriberOptions,
+    Address, DialOptions, Error as SetupError, Group, PublisherOptions, Settings, SubscriberOptions,
 };
-pub use spinwire_dataplane::base::{Cause, Failure, Peer};
+pub use spinwire_dataplane::base::{Cause, Dial, Failure, Peer};
 pub use spinwire_dataplane::link::LinkKind;
 pub use spinwire_dataplane::memory::{
     Atomic, AtomicOp, Atomics, Buffer, Datatype, Integer, Number, Region, Served, SharedBuffer,

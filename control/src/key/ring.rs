@@ -171,6 +171,12 @@ impl Keyring {
         shared.or_else(|| names.next()).ok_or_else(|| self.lacks("dial"))
     }
 
+    /// That name, and the secret with which it dials first.
+    pub(crate) fn dialling_key(&self) -> Result<(String, Secret), Error> {
+        let name = self.dialling_name()?;
+        Ok((name.into(), self.dials(name).swap_remove(0)))
+    }
+
     /// What this end may dial with under `name`.
     pub fn dials(&self, name: &str) -> Vec<Secret> {
         let scope = if name.is_empty() { Scope::All } else { Scope::Dial(name.into()) };

@@ -138,6 +138,10 @@ impl<H: Host> Engine<H> {
         self.shortest_timeout.timeout(self.now())
     }
 
+    pub fn peer_timeout(&self) -> Nanos {
+        self.profile.peer_timeout
+    }
+
     /// Whether every connection has ended, and every goodbye been said.
     pub fn is_quiet(&self) -> bool {
         self.connections.is_empty()

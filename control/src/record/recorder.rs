@@ -123,7 +123,7 @@ impl Recorder {
             stalled.insert(*peer);
         } else if let Command::Resumed { peer } = command {
             stalled.remove(peer);
-        } else if let Command::Ended { failure, .. } = command
+        } else if let Command::Ended { failure, .. } | Command::DialFailed { failure, .. } = command
             && failure.cause() != Cause::Closed
         {
             self.notices.add_error(failure.to_string());

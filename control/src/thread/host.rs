@@ -8,6 +8,7 @@ use rustix::net::{SendFlags, sendto};
 use spinwire_dataplane::worker::Command;
 
 use super::blocking::BlockingPool;
+use super::dials::Attempts;
 use super::listening::Listening;
 use super::monitor::WorkerMonitor;
 use super::sockets::past_icmp;
@@ -25,6 +26,7 @@ pub struct SystemHost {
     pub(super) monitors: BTreeMap<WorkerId, WorkerMonitor>,
     /// Outcomes of jobs, for the engine once it has returned.
     pub(super) finished: VecDeque<(Key, Result<Prepared, String>)>,
+    pub(super) attempts: Attempts,
     notices: Notices,
     pub(super) blocking: BlockingPool,
     pub(super) registering: BlockingPool,
@@ -38,8 +40,18 @@ impl SystemHost {
         notices: Notices,
         recorder: Option<Recorder>,
     ) -> Self {
-        let (monitors, finished, blocking, registering) = Default::default();
-        Self { sockets, inbox, monitors, finished, notices, blocking, registering, recorder }
+        let (monitors, finished, blocking, registering, attempts) = Default::default();
+        Self {
+            sockets,
+            inbox,
+            monitors,
+            finished,
+            attempts,
+            notices,
+            blocking,
+            registering,
+            recorder,
+        }
     }
 
     fn carry_out(&mut self, job: Job) {
@@ -130,9 +142,11 @@ impl Host for SystemHost {
     }
 
     fn post(&mut self, worker: WorkerId, command: Command) {
-        self.recorder.iter_mut().for_each(|recorder| recorder.overhear(worker, &command));
-        if let Some(monitor) = self.monitors.get_mut(&worker) {
-            monitor.post(command);
+        for command in self.attempts.translate(command).into_iter().flatten() {
+            self.recorder.iter_mut().for_each(|recorder| recorder.overhear(worker, &command));
+            if let Some(monitor) = self.monitors.get_mut(&worker) {
+                monitor.post(command);
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 mod alarm;
 mod blocking;
 mod devices;
+mod dials;
 mod exit;
 mod gaps;
 mod host;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 
 use crate::affinity::Affinity;
 pub use devices::Devices;
+use dials::Dials;
 pub use host::SystemHost;
 use inbox::Message;
 pub use inbox::{Inbox, Requests};
@@ -101,6 +103,7 @@ pub struct ControlThread {
     /// Dropped once no goodbye is being repeated.
     goodbye_waiters: Vec<mpsc::Sender<Infallible>>,
     devices: Devices,
+    dials: Dials,
     keys: Arc<KeyStore>,
     key_watcher: Option<KeyWatcher>,
     epoll: OwnedFd,
@@ -136,6 +139,7 @@ impl ControlThread {
             old_version: OldVersion::default(),
             goodbye_waiters: Vec::new(),
             devices,
+            dials: Dials::default(),
             keys,
             key_watcher: None,
             epoll,
@@ -155,7 +159,11 @@ impl ControlThread {
         while !(self.is_stopping && self.engine.is_quiet()) {
             let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
             let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
-            let looks = looks.chain([self.groups.next_scan(), self.old_version.next_probe()]);
+            let looks = looks.chain([
+                self.groups.next_scan(),
+                self.old_version.next_probe(),
+                self.dials.next_due,
+            ]);
             let sleep =
                 self.engine.rest(if has_backlog { 0 } else { looks.min().unwrap_or(NEVER) });
             let sleep = sleep.and_then(|nanos| Duration::from_nanos(nanos).try_into().ok());
@@ -178,6 +186,7 @@ impl ControlThread {
             self.old_version.probe(self.engine.now());
             self.engine.expire();
             self.finish_jobs();
+            self.advance_dials();
             if !self.engine.is_saying_goodbye() {
                 self.goodbye_waiters.clear();
             }
@@ -283,6 +292,8 @@ impl ControlThread {
                 }
                 self.engine.release(worker, peer, failure.cause(), handled)
             }
+            Request::Redial { dial, failure } => self.engine.host.attempts.redial(dial, failure),
+            Request::StopDial { dial } => self.stop_dial(dial),
             Request::Dormant { peer } => self.engine.dormant(worker, peer),
             Request::Awake { peer, vitals, port } => {
                 if let Some(monitor) = self.engine.host.monitors.get(&worker) {
@@ -350,6 +361,7 @@ impl ControlThread {
     }
 
     pub fn detach(&mut self, worker: WorkerId) {
+        self.stop_dials_of(worker);
         self.engine.detach(worker);
         self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.detach(worker));
         if let Some(mut monitor) = self.engine.host.monitors.remove(&worker) {

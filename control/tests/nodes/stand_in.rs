@@ -112,7 +112,7 @@ impl StandIn {
                     return (peer, handled);
                 }
                 Command::Connected { .. } => panic!("it connected"),
-                Command::Stalled { .. } | Command::Resumed { .. } | Command::Moved { .. } => {}
+                _ => {}
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod clock;
 mod counters;
+mod dial;
 mod failure;
 mod fifo;
 mod figures;
@@ -22,6 +23,7 @@ mod vitals;
 pub use clock::spinwire_advance_clock;
 pub use clock::{Clock, MICROSECOND, MILLISECOND, NEVER, Nanos};
 pub use counters::{Counter, Counters};
+pub use dial::Dial;
 pub use failure::{Cause, Failure, new_failure};
 pub use fifo::Fifo;
 pub use figures::{Depth, Flow, Flows};

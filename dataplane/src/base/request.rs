@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Failure, Peer, Vitals};
+use super::{Dial, Failure, Peer, Vitals};
 
 /// From a worker to the control thread.
 pub enum Request {
@@ -12,6 +12,11 @@ pub enum Request {
     /// Unless the peer ended the connection itself, it is to be told `failure`'s cause, and that
     /// `handled` of its messages were handled.
     Release { peer: Peer, failure: Failure, handled: u64 },
+    /// The connection that `dial` made has ended, and it is to make another. There is a `failure` if the
+    /// connection never came up.
+    Redial { dial: Dial, failure: Option<Failure> },
+    /// The worker wants no more connections from `dial`.
+    StopDial { dial: Dial },
     /// The worker has packed an idle peer away, and no longer writes its vitals.
     Dormant { peer: Peer },
     /// A dormant peer is in use again, from this port among any others.

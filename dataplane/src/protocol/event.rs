@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::base::{Cause, Counter, Counters, Failure, Peer, new_failure};
+use crate::base::{Cause, Counter, Counters, Dial, Failure, Peer, new_failure};
 use crate::multicast::{Publisher, SubscriberEvent, SubscriberInfo};
 
 /// Events kept for a program that does not collect them; older ones are dropped and counted, unless
-/// they tell of an end.
+/// they tell of an end or of how a dial came out.
 const MAX_EVENTS: usize = 1 << 14;
 
 /// News of a peer, or of a publisher's subscriber.
@@ -21,6 +21,20 @@ pub enum Event {
         peer: Peer,
         /// The name that it has proven, if it dialled this node with a credential for that name.
         name: Option<Arc<str>>,
+        /// The dial of this worker's that has reached it, if one that does not block has.
+        dial: Option<Dial>,
+        /// Which of that dial's addresses answered, counted from 0.
+        address: Option<usize>,
+    },
+    /// Every address of a dial has refused it, or none has connected for the peer timeout.
+    #[non_exhaustive]
+    DialFailed {
+        /// The dial.
+        dial: Dial,
+        /// What became of each address.
+        failure: Failure,
+        /// Whether the dial is over. One that redials goes on.
+        is_final: bool,
     },
     /// The peer's process is alive, but its program has not polled for the peer timeout.
     #[non_exhaustive]
@@ -169,7 +183,7 @@ impl Event {
     }
 }
 
-/// An end that the program must hear of, however late it asks.
+/// What the program must hear of, however late it asks.
 enum Kept {
     /// Without its text: the peer, the cause, and the three counts.
     Down(Peer, Cause, [u64; 3]),
@@ -193,13 +207,20 @@ impl Events {
                         [handled, sent, untaken],
                     ));
                 }
-                Some(end @ (Event::Unsubscribed { .. } | Event::PublisherFailed { .. })) => {
-                    self.older.push_back(Kept::Whole(end.into()))
-                }
+                Some(
+                    end @ (Event::Unsubscribed { .. }
+                    | Event::PublisherFailed { .. }
+                    | Event::Up { dial: Some(_), .. }
+                    | Event::DialFailed { is_final: true, .. }),
+                ) => self.older.push_back(Kept::Whole(end.into())),
                 _ => counters.bump(Counter::EventsDropped),
             }
         }
         self.recent.push_back(event);
+    }
+
+    pub fn withdraw_down(&mut self, peer: Peer) {
+        self.recent.retain(|event| !matches!(event, Event::Down { peer: it, .. } if *it == peer));
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! A worker's state, and the program's calls on it apart from sending.
 
 use super::coalescing::Coalescer;
+use super::dials::Dials;
 use super::peers::{InactivePeer, Peers};
 use super::session::{Progress, Session};
 use super::{Sender, datagrams, lifecycle};
@@ -45,6 +46,7 @@ pub struct Core {
     pub peers: Peers,
     pub tagged: Tagged,
     pub groups: Groups,
+    pub dials: Dials,
     /// Peers with work for each poll: transfers, waiting messages or a backlog.
     pub(super) busy: Vec<Peer>,
     /// Peers whose connection has ended, and whose last messages are being delivered.
@@ -65,6 +67,7 @@ impl Core {
             cx: Context::new(io),
             peers: Peers::default(),
             groups: Groups::default(),
+            dials: Dials::default(),
             busy: Vec::with_capacity(64),
             ending: Vec::new(),
             refusal: Refusal::default(),

@@ -177,6 +177,7 @@ impl Driver {
     /// Ends the connection at once, dropping what has arrived and not been handed over.
     pub fn disconnect(&mut self, peer: Peer, failure: Failure) {
         self.engine.run(|engine| {
+            engine.core.stop_dial_of(peer);
             lifecycle::end(&mut engine.core, peer, failure, None, true);
             engine.core.cx.quarantine.unpin(&mut engine.core.cx.operations);
             engine.finish_endings();

@@ -206,6 +206,10 @@ impl Engine {
                 core.peers.know(peer);
                 lifecycle::end(core, peer, failure, handled, false);
             }
+            Command::Dialled { peer, dial, address } => core.on_dialled(peer, dial, address),
+            Command::DialFailed { dial, failure, is_final } => {
+                core.on_dial_failed(dial, failure, is_final);
+            }
             Command::Stalled { peer } => core.announce_unless_ended(peer, Event::Stalled { peer }),
             Command::Resumed { peer } => core.announce_unless_ended(peer, Event::Resumed { peer }),
             Command::Moved { peer, destination, is_new } => {

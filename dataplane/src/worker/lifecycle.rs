@@ -225,7 +225,13 @@ pub fn finish(core: &mut Core, peer: Peer, ring_is_spent: bool) -> Option<u16> {
         tagged.fail_receives(peer, &failure, &mut cx.operations);
     }
     if (is_over || is_overdue) && !std::mem::replace(&mut ending.is_announced, true) {
-        cx.announce(Event::Down { peer, failure: failure.clone(), handled, sent, untaken });
+        // A dial gives its handle out with the `Up`.
+        if session.is_up || session.dial.is_none() {
+            cx.announce(Event::Down { peer, failure: failure.clone(), handled, sent, untaken });
+        }
+        if let Some((dial, _)) = session.dial {
+            core.dials.on_down(dial, session.is_up, &failure, &*cx.io.control);
+        }
     }
     if (is_spent || is_overdue) && session.rma.is_some() {
         let (rma, mut via) = session.rma(cx);
@@ -261,6 +267,7 @@ pub fn dropped(cause: Cause) -> Failure {
 /// For a worker that is going away: closes each connection that can do without it, and asks the other
 /// peers to take what they have not. Only one that ends in some other way gives a `Down`.
 pub fn wind_up(core: &mut Core, is_orderly: bool) {
+    core.dials.stop_all(&*core.cx.io.control);
     let failure = dropped(Cause::Closed);
     for peer in core.peers.awake().to_vec() {
         let session = core.peers.session(peer).expect("it is awake");
@@ -320,6 +327,7 @@ pub fn end_loans(core: &mut Core) {
 /// Ends every connection that is left. A peer is told that it was closed only if the worker leaves in
 /// good order and the peer has all that was accepted for it.
 pub fn end_all(core: &mut Core, is_orderly: bool) {
+    core.dials.stop_all(&*core.cx.io.control);
     for index in 0..core.peers.len() {
         let Some((peer, _)) = core.peers.inactive_at(index) else { continue };
         core.wake(peer);

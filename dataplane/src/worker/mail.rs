@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Departure, Surveys};
-use crate::base::{Clock, Control, Counters, Failure, Limits, Nanos, Peer, Pool, Vitals};
+use crate::base::{Clock, Control, Counters, Dial, Failure, Limits, Nanos, Peer, Pool, Vitals};
 use crate::conduit::datagram::NetworkRoute;
 use crate::link::shm::{self, Attachment};
 use crate::link::{Destination, Port};
@@ -35,6 +35,10 @@ pub enum Command {
     /// The connection is over or could not be made. `handled` is the peer's last word on how many
     /// of our messages it handled. The worker answers with a release.
     Ended { peer: Peer, failure: Failure, handled: Option<u64> },
+    /// The next command connects `peer`, which has answered `dial` at this place in its list of addresses.
+    Dialled { peer: Peer, dial: Dial, address: usize },
+    /// No address of `dial` has connected. Unless that is final, it goes on.
+    DialFailed { dial: Dial, failure: Failure, is_final: bool },
     /// The peer's program has not polled for the peer timeout.
     Stalled { peer: Peer },
     /// A stalled peer polls again.

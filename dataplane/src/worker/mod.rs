@@ -4,6 +4,7 @@ mod coalescing;
 mod core;
 mod datagrams;
 mod departure;
+mod dials;
 mod dispatch;
 mod driver;
 mod engine;

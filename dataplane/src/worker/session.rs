@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use zerocopy::FromBytes;
 
-use crate::base::{Counter, Failure, Flow, Nanos, Peer, Vitals};
+use crate::base::{Counter, Dial, Failure, Flow, Nanos, Peer, Vitals};
 use crate::conduit::{Conduit, Io};
 use crate::memory::Mover;
 use crate::protocol::rendezvous::{RendezvousReceives, RendezvousSends};
@@ -69,6 +69,8 @@ pub struct Session {
     pub vitals: Option<Arc<Vitals>>,
     /// Where the peer stands in the list of those that are awake.
     pub place: usize,
+    /// The dial that has made it, and the place in that one's list of the address that answered.
+    pub dial: Option<(Dial, usize)>,
 }
 
 impl Session {
@@ -89,6 +91,7 @@ impl Session {
             counted,
             vitals: None,
             place: 0,
+            dial: None,
         })
     }
 
@@ -245,7 +248,8 @@ impl Session {
 
     pub fn up(&self) -> Event {
         let name = self.vitals.as_ref().and_then(|vitals| vitals.proven_name.clone());
-        Event::Up { peer: self.endpoint.peer, name }
+        let (dial, address) = self.dial.unzip();
+        Event::Up { peer: self.endpoint.peer, name, dial, address }
     }
 
     /// Lets the peer see how many of its messages have been handled.

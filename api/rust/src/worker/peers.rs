@@ -10,7 +10,9 @@ use spinwire_dataplane::wire::Drain;
 use spinwire_dataplane::worker::PeerStatus;
 
 use super::Worker;
-use crate::{Address, Cause, Error, Failure, LinkKind, Peer, Progress, Rail, SendError};
+use crate::{
+    Address, Cause, Dial, DialOptions, Error, Failure, LinkKind, Peer, Progress, Rail, SendError,
+};
 
 /// Two ends that both close and take nothing more give up after this long.
 const STANDOFF: Duration = Duration::from_secs(1);
@@ -51,6 +53,7 @@ impl Worker {
     /// Connects to the node that [listens](crate::Node::listen) at `address`, by proving the key.
     /// It keeps trying for the peer timeout, so the two ends can start in either order.
     /// It tries every address of a name, and looks that up again meanwhile.
+    /// [`start_dial`](Self::start_dial) does not block.
     pub fn dial(&mut self, address: impl ToSocketAddrs) -> Result<Peer, Error> {
         let look_up = || address.to_socket_addrs().map(Vec::from_iter);
         let (start, timeout) =
@@ -71,11 +74,30 @@ impl Worker {
         let peer = self.link.dial(&endpoints)?;
         self.know(peer)?;
         loop {
-            if let Some(peer) = self.wait_for_handshake(peer, LOOK_UP_EVERY)? {
+            let outcome = self.wait_for_handshake(peer, LOOK_UP_EVERY);
+            let withdraw = |_: &Error| _ = self.driver.core(|core| core.withdraw_down(peer));
+            if let Some(peer) = outcome.inspect_err(withdraw)? {
                 return Ok(peer);
             }
             look_up().iter().for_each(|endpoints| self.link.dial_also(peer, endpoints));
         }
+    }
+
+    /// Starts to [`dial`](Self::dial) one `host:port` or a [list](DialOptions), and returns at once. Other
+    /// threads look the names up and make the calls.
+    ///
+    /// Polls then bring an [`Event::Up`](crate::Event::Up) that has the dial and the peer, or an
+    /// [`Event::DialFailed`](crate::Event::DialFailed). With [`redial`](DialOptions::redial), each
+    /// `Down` of that peer is followed by the `Up` of a new one.
+    pub fn start_dial(&mut self, options: impl Into<DialOptions>) -> Result<Dial, Error> {
+        let add = |redials| self.driver.core(|core| core.dials.add(redials));
+        Ok(self.link.start_dial(options.into(), add)?.ok_or(SendError::Unusable)?)
+    }
+
+    /// Ends a dial, which adds no event from now on. A connection that is up stays so, but is not made
+    /// again. Closing or aborting a connection that is up also ends its dial.
+    pub fn stop_dial(&mut self, dial: Dial) {
+        self.driver.core(|core| core.stop_dial(dial));
     }
 
     fn know(&mut self, peer: Peer) -> Result<Peer, Error> {

@@ -14,8 +14,10 @@ use super::message::{
     Body, CloseReason, Cookie, Endpoint, Hello, LinkCode, PADDED_LEN, Proposal, SHORT_PADDED_LEN,
 };
 use super::{Delivery, Enclosure, Engine, Host, Path, Prepared, Task};
+use crate::Error;
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::Secret;
+use crate::text::list;
 
 const LONGEST_BACKOFF: Nanos = 200 * MILLISECOND;
 /// After so many a peer's lesser addresses are tried too, and a path that takes only short datagrams.
@@ -131,6 +133,33 @@ impl<H: Host> Engine<H> {
             connection.endpoints.extend(endpoints);
         }
         self.connections.keep(connection, state);
+    }
+
+    /// Makes the handle for a call to `endpoints`.
+    pub fn admit_call(
+        &mut self,
+        worker: WorkerId,
+        endpoints: &[SocketAddr],
+    ) -> Result<Peer, Error> {
+        let mut directory = self.workers.directory_if_open(worker).ok_or(Error::Stopped)?;
+        let peer = directory.admit(None, &list(endpoints));
+        peer.ok_or(Error::TooManyPeers { limit: directory.limit() })
+    }
+
+    /// What is to be said of a call, if nothing has answered it so far.
+    pub fn silence_of(&mut self, worker: WorkerId, peer: Peer) -> Option<String> {
+        let (connection, state) = self.connections.take_peer(worker, peer)?;
+        let text = match &state {
+            State::Attempt(it) if !it.answered => Some(failures::silence(
+                &connection,
+                self.profile.locator,
+                it.heard(),
+                it.send_error,
+            )),
+            _ => None,
+        };
+        self.connections.keep(connection, state);
+        text
     }
 
     fn new_credentials(&mut self, node: NodeId, name: Option<&str>, secret: Secret) -> Credentials {

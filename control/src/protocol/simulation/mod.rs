@@ -361,7 +361,10 @@ impl Machine {
         | Command::Ended { peer, .. }
         | Command::Stalled { peer }
         | Command::Resumed { peer }
-        | Command::Moved { peer, .. }) = command;
+        | Command::Moved { peer, .. }) = command
+        else {
+            unreachable!("the engine knows of no dial")
+        };
         let mut same_slot = self.handles.iter().filter(|(it, _)| it.index() == peer.index());
         assert!(
             same_slot.all(|(it, handle)| *it == peer || handle.is_released),
@@ -384,7 +387,7 @@ impl Machine {
             Command::Ended { failure, handled, .. } => handle.end = Some((now, failure, handled)),
             Command::Stalled { .. } => handle.stalls.push((now, true)),
             Command::Resumed { .. } => handle.stalls.push((now, false)),
-            Command::Moved { .. } => unreachable!("there are no rails"),
+            _ => unreachable!("there are no rails"),
         }
     }
 }
