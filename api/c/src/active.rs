@@ -7,12 +7,16 @@ use spinwire::{Peer, Sender, TimeSource};
 
 use crate::foreign::{Context, buffer, offer, required, slice};
 use crate::peer::spinwire_peer;
+use crate::slot::Usage;
 use crate::status::{Outcome, Refusal, guarded, spinwire_status};
 use crate::tagged::{spinwire_envelope, spinwire_operation};
 use crate::worker::{spinwire_worker, with_worker};
 
 /// A worker's sending side, which a handler or a batch may use until it returns.
-pub struct spinwire_sender;
+pub struct spinwire_sender {
+    pub(crate) sender: *mut Sender<'static>,
+    pub(crate) usage: Usage,
+}
 
 /// CLOCK_MONOTONIC, which compares only within one host.
 pub const SPINWIRE_CLOCK_MONOTONIC: c_int = 1;
@@ -52,8 +56,12 @@ pub type spinwire_filler =
 pub type spinwire_batcher =
     Option<unsafe extern "C" fn(context: *mut c_void, sender: *mut spinwire_sender)>;
 
-fn lend(sender: &mut Sender<'_>) -> *mut spinwire_sender {
-    std::ptr::from_mut(sender).cast()
+#[inline(always)]
+fn lend<T>(sender: &mut Sender<'_>, callback: impl FnOnce(*mut spinwire_sender) -> T) -> T {
+    callback(&mut spinwire_sender {
+        sender: std::ptr::from_mut(sender).cast(),
+        usage: Usage::default(),
+    })
 }
 
 #[inline(always)]
@@ -61,8 +69,13 @@ pub unsafe fn with_sender(
     sender: *mut spinwire_sender,
     call: impl FnOnce(&mut Sender<'_>) -> Outcome,
 ) -> spinwire_status {
-    // SAFETY: the caller passes what `lend` gave the callback that it is in, or null.
-    guarded(|| call(required(unsafe { sender.cast::<Sender<'_>>().as_mut() }, "sender")?))
+    guarded(|| {
+        // SAFETY: the caller passes what `lend` gave the callback that it is in, or null.
+        let handle = required(unsafe { sender.as_ref() }, "sender")?;
+        handle.usage.check_free()?;
+        // SAFETY: it lasts as long as the callback, and no slot has it.
+        call(unsafe { &mut *handle.sender })
+    })
 }
 
 /// Has `handler` take the messages of `channel`; null removes it. A message whose channel has no
@@ -102,7 +115,7 @@ pub unsafe extern "C" fn spinwire_on_message(
                 received_ns,
             };
             // SAFETY: the caller's own function and context.
-            if !unsafe { handler(context.get(), lend(sender), &shown) } {
+            if !lend(sender, |sender| unsafe { handler(context.get(), sender, &shown) }) {
                 message.put_back();
             }
         });
@@ -214,7 +227,7 @@ pub unsafe extern "C" fn spinwire_batch(
         with_worker(worker, |worker| {
             let sends = required(sends, "sends")?;
             Ok(worker.batch(|sender| {
-                sends(context, lend(sender));
+                lend(sender, |sender| sends(context, sender));
                 Ok(())
             })?)
         })

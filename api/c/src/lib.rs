@@ -19,6 +19,7 @@ mod poller;
 mod publisher;
 mod region;
 mod shared;
+mod slot;
 mod status;
 mod subscriber;
 mod tagged;

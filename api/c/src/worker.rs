@@ -1,6 +1,5 @@
 //! Workers, and driving them.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
@@ -10,21 +9,22 @@ use spinwire::{NotSpawned, Worker};
 
 use crate::foreign::{offer, required, text};
 use crate::node::spinwire_node;
+use crate::slot::Usage;
 use crate::status::{Outcome, Refusal, guarded, spinwire_status};
 
 /// One endpoint, with its own queues, buffers and peers.
 pub struct spinwire_worker {
-    worker: NonNull<Worker>,
+    pub(crate) worker: NonNull<Worker>,
     /// A poller's duty gets a handle that only borrows.
     is_owned: bool,
-    /// Set during a call, so that a callback which uses the handle gets an error and does no harm.
-    is_in_use: Cell<bool>,
+    /// So that a callback which uses the handle gets an error and does no harm.
+    pub(crate) usage: Usage,
 }
 
 impl spinwire_worker {
     fn new(worker: Worker) -> Self {
         let worker = NonNull::from(Box::leak(Box::new(worker)));
-        Self { worker, is_owned: true, is_in_use: Cell::new(false) }
+        Self { worker, is_owned: true, usage: Usage::default() }
     }
 
     pub fn owning(worker: Worker) -> *mut Self {
@@ -34,7 +34,7 @@ impl spinwire_worker {
     /// Lends `worker` to `callback` as a handle.
     #[inline]
     pub fn lend<T>(worker: &mut Worker, callback: impl FnOnce(*mut Self) -> T) -> T {
-        callback(&mut Self { worker: worker.into(), is_owned: false, is_in_use: Cell::new(false) })
+        callback(&mut Self { worker: worker.into(), is_owned: false, usage: Usage::default() })
     }
 
     /// Ends a handle that [`Self::owning`] made, unless `taker` gives its worker back.
@@ -44,7 +44,8 @@ impl spinwire_worker {
     ) -> Result<T, Refusal> {
         // SAFETY: the caller passes a live handle, or null.
         let this = required(unsafe { handle.as_ref() }, "worker")?;
-        if !this.is_owned || this.is_in_use.replace(true) {
+        this.usage.abort_any_slot();
+        if !this.is_owned || !this.usage.take() {
             return Err(Refusal::invalid("a callback cannot give away the worker that called it"));
         }
         // SAFETY: it came from a box in `new`, and the flag keeps every later call off it.
@@ -72,17 +73,13 @@ pub unsafe fn with_worker(
 ) -> spinwire_status {
     // SAFETY: the caller passes a live handle, or null.
     match unsafe { handle.as_ref() } {
-        Some(handle) if !handle.is_in_use.replace(true) => {
+        Some(handle) if handle.usage.take() => {
             // SAFETY: the flag shows that no other call on this thread has it, and no other thread may.
             let status = guarded(|| call(unsafe { &mut *handle.worker.as_ptr() }));
-            handle.is_in_use.set(false);
+            handle.usage.give_back();
             status
         }
-        Some(_) => guarded(|| {
-            Err(Refusal::invalid(
-                "a callback used the worker that called it; use the sender that it is given",
-            ))
-        }),
+        Some(handle) => guarded(|| Err(handle.usage.refusal())),
         None => guarded(|| required(None, "worker")),
     }
 }

@@ -71,5 +71,5 @@ pub use spinwire_dataplane::protocol::{
     Claim, Completion, Envelope, Event, Message, Operation, Outcome, Rejected, Selector, SendError,
     Status, TimeSource, Timing, Unsent,
 };
-pub use spinwire_dataplane::worker::{Progress, Sender};
+pub use spinwire_dataplane::worker::{Progress, Sender, Slot};
 pub use worker::Worker;

@@ -37,6 +37,6 @@ pub(crate) use prefetch::{code_address, prefetch};
 pub use random::random_word;
 pub use region::{MemoryError, MemoryOptions, Region, SharedRegion};
 pub use request::{Control, Request};
-pub(crate) use stack::{Frame, find_frame, store_stack_pointer};
+pub(crate) use stack::{Frame, find_frame, store_stack_pointer, store_thread};
 pub use table::grow_sparingly;
 pub use vitals::{Blockage, Vitals};

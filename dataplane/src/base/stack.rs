@@ -19,6 +19,21 @@ pub fn store_stack_pointer(word: &AtomicU64) {
     }
 }
 
+/// No stack pointer has this bit.
+const IS_THREAD: u64 = 1 << 63;
+
+#[inline(always)]
+fn this_thread() -> u64 {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr() as u64) | IS_THREAD
+}
+
+/// In place of a stack pointer, for a function that is about to return. Its thread counts as its frame.
+#[inline(always)]
+pub fn store_thread(word: &AtomicU64) {
+    word.store(this_thread(), std::sync::atomic::Ordering::Relaxed);
+}
+
 /// How the function that stored a stack pointer, and has not returned, stands to this thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -63,6 +78,9 @@ extern "C" fn visit(frame: *mut c_void, walk: &mut Walk) -> c_int {
 }
 
 pub fn find_frame(stack_pointer: u64) -> Frame {
+    if stack_pointer & IS_THREAD != 0 {
+        return if stack_pointer == this_thread() { Frame::Caller } else { Frame::Elsewhere };
+    }
     let mut walk = Walk { lowest: usize::MAX, wanted: stack_pointer as usize, ..Walk::default() };
     // SAFETY: it only reads the stack, and `visit` takes what it is given.
     unsafe { _Unwind_Backtrace(visit, &mut walk) };

@@ -3,7 +3,7 @@
 use super::{Context, SendError};
 use crate::base::{Cause, Failure, Peer, new_failure};
 use crate::conduit::{Conduit, Io};
-use crate::wire::{Drain, Record, RecordHeader, RecordQueue, Signals, Stream};
+use crate::wire::{Drain, Kind, Record, RecordHeader, RecordQueue, Signals, Stream};
 
 /// Bytes of any messages that may wait for the handshake.
 const BEFORE_CONTACT: usize = 64 << 10;
@@ -97,6 +97,59 @@ impl Endpoint {
         }
         self.sent += 1;
         Ok(self.sent)
+    }
+
+    /// Makes sure that an active message of `len` bytes will be accepted. Gives its place if that is in a
+    /// ring, for [`Self::close_claim`]. Any other goes by [`Self::send_claimed`].
+    pub fn claim(
+        &mut self,
+        len: usize,
+        (stream, is_reply): (Stream, bool),
+        cx: &mut Context,
+    ) -> Result<Option<&mut [u8]>, SendError> {
+        self.admit(stream, is_reply, cx)?;
+        self.send_backlog(cx);
+        let has_room = self.backlog.is_empty()
+            && match &mut self.conduit {
+                Conduit::Ring(rings) => rings.main.has_room(RecordHeader::size_for(len)),
+                // If it has none, this one message waits in the backlog and holds up the next.
+                Conduit::Datagram(..) => true,
+                Conduit::Connecting => false,
+            };
+        let (signals, may_wait) = (self.review(), self.may_wait(is_reply, cx));
+        if !(has_room || may_wait) {
+            return Err(cx.busy());
+        } else if signals.is_paused(stream) {
+            self.past_pause += RecordHeader::size_for(len);
+        }
+        Ok(self.conduit.rings().filter(|_| has_room).map(|rings| rings.main.body(len)))
+    }
+
+    /// Sends the bytes that are `kept` of those `claimed` in the ring, and returns their number, or zero.
+    pub fn close_claim(&mut self, channel: u8, claimed: usize, kept: Option<usize>) -> u64 {
+        let Some(rings) = self.conduit.rings() else { return 0 };
+        // The reader would take the rest for a header.
+        rings.main.body(claimed)[kept.unwrap_or(0)..].fill(0);
+        let Some(len) = kept else { return 0 };
+        rings.main.commit(Kind::ACTIVE, channel.into(), len);
+        rings.after_write();
+        self.sent += 1;
+        self.sent
+    }
+
+    pub fn send_claimed(&mut self, channel: u8, data: &[u8], cx: &mut Context) -> u64 {
+        let (label, len) = (channel.into(), data.len());
+        let fill = |room: &mut [u8]| room.copy_from_slice(data);
+        let is_sent = self.conduit.try_send(Kind::ACTIVE, label, len, fill, &mut cx.io)
+            || self.backlog.is_empty()
+                && self.conduit.send(Kind::ACTIVE, label, len, fill, &mut cx.io);
+        if !is_sent {
+            fill(self.backlog.push(Kind::ACTIVE, label, len));
+            cx.backlog_bytes += RecordHeader::size_for(len);
+        }
+        self.review();
+        self.sent += 1;
+        self.sent
     }
 
     /// Sends a record that is no message, and so heeds no pause, unless the conduit is full.

@@ -4,6 +4,7 @@ use super::coalescing::Coalescer;
 use super::dials::Dials;
 use super::peers::{InactivePeer, Peers};
 use super::session::{Progress, Session};
+use super::slot::Claimed;
 use super::{Sender, datagrams, lifecycle};
 use crate::base::{Cause, Counter, Failure, Peer, Request, new_failure};
 use crate::conduit::Io;
@@ -57,6 +58,7 @@ pub struct Core {
     pub(super) last_named: Peer,
     /// Whether the program may be writing a message that is already queued.
     pub(super) is_filling: bool,
+    pub(super) slot: Claimed,
     pub(super) coalescer: Option<Box<Coalescer>>,
 }
 
@@ -73,6 +75,7 @@ impl Core {
             refusal: Refusal::default(),
             last_named: Peer::NOBODY,
             is_filling: false,
+            slot: Claimed::default(),
             coalescer: None,
         }
     }

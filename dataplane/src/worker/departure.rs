@@ -69,6 +69,7 @@ impl Departure {
         if engine.core.is_filling {
             return end(&mut engine, false);
         }
+        engine.core.abort_slot();
         lifecycle::end_loans(&mut engine.core);
         engine.core.uncork();
         if self.has_failed {

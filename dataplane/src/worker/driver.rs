@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::gate::{Owner, gate};
 use super::rescue::{OwnerActivity, Rescuer};
+use super::slot::{Holder, Recipient, Slot};
 use super::{Core, Parts, Rescue, Sender, lifecycle, upkeep};
 use crate::base::{Counters, Failure, MemoryError, Peer, prefetch};
 use crate::link::shm::Doorbell;
@@ -138,6 +139,12 @@ impl Driver {
             move |engine| send(&mut engine.core.sender()).map_err(|error| *refusal = error).ok(),
         );
         sent.flatten().ok_or_else(|| std::mem::replace(&mut self.refusal, SendError::Unusable))
+    }
+
+    #[inline]
+    pub fn claim_slot(&mut self, to: Recipient, len: usize) -> Result<Slot<'_>, SendError> {
+        let engine = self.engine.hold().ok_or(SendError::Unusable)?;
+        Slot::claim(Holder::Worker(engine), to, len, false)
     }
 
     /// Starts an operation on `buffer`, or gives the buffer back.

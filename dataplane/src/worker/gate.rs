@@ -19,11 +19,13 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::base::{Frame, MemoryError, SharedRegion, find_frame, store_stack_pointer};
+use crate::base::{
+    Frame, MemoryError, SharedRegion, find_frame, store_stack_pointer, store_thread,
+};
 
 #[repr(C)]
 struct Words {
-    /// The owner's stack pointer while it is inside, and otherwise zero.
+    /// The owner's stack pointer or thread while it is inside, and otherwise zero.
     busy: AtomicU64,
     open: AtomicU32,
     /// Zero in a forked child.
@@ -123,6 +125,12 @@ impl<T> Owner<T> {
         Some(Inside { words, value: unsafe { &mut *self.value } })
     }
 
+    /// As [`Self::enter`], for a stay that outlasts the call which began it.
+    #[inline(always)]
+    pub fn hold(&mut self) -> Option<Held<'_, T>> {
+        self.enter().map(Held)
+    }
+
     /// Waits for a visitor to leave. `busy` stays set, so no other comes in.
     #[cold]
     fn reopen(&self) -> bool {
@@ -214,6 +222,22 @@ impl<T> Drop for Inside<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.words.busy.store(0, Release);
+    }
+}
+
+pub struct Held<'a, T>(Inside<'a, T>);
+
+impl<T> Held<'_, T> {
+    /// The value is whole, and the program's own code runs until [`Self::resume`].
+    #[inline(always)]
+    pub fn suspend(&mut self) {
+        store_thread(&self.0.words.busy);
+    }
+
+    #[inline(always)]
+    pub fn resume(&mut self) -> &mut T {
+        store_stack_pointer(&self.0.words.busy);
+        self.0.value
     }
 }
 

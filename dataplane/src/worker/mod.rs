@@ -20,6 +20,7 @@ mod rescue;
 mod ring_readers;
 mod sender;
 mod session;
+mod slot;
 mod survey;
 mod surveys;
 #[cfg(test)]
@@ -37,6 +38,7 @@ pub use idle::{IdlePolicy, Idler, give_way};
 pub use mail::{Command, Mailbox, Parts, Rescue, Rescued, Route};
 pub use sender::{Sender, publisher_closed};
 pub use session::Progress;
+pub use slot::{Recipient, Slot};
 pub use survey::{Matching, PeerState, Survey};
 pub use surveys::Surveys;
 pub use waker::Waker;

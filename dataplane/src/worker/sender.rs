@@ -1,5 +1,6 @@
 //! Sending: the short way for a message that needs no thought, and the long way for any other.
 
+use super::slot::{Holder, Recipient, Slot};
 use super::{Core, coalescing, one_sided};
 use crate::base::{Cause, Failure, Peer, new_failure};
 use crate::memory::{Atomic, Atomics, Buffer, Number, SharedBuffer};
@@ -68,6 +69,17 @@ impl<'a> Sender<'a> {
                 sent
             }
         }
+    }
+
+    /// Claims room for an active message of up to `len` bytes, which is at most `eager_limit`.
+    #[inline]
+    pub fn claim_slot(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        len: usize,
+    ) -> Result<Slot<'_>, SendError> {
+        Slot::claim(Holder::Sender(self.core), Recipient::Peer(peer, channel), len, self.is_reply)
     }
 
     /// As [`send`](Self::send), and the receiver sees when it was sent and handed over on `clock`.
@@ -279,6 +291,16 @@ impl<'a> Sender<'a> {
         }
     }
 
+    /// Claims room in the history for a message of up to `len` bytes.
+    #[inline]
+    pub fn claim_publisher_slot(
+        &mut self,
+        publisher: Publisher,
+        len: usize,
+    ) -> Result<Slot<'_>, SendError> {
+        Slot::claim(Holder::Sender(self.core), Recipient::Group(publisher), len, self.is_reply)
+    }
+
     /// Leaves a message for which there is no handler.
     pub(super) fn leave_unhandled(&mut self, message: Message) {
         self.core.refusal = Refusal::Unhandled;
@@ -409,7 +431,12 @@ fn post(
     posted
 }
 
-fn after_send(core: &mut Core, peer: Peer, outgoing: &Outgoing, error: Option<&SendError>) {
+pub(super) fn after_send(
+    core: &mut Core,
+    peer: Peer,
+    outgoing: &Outgoing,
+    error: Option<&SendError>,
+) {
     match error {
         None => core.schedule(peer),
         Some(SendError::Busy) => core.refusal = Refusal::Blocked(peer, outgoing.stream),
@@ -427,7 +454,7 @@ fn apart(sent: Result<u64, SendError>) -> Result<u64, SendError> {
 
 #[cold]
 #[inline(never)]
-fn refusal_to_publish(core: &mut Core, publisher: Publisher, size: usize) -> SendError {
+pub(super) fn refusal_to_publish(core: &mut Core, publisher: Publisher, size: usize) -> SendError {
     match core.groups.publication(publisher).map(|it| it.limit().ok_or(it.failure())) {
         Some(Ok(limit)) if size > limit => SendError::ExceedsHistory { size, limit },
         Some(Ok(_)) => SendError::Busy,

@@ -92,6 +92,8 @@ pub mod base {
         word.store(1, super::sync::atomic::Ordering::Relaxed);
     }
 
+    pub use store_stack_pointer as store_thread;
+
     pub struct Limits;
 
     impl Limits {

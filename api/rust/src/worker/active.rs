@@ -1,7 +1,11 @@
 //! Active messages: each goes to the handler of its channel.
 
+use spinwire_dataplane::worker::Recipient;
+
 use super::Worker;
-use crate::{Buffer, Error, Message, Operation, Peer, Rejected, SendError, Sender, TimeSource};
+use crate::{
+    Buffer, Error, Message, Operation, Peer, Rejected, SendError, Sender, Slot, TimeSource,
+};
 
 impl Worker {
     /// Has `handler` take the messages of `channel`, in place of any earlier one. It may reply
@@ -49,6 +53,18 @@ impl Worker {
             #[inline(always)]
             move |sender| sender.send_in_place(peer, channel, len, fill),
         )
+    }
+
+    /// Claims room for an active message of up to `len` bytes, which is at most `eager_limit`. Write it,
+    /// and then commit or abort. On shared memory the room is in the ring itself.
+    #[inline]
+    pub fn claim_slot(
+        &mut self,
+        peer: Peer,
+        channel: u8,
+        len: usize,
+    ) -> Result<Slot<'_>, SendError> {
+        self.driver.claim_slot(Recipient::Peer(peer, channel), len)
     }
 
     /// As [`send`](Self::send), and the receiver sees when it was sent and handed over on `clock`.

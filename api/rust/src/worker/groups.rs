@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use spinwire_control::{Opener, interface_advice};
 use spinwire_dataplane::multicast::{JournalStatus, Publication, Taken};
-use spinwire_dataplane::worker::publisher_closed;
+use spinwire_dataplane::worker::{Recipient, publisher_closed};
 
 use super::Worker;
 use crate::{
-    Delivery, Error, Publisher, PublisherInfo, PublisherOptions, SendError, Subscriber,
+    Delivery, Error, Publisher, PublisherInfo, PublisherOptions, SendError, Slot, Subscriber,
     SubscriberOptions,
 };
 
@@ -69,6 +69,16 @@ impl Worker {
             #[inline(always)]
             move |sender| sender.publish_in_place(publisher, len, fill),
         )
+    }
+
+    /// Claims room in the history for a message of up to `len` bytes. Write it, and then commit or abort.
+    #[inline]
+    pub fn claim_publisher_slot(
+        &mut self,
+        publisher: Publisher,
+        len: usize,
+    ) -> Result<Slot<'_>, SendError> {
+        self.driver.claim_slot(Recipient::Group(publisher), len)
     }
 
     /// The publisher's name and epoch, what it holds, and how far each subscriber lags.

@@ -99,6 +99,21 @@ impl BroadcastWriter {
         self.tail = end;
     }
 
+    /// The end of the line in which a message of `len` bytes would end, and so any shorter one.
+    #[inline]
+    pub fn line_end_of(&self, len: usize) -> u64 {
+        (self.tail + (ENTRY_HEADER + len) as u64).next_multiple_of(LINE)
+    }
+
+    /// From where the next message goes up to [`Self::line_end_of`]. What is written there and is not
+    /// appended must be made zero.
+    #[inline]
+    pub fn room(&mut self, len: usize) -> &mut [u8] {
+        let start = self.tail + ENTRY_HEADER as u64;
+        // SAFETY: as in `append`.
+        unsafe { &mut *bytes(&self.ring, start, (self.line_end_of(len) - start) as usize) }
+    }
+
     /// Zeroes from the line of `from` on, where that is still to do, up to `until`. Readers have
     /// been told that what was there is gone.
     pub fn zero(&mut self, from: u64, until: u64) {

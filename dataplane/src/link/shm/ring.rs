@@ -159,6 +159,28 @@ impl Producer {
         has_room
     }
 
+    /// Where the next record's body of `len` bytes goes, once [`Self::has_room`] has found room for it.
+    /// What is written there and is not [committed](Self::commit) must be made zero again.
+    #[inline]
+    pub fn body(&mut self, len: usize) -> &mut [u8] {
+        // SAFETY: the record starts within the lap, and its body ends within `MAX_RECORD` bytes.
+        unsafe { std::slice::from_raw_parts_mut(self.next_in_lap(len).add(RECORD_HEADER), len) }
+    }
+
+    /// Publishes the first `len` bytes of that body.
+    #[inline]
+    pub fn commit(&mut self, kind: u8, label: u32, len: usize) {
+        // SAFETY: as above.
+        unsafe { self.publish(self.next_in_lap(len), kind, label, len, |_| ()) };
+    }
+
+    #[inline]
+    fn next_in_lap(&self, len: usize) -> *mut u8 {
+        let offset = self.next.get().addr() - self.memory.records.addr();
+        assert!(len <= LONGEST_BODY && offset as u64 <= self.memory.mask);
+        self.next.get()
+    }
+
     /// Makes [`Self::try_write`] fail until the next [`Self::has_room`].
     pub fn forget_room(&mut self) {
         self.limit = self.memory.records;

@@ -2,6 +2,7 @@
 
 use super::Publication;
 use crate::base::{Counter, Nanos};
+use crate::link::shm::BroadcastWriter;
 use crate::multicast::JournalStatus;
 
 /// How far the ring is zeroed in one go, and how near to the end of that a message asks for more.
@@ -27,6 +28,38 @@ impl Publication {
             return 0;
         }
         self.append(len, end, is_corked, fill)
+    }
+
+    /// Room for a message of up to `len` bytes, unless [`Self::publish`] would refuse that. The next call
+    /// is [`Self::close_claim`].
+    pub fn claim(&mut self, len: usize) -> Option<&mut [u8]> {
+        (len < self.takes_below).then_some(())?;
+        let end = self.intake().line_end_of(len);
+        let has_room = match self.staging.as_mut().map(|staging| staging.make_room(end)) {
+            Some(Ok(())) => true,
+            Some(Err(until)) => {
+                self.serve(self.clock.now(), false);
+                self.refuse(until);
+                false
+            }
+            // It may fail while it makes room.
+            None => {
+                end < self.history.ring.zeroed() || self.make_room(end) && self.takes_below != 0
+            }
+        };
+        has_room.then(|| &mut self.intake().room(len)[..len])
+    }
+
+    /// Publishes the bytes that are `kept` of those `claimed`, and returns their number, or zero.
+    pub fn close_claim(&mut self, claimed: usize, kept: Option<usize>, is_corked: bool) -> u64 {
+        // Readers would take the rest for a header.
+        self.intake().room(claimed)[kept.unwrap_or(0)..].fill(0);
+        kept.map_or(0, |len| self.publish(len, is_corked, |_| ()))
+    }
+
+    /// The ring that the program's messages go into.
+    fn intake(&mut self) -> &mut BroadcastWriter {
+        &mut self.staging.as_mut().map_or(&mut self.history, |staging| &mut staging.messages).ring
     }
 
     #[inline(always)]

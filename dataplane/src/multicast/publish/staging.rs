@@ -8,7 +8,7 @@ use crate::multicast::JournalStatus;
 use crate::wire::group::{ENTRY_HEADER, Entry, Point};
 
 pub struct Staging {
-    messages: History,
+    pub messages: History,
     /// The first that is yet to go into the history.
     unreleased: Point,
     status: Arc<JournalStatus>,
@@ -31,14 +31,19 @@ impl Staging {
         self.messages.free(until, self.unreleased.position)
     }
 
-    /// Gives the message's number, or the position up to which it lacks room.
+    /// For a message that ends at `end`. An error is the position up to which it lacks room.
+    pub fn make_room(&mut self, end: u64) -> Result<(), u64> {
+        let until = (end + 1).next_multiple_of(64);
+        if end >= self.messages.ring.zeroed() {
+            self.free(until).then(|| self.messages.ring.zero(end, until)).ok_or(until)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the message's number, or the error of [`Self::make_room`].
     pub fn publish(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<u64, u64> {
         let end = self.messages.ring.end_of(len);
-        let until = (end + 1).next_multiple_of(64);
-        if !self.free(until) {
-            return Err(until);
-        }
-        self.messages.ring.zero(end, until);
+        self.make_room(end)?;
         self.messages.ring.append(len, end, fill);
         self.messages.next += 1;
         self.messages.mark();
