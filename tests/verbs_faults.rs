@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use group::{Hearer, JOINED, offer};
 use soft_mlx5::Card;
-use spinwire::{Cause, Group, Idle, Poller, Publisher, Settings, Worker};
+use spinwire::{Cause, Group, Idle, Poller, Publisher, Settings, TimeSource, Worker};
+use support::timing::{messages_arrive_meanwhile, publications_arrive_meanwhile, time_message};
 use support::{PATIENCE, accepted, counter, until, with, worker};
 use talker::{Talker, says};
 
@@ -201,5 +202,28 @@ fn a_group_has_no_gap_through_loss_failed_queues_and_queue_pairs_made_anew() {
         assert_eq!(cards.each_ref().map(|card| card.get("attached")), [0, 1, 1]);
         drop(hearers);
         until(|| cards.iter().all(|card| card.get("attached") == 0));
+    });
+}
+
+#[test]
+#[ignore = "needs the software adapter"]
+fn the_adapter_says_when_a_message_arrived() {
+    on_each_path([ROCE; 2], |[_, card], settings| {
+        let [mut near, mut far] =
+            settings.each_ref().map(|it| Talker::start(&it.clone().timestamps(true)));
+        let to_far = near.connect(&far.address()).unwrap();
+        messages_arrive_meanwhile(&mut near, to_far, &mut far);
+        let group = group::Venue::new(group::Way::Multicast).group();
+        let (mut subscriber, publisher) =
+            (far.subscribe(group).unwrap(), near.publisher(group).unwrap());
+        publications_arrive_meanwhile((&mut near, publisher), (&mut far, &mut subscriber));
+
+        card.set("no_clock=1");
+        let mut blind = Talker::start(&settings[1].clone().timestamps(true));
+        await_notice(&mut blind, "gives no timestamps");
+        let to_blind = near.connect(&blind.address()).unwrap();
+        let timing =
+            time_message((&mut near, to_blind, &mut blind), 8, TimeSource::Realtime, &mut || ());
+        assert_eq!(timing.arrived_ns, None);
     });
 }

@@ -104,6 +104,17 @@ fn a_handler_or_a_batch_may_send_and_exit() {
 }
 
 #[test]
+fn an_exit_aborts_the_slot_that_its_thread_holds() {
+    ends_in_good_order(|stage| {
+        let (mut talker, peer) = join_and_send(&stage);
+        talker.until(|it| accepted(it.claim_slot(peer, 1, 500)));
+        let mut slot = talker.claim_slot(peer, 1, 500).unwrap();
+        slot.fill(0x11);
+        exit(0);
+    });
+}
+
+#[test]
 fn the_programs_own_exit_handlers_come_first() {
     static KEPT: Mutex<Option<(Talker, Peer)>> = Mutex::new(None);
     extern "C" fn send_last() {

@@ -10,7 +10,9 @@ mod handles;
 mod rma;
 mod runtime;
 mod shared;
+mod slots;
 mod tagged;
+mod timing;
 
 use spinwire::Settings;
 use support::{settings, with};

@@ -15,6 +15,8 @@ mod journal;
 mod journal_commands;
 mod keys;
 mod processes;
+mod slots;
+mod timing;
 
 use group::{Venue, WAYS};
 

@@ -9,6 +9,7 @@ use crate::group::{Hearer, offer};
 use crate::host::{DATA_PORT, Host};
 use crate::process::KEY;
 use crate::support::command::{Running, run, spinwire, start};
+use crate::support::timing::{messages_arrive_meanwhile, publications_arrive_meanwhile};
 use crate::support::{PATIENCE, accepted, counter, until, with};
 use crate::talker::{Talker, says};
 
@@ -90,6 +91,25 @@ fn frames_carry_the_messages_in_each_mode_and_version_to_either_link() {
             drop(near);
             until(|| !has_program(&hosts[0]));
         }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_program_says_when_a_frame_arrived() {
+    for mode in ["native", "generic"] {
+        let hosts = Host::pair();
+        let values = [XDP[0], XDP[1], ("xdp_mode", mode), ("timestamps", "true")];
+        let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&values));
+        until_it_counts(&mut far, &mut near, &BOTH_WAYS);
+        let ((to_far, _), frames) = (near.converse(&mut far, 1), far.count("xdp_frames_received"));
+        messages_arrive_meanwhile(&mut near, to_far, &mut far);
+        assert!(far.count("xdp_frames_received") > frames + 100);
+
+        let group: spinwire::Group = "239.9.0.1:7500".parse().unwrap();
+        let mut subscriber = hosts[1].enter(|| far.subscribe(group).unwrap());
+        let publisher = hosts[0].enter(|| near.publisher(group).unwrap());
+        publications_arrive_meanwhile((&mut near, publisher), (&mut far, &mut subscriber));
     }
 }
 

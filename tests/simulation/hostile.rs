@@ -9,11 +9,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spinwire_dataplane::base::{Cause, Limits, MICROSECOND, Nanos, SharedRegion, new_failure};
+use spinwire_dataplane::base::{
+    Cause, Limits, MICROSECOND, Nanos, SharedRegion, TimeSource, new_failure,
+};
 use spinwire_dataplane::link::shm::RING_SIZES;
 use spinwire_dataplane::memory::{AtomicOp, Atomics, Datatype};
 use spinwire_dataplane::protocol::rma::{RegionKey, Rights};
-use spinwire_dataplane::protocol::{Envelope, Selector, TimeSource};
+use spinwire_dataplane::protocol::{Envelope, Selector};
 use spinwire_dataplane::wire::{Drain, HEADER, MAX_RECORD};
 
 pub use self::groups::groups;

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test target uses a part")]
 
 pub mod command;
+pub mod timing;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};

@@ -3,13 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::{Peer, Sender, TimeSource};
+use spinwire::{Peer, Sender};
 
 use crate::foreign::{Context, buffer, offer, required, slice};
 use crate::peer::spinwire_peer;
 use crate::slot::Usage;
-use crate::status::{Outcome, Refusal, guarded, spinwire_status};
+use crate::status::{Outcome, guarded, spinwire_status};
 use crate::tagged::{spinwire_envelope, spinwire_operation};
+use crate::timing::{spinwire_timing, time_source};
 use crate::worker::{spinwire_worker, with_worker};
 
 /// A worker's sending side, which a handler or a batch may use until it returns.
@@ -17,11 +18,6 @@ pub struct spinwire_sender {
     pub(crate) sender: *mut Sender<'static>,
     pub(crate) usage: Usage,
 }
-
-/// CLOCK_MONOTONIC, which compares only within one host.
-pub const SPINWIRE_CLOCK_MONOTONIC: c_int = 1;
-/// CLOCK_REALTIME, which compares between hosts as well as they are synchronised.
-pub const SPINWIRE_CLOCK_REALTIME: c_int = 2;
 
 /// An active message, which lasts until its handler returns. Later versions may add fields at its end.
 #[repr(C)]
@@ -32,10 +28,12 @@ pub struct spinwire_message {
     pub channel: u8,
     /// Whether a packet of it had to be sent again, so that it may be late.
     pub was_resent: bool,
-    /// The clock of the two times, or zero if the message is not timed.
+    /// The clock of the three times, or zero if the message is not timed.
     pub clock: c_int,
     pub sent_ns: u64,
     pub received_ns: u64,
+    /// As in spinwire_timing.
+    pub arrived_ns: u64,
 }
 
 /// Runs on the thread that polls, and must not block, throw, or use the worker itself. It returns
@@ -94,14 +92,8 @@ pub unsafe extern "C" fn spinwire_on_message(
             return Ok(());
         };
         worker.on_message(channel, move |sender, message| {
-            let (clock, sent_ns, received_ns) = message.timing().map_or((0, 0, 0), |timing| {
-                let is_real = timing.clock == TimeSource::Realtime;
-                (
-                    if is_real { SPINWIRE_CLOCK_REALTIME } else { SPINWIRE_CLOCK_MONOTONIC },
-                    timing.sent_ns,
-                    timing.received_ns,
-                )
-            });
+            let spinwire_timing { clock, sent_ns, arrived_ns, received_ns, .. } =
+                message.timing().map(spinwire_timing::from).unwrap_or_default();
             let (peer, was_resent) = (message.peer().to_bits(), message.was_resent());
             let (data, len) = (message.data().as_ptr().cast(), message.data().len());
             let shown = spinwire_message {
@@ -113,6 +105,7 @@ pub unsafe extern "C" fn spinwire_on_message(
                 clock,
                 sent_ns,
                 received_ns,
+                arrived_ns,
             };
             // SAFETY: the caller's own function and context.
             if !lend(sender, |sender| unsafe { handler(context.get(), sender, &shown) }) {
@@ -165,7 +158,7 @@ pub unsafe extern "C" fn spinwire_send_in_place(
     }
 }
 
-/// As spinwire_send, and the receiver sees when it was sent and handed over on a SPINWIRE_CLOCK.
+/// As spinwire_send, and the receiver sees when it was sent, arrived and was handed over, on a SPINWIRE_CLOCK.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_send_timed(
     worker: *mut spinwire_worker,
@@ -176,20 +169,18 @@ pub unsafe extern "C" fn spinwire_send_timed(
     clock: c_int,
     number: Option<&mut MaybeUninit<u64>>,
 ) -> spinwire_status {
-    let clock = || match clock {
-        SPINWIRE_CLOCK_MONOTONIC => Ok(TimeSource::Monotonic),
-        SPINWIRE_CLOCK_REALTIME => Ok(TimeSource::Realtime),
-        _ => Err(Refusal::invalid(
-            "there is no such clock; give SPINWIRE_CLOCK_MONOTONIC or _REALTIME",
-        )),
-    };
     let peer = Peer::from_bits(peer);
     // SAFETY: passed on from the caller.
     unsafe {
         with_worker(worker, |worker| {
             offer(
                 number,
-                worker.send_timed(peer, channel, slice(data.cast(), len, "data")?, clock()?)?,
+                worker.send_timed(
+                    peer,
+                    channel,
+                    slice(data.cast(), len, "data")?,
+                    time_source(clock)?,
+                )?,
             )
         })
     }
@@ -249,6 +240,26 @@ pub unsafe extern "C" fn spinwire_sender_send(
     unsafe {
         with_sender(sender, |sender| {
             offer(number, sender.send(peer, channel, slice(data.cast(), len, "data")?)?)
+        })
+    }
+}
+
+/// spinwire_send_timed, from a handler or a batch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_sender_send_timed(
+    sender: *mut spinwire_sender,
+    peer: spinwire_peer,
+    channel: u8,
+    data: *const c_void,
+    len: usize,
+    clock: c_int,
+    number: Option<&mut MaybeUninit<u64>>,
+) -> spinwire_status {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        with_sender(sender, |sender| {
+            let (data, clock) = (slice(data.cast(), len, "data")?, time_source(clock)?);
+            offer(number, sender.send_timed(Peer::from_bits(peer), channel, data, clock)?)
         })
     }
 }

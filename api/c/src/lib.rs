@@ -23,4 +23,5 @@ mod slot;
 mod status;
 mod subscriber;
 mod tagged;
+mod timing;
 mod worker;

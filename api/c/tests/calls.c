@@ -341,6 +341,84 @@ static void multicast(void) {
     spinwire_subscriber_free(subscriber);
 }
 
+struct slots {
+    spinwire_publisher feed;
+    int count;
+    uint64_t arrived_ns;
+};
+
+static bool take_slot(void *context, spinwire_sender *sender, const spinwire_message *message) {
+    struct slots *slots = context;
+    (void)sender;
+    EXPECT(message->len == 4 && !memcmp(message->data, "fill", 4));
+    EXPECT(message->arrived_ns == 0 || (message->sent_ns <= message->arrived_ns && message->arrived_ns <= message->received_ns));
+    slots->count++, slots->arrived_ns = message->arrived_ns;
+    return true;
+}
+
+static void claim_in_a_batch(void *context, spinwire_sender *sender) {
+    struct slots *slots = context;
+    void *room;
+    OK(spinwire_sender_claim_slot(sender, to_far, 8, 64, &room));
+    REFUSED(spinwire_sender_send(sender, to_far, 8, "", 0, NULL), SPINWIRE_INVALID, "commit or abort");
+    OK(spinwire_sender_abort_slot(sender));
+    OK(spinwire_sender_claim_publisher_slot(sender, slots->feed, 64, &room));
+    memcpy(room, "99.5", 4);
+    OK(spinwire_sender_commit_slot(sender, 4, NULL));
+    OK(spinwire_sender_publish_timed(sender, slots->feed, "99.6", 4, SPINWIRE_CLOCK_MONOTONIC, NULL));
+    OK(spinwire_sender_send_timed(sender, to_far, 8, "fill", 4, SPINWIRE_CLOCK_MONOTONIC, NULL));
+    /* This one is left, and so aborted. */
+    OK(spinwire_sender_claim_slot(sender, to_far, 8, 64, &room));
+    memset(room, 0x11, 64);
+}
+
+static void slots_and_times(void) {
+    struct slots slots = {0};
+    spinwire_subscriber *subscriber;
+    spinwire_timing timing;
+    uint64_t number, sent, handled;
+    void *room;
+    bool is_shm = strcmp(getenv("SPINWIRE_LINK"), "udp");
+    OK(spinwire_on_message(far, 8, take_slot, &slots));
+    OK(spinwire_subscribe(far, group, NULL, &subscriber));
+    OK(spinwire_open_publisher(near, group, NULL, &slots.feed));
+    OK(spinwire_wait_for_subscribers(near, slots.feed, 1, PATIENCE));
+    OK(spinwire_peer_progress(near, to_far, &sent, &handled));
+
+    REFUSED(spinwire_commit_slot(near, 0, NULL), SPINWIRE_INVALID, "no slot");
+    REFUSED(spinwire_claim_slot(near, to_far, 8, 8, NULL), SPINWIRE_INVALID, "`room`");
+    REFUSED(spinwire_claim_slot(near, to_far, 8, 1 << 20, &room), SPINWIRE_INVALID, "eager_limit");
+    OK(spinwire_claim_slot(near, to_far, 8, 64, &room));
+    REFUSED(spinwire_poll(near), SPINWIRE_INVALID, "commit or abort");
+    REFUSED(spinwire_claim_publisher_slot(near, slots.feed, 8, &room), SPINWIRE_INVALID, "commit or abort");
+    REFUSED(spinwire_commit_slot(near, 65, NULL), SPINWIRE_INVALID, "aborted");
+    REFUSED(spinwire_abort_slot(near), SPINWIRE_INVALID, "no slot");
+    OK(spinwire_claim_slot(near, to_far, 8, 64, &room));
+    EXPECT((uintptr_t)room % 8 == 0);
+    memcpy(memset(room, 0x11, 64), "fill", 4);
+    OK(spinwire_commit_slot(near, 4, &number));
+    EXPECT(number == sent + 1);
+    OK(spinwire_claim_publisher_slot(near, slots.feed, 64, &room));
+    OK(spinwire_abort_slot(near));
+    OK(spinwire_batch(near, claim_in_a_batch, &slots));
+    REFUSED(spinwire_publish_timed(near, slots.feed, "", 0, 9, NULL), SPINWIRE_INVALID, "clock");
+    OK(spinwire_publish_timed(near, slots.feed, "", 0, SPINWIRE_CLOCK_REALTIME, &number));
+    while (slots.count < 2) EXPECT(spinwire_poll(near) >= 0 && spinwire_poll(far) >= 0);
+    EXPECT(number == 3 && (slots.arrived_ns != 0) == is_shm);
+
+    next_delivery(subscriber, SPINWIRE_DELIVERY_JOINED);
+    EXPECT(!memcmp(next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).data, "99.5", 4));
+    EXPECT(spinwire_subscriber_timing(subscriber, &timing) == SPINWIRE_NONE);
+    for (int clock = SPINWIRE_CLOCK_MONOTONIC; clock <= SPINWIRE_CLOCK_REALTIME; clock++) {
+        EXPECT(next_delivery(subscriber, SPINWIRE_DELIVERY_MESSAGE).len == (clock == SPINWIRE_CLOCK_MONOTONIC ? 4 : 0));
+        OK(spinwire_subscriber_timing(subscriber, &timing));
+        EXPECT(timing.clock == clock && timing.sent_ns <= timing.received_ns && timing.arrived_ns == (is_shm ? timing.sent_ns : 0));
+    }
+    OK(spinwire_on_message(far, 8, NULL, NULL));
+    OK(spinwire_abort_publisher(near, slots.feed));
+    spinwire_subscriber_free(subscriber);
+}
+
 static void a_gap_by_unicast(void) {
     char address[64];
     const char *any = "127.0.0.1:0", *bound = any;
@@ -708,6 +786,7 @@ int main(void) {
     atomics();
     shared_messages();
     multicast();
+    slots_and_times();
     a_gap_by_unicast();
     a_standby_takes_over();
     ending();

@@ -55,7 +55,7 @@ pub use spinwire_control::settings::{Idle, Origin, Setting, XdpMode};
 pub use spinwire_control::{
     Address, DialOptions, Error as SetupError, Group, PublisherOptions, Settings, SubscriberOptions,
 };
-pub use spinwire_dataplane::base::{Cause, Dial, Failure, Peer};
+pub use spinwire_dataplane::base::{Cause, Dial, Failure, Peer, TimeSource, Timing};
 pub use spinwire_dataplane::link::LinkKind;
 pub use spinwire_dataplane::memory::{
     Atomic, AtomicOp, Atomics, Buffer, Datatype, Integer, Number, Region, Served, SharedBuffer,
@@ -69,7 +69,7 @@ pub use spinwire_dataplane::protocol::rma::{
 };
 pub use spinwire_dataplane::protocol::{
     Claim, Completion, Envelope, Event, Message, Operation, Outcome, Rejected, Selector, SendError,
-    Status, TimeSource, Timing, Unsent,
+    Status, Unsent,
 };
 pub use spinwire_dataplane::worker::{Progress, Sender, Slot};
 pub use worker::Worker;

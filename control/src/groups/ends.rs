@@ -1,12 +1,11 @@
 //! Putting a publisher or a subscriber together, with its journal.
 
-use spinwire_dataplane::base::{NEVER, Nanos};
+use spinwire_dataplane::base::{NEVER, Nanos, TimeSource};
 use spinwire_dataplane::link::group::Role;
 use spinwire_dataplane::multicast::{
     History, JournalGuard, Publication, PublisherConfig, SubscriberConfig, Subscription,
     first_wanted,
 };
-use spinwire_dataplane::protocol::TimeSource;
 use spinwire_dataplane::wire::journal::Term;
 
 use super::{Opener, PublisherOptions, SubscriberOptions};

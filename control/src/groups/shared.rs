@@ -18,8 +18,8 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, socko
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use socket2::Socket;
-use spinwire_dataplane::base::MAX_PACKET;
-use spinwire_dataplane::link::group::{Role, SharedPorts};
+use spinwire_dataplane::base::{MAX_PACKET, Stamp};
+use spinwire_dataplane::link::group::{Received, Role, SharedPorts};
 use spinwire_dataplane::link::shm::Doorbell;
 use spinwire_dataplane::link::{Capabilities, udp};
 use spinwire_dataplane::wire::group::Header;
@@ -203,23 +203,32 @@ impl Drop for Share {
     }
 }
 
-/// Takes a datagram. Gives its length, and whom it is for unless it is junk.
-fn receive_one(socket: &Socket, buffer: &mut [u8]) -> Option<(usize, Option<Selector>)> {
-    let (mut parts, mut control) = ([IoSliceMut::new(buffer)], [0_u64; 8]);
+/// Takes a datagram. Gives its length, whom it is for unless it is junk, and any timestamp.
+fn receive_one(
+    socket: &Socket,
+    buffer: &mut [u8],
+) -> Option<(usize, Option<Selector>, Option<Stamp>)> {
+    let (mut parts, mut control) = ([IoSliceMut::new(buffer)], [0_u64; 16]);
     let control = Some(zerocopy::IntoBytes::as_mut_bytes(&mut control[..]));
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, control, MsgFlags::empty()).ok()?;
-    let group = message.cmsgs().into_iter().flatten().find_map(|it| match it {
-        ControlMessageOwned::Ipv4PacketInfo(it) => Some(it.ipi_addr.s_addr.to_ne_bytes().into()),
-        ControlMessageOwned::Ipv6PacketInfo(it) => Some(it.ipi6_addr.s6_addr.into()),
-        _ => None,
+    let (mut group, mut stamp) = (None, None);
+    message.cmsgs().into_iter().flatten().for_each(|it| match it {
+        ControlMessageOwned::Ipv4PacketInfo(it) => {
+            group = Some(it.ipi_addr.s_addr.to_ne_bytes().into())
+        }
+        ControlMessageOwned::Ipv6PacketInfo(it) => group = Some(it.ipi6_addr.s6_addr.into()),
+        ControlMessageOwned::ScmTimestampsns(it) => {
+            stamp = Some(udp::kernel_stamp(it.system.tv_sec(), it.system.tv_nsec()));
+        }
+        _ => {}
     });
     let len = message.bytes;
     let epoch = || Header::parse(&buffer[..len]).map(|(header, _)| Selector::Epoch(header.epoch()));
-    Some((len, group.map(Selector::Group).or_else(epoch)))
+    Some((len, group.map(Selector::Group).or_else(epoch), stamp))
 }
 
 impl SharedPorts for SharedSockets {
-    fn receive(&self, deliver: &mut dyn FnMut(u64, usize, &mut [u8])) -> usize {
+    fn receive(&self, deliver: &mut dyn FnMut(u64, Received)) -> usize {
         let (sockets, mut space) = (lock(&self.sockets), [MaybeUninit::uninit(); SOCKETS]);
         let ready = (!sockets.is_empty())
             .then(|| epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())));
@@ -227,9 +236,11 @@ impl SharedPorts for SharedSockets {
         let (mut buffer, mut count) = ([0; MAX_PACKET], 0);
         for shared in events.iter().filter_map(|event| sockets.get(&event.data.u64())) {
             for _ in 0..BATCH / events.len() {
-                let Some((len, selector)) = receive_one(&shared.socket, &mut buffer) else { break };
+                let Some((len, selector, stamp)) = receive_one(&shared.socket, &mut buffer) else {
+                    break;
+                };
                 if let Some(&(id, feed)) = selector.and_then(|it| shared.ends.get(&it)) {
-                    deliver(id, feed, &mut buffer[..len]);
+                    deliver(id, Received { feed, datagram: &mut buffer[..len], stamp });
                 }
                 count += 1;
             }

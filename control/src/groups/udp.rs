@@ -35,7 +35,7 @@ pub fn join(
 ) -> Result<Feed, Error> {
     let (values, failed) = (context.values, |error| cannot_join(group, &rail.name, error));
     let (source, mtu) = rail.probe(group).map_err(failed)?;
-    let options = options(values, rail.is_named.then(|| rail.name.clone()));
+    let options = options(values, role, rail.is_named.then(|| rail.name.clone()));
     let sender = || {
         // A link-local address could not be bound without its scope.
         let ip = if group.is_ipv4() { source } else { unspecified(group) };
@@ -112,7 +112,10 @@ pub fn listen(address: SocketAddr, context: &Context<'_>) -> Result<(Feed, Socke
     let open = || {
         let (bound, callers) = (socket.local_addr()?, Callers::new(socket.try_clone()?)?);
         // Each subscriber says what the route between the two takes.
-        let options = udp::Options { connect_busiest: true, ..options(context.values, None) };
+        let options = udp::Options {
+            connect_busiest: true,
+            ..options(context.values, Role::Publisher, None)
+        };
         let reach = Reach::Callers(Box::new(callers));
         let feed = feed(socket, &options, MAX_PACKET, reach, Default::default(), context)?;
         io::Result::Ok((feed, bound))
@@ -153,7 +156,8 @@ fn call(
     lookup: Option<Arc<Lookup>>,
     context: &Context<'_>,
 ) -> Result<Feed, Error> {
-    let (options, reach) = (options(context.values, None), Reach::Publisher(destination(address)));
+    let (options, reach) =
+        (options(context.values, Role::Subscriber, None), Reach::Publisher(destination(address)));
     feed(socket, &options, mtu, reach, UdpMembership { lookup, ..Default::default() }, context)
         .map_err(Error::system("set up a UDP port"))
 }
@@ -162,12 +166,13 @@ fn destination(address: SocketAddr) -> Destination {
     Destination::Udp(udp::Destination::new(address))
 }
 
-fn options(values: &Values, interface: Option<String>) -> udp::Options {
+fn options(values: &Values, role: Role, interface: Option<String>) -> udp::Options {
     udp::Options {
         interface,
         traffic_class: values.traffic_class.unwrap_or(0),
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
+        timestamps: values.timestamps && role == Role::Subscriber,
         memory: values.memory(),
         ..udp::Options::default()
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use spinwire_dataplane::link::shm::{BroadcastReader, ByteRing, ControlBlock, Read};
 use spinwire_dataplane::multicast::{FrameReader, JournalThread};
-use spinwire_dataplane::wire::group::Point;
+use spinwire_dataplane::wire::group::{Entry, Point};
 use spinwire_dataplane::wire::journal::{Frame, Term};
 
 use super::appender::Appender;
@@ -32,17 +32,24 @@ impl Source {
     /// Puts the next message at the start of `body`.
     #[inline]
     fn next(&mut self, body: &mut Vec<u8>) -> Result<Option<Frame>, &'static str> {
+        fn room<'a>(body: &'a mut Vec<u8>, len: &mut usize) -> impl FnOnce(usize) -> &'a mut [u8] {
+            move |wanted| {
+                *len = wanted;
+                body.resize(body.len().max(wanted), 0);
+                &mut body[..wanted]
+            }
+        }
         let mut len = 0;
-        let room = |wanted| {
-            let body = body;
-            len = wanted;
-            body.resize(body.len().max(len), 0);
-            &mut body[..len]
-        };
         match self {
-            Self::Recording { ring, frames } => Ok(frames.read_ring(ring, room)),
+            Self::Recording { ring, frames } => Ok(frames.read_ring(ring, room(body, &mut len))),
             Self::History { ring, control, at, origin } => {
-                match ring.read(control, at.position, room) {
+                let mut read = ring.read(control, at.position, 0, room(body, &mut len));
+                if let Read::Corrupt = read {
+                    read = ring.read(control, at.position, Entry::TIMED, room(body, &mut len));
+                    // A record has the time at which it was stored instead.
+                    len = len.saturating_sub(Entry::TIME);
+                }
+                match read {
                     Read::Message(stride) => {
                         *at = Point { position: at.position + stride, sequence: at.sequence + 1 };
                         Ok(Some(Frame::new(Frame::MESSAGE, at.sequence - 1, len, *origin)))

@@ -133,6 +133,7 @@ fn open_port(
         receive_buffer: values.socket_buffer,
         send_buffer: values.socket_buffer,
         connect_busiest: true,
+        timestamps: values.timestamps,
         memory: values.memory(),
         ..udp::Options::default()
     };

@@ -81,6 +81,7 @@ fn open_device(
         send_depth: values.send_depth,
         receive_depth: values.receive_depth,
         direct: values.mlx5_direct,
+        timestamps: values.timestamps,
         memory: values.memory(),
         ..verbs::Options::default()
     };
@@ -100,7 +101,16 @@ struct VerbsDevice {
 impl VerbsDevice {
     fn open(&self, context: &Context<'_>) -> Result<(Port, verbs::Handle), verbs::Error> {
         let opened = self.adapter.open_port(context.pool, context.counters.clone());
-        opened.inspect(|_| self.has_opened_port.store(true, Relaxed))
+        opened.inspect(|(port, _)| {
+            self.has_opened_port.store(true, Relaxed);
+            if context.values.timestamps && !port.capabilities.has_timestamps {
+                context.notices.add(format!(
+                    "RDMA port {} gives no timestamps, so its messages have no time of arrival; \
+                     use the udp link for those, or unset timestamps",
+                    self.adapter.name()
+                ));
+            }
+        })
     }
 }
 

@@ -167,6 +167,9 @@ settings! {
     /// Whether datagrams that are not encrypted carry a checksum of Spinwire's own. By default they do
     /// on UDP and not on verbs. They do if either end asks.
     checksum: Option<bool> [bool => Some] = None, Auto(Flag);
+    /// Whether the kernel or the adapter notes when each datagram arrives here, so that timed messages
+    /// have a time of arrival. It slows receiving a little.
+    timestamps: bool [bool => same] = false, Flag;
 
     /// The size of each shared-memory ring. The end that makes contact decides.
     ring_size: usize [usize => same] = 256 << 10, PowerOfTwo(Size(RING_SIZES));

@@ -17,6 +17,7 @@ mod region;
 mod request;
 mod stack;
 mod table;
+mod timing;
 mod vitals;
 
 #[cfg(feature = "simulated-clock")]
@@ -39,4 +40,5 @@ pub use region::{MemoryError, MemoryOptions, Region, SharedRegion};
 pub use request::{Control, Request};
 pub(crate) use stack::{Frame, find_frame, store_stack_pointer, store_thread};
 pub use table::grow_sparingly;
+pub use timing::{Stamp, TimeSource, Timing};
 pub use vitals::{Blockage, Vitals};

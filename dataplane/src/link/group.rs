@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::{Capabilities, Destination, Port, Receiver, Transmitter};
-use crate::base::{Nanos, Pool};
+use crate::base::{Nanos, Pool, Stamp};
 
 /// The most feeds of one publisher or subscriber.
 pub const MAX_FEEDS: usize = 8;
@@ -32,10 +32,18 @@ impl Feed {
     }
 }
 
+/// A datagram on one of an end's feeds.
+pub struct Received<'a> {
+    pub feed: usize,
+    pub datagram: &'a mut [u8],
+    /// When it arrived, if its port has timestamps.
+    pub stamp: Option<Stamp>,
+}
+
 /// What a worker's publishers and subscribers have in common once they are many. Each goes by its id.
 pub trait SharedPorts: Send + Sync {
-    /// Shows `deliver` a bounded number of datagrams, each with its addressee and feed. Returns how many.
-    fn receive(&self, deliver: &mut dyn FnMut(u64, usize, &mut [u8])) -> usize;
+    /// Shows `deliver` a bounded number of datagrams, each with its addressee. Returns how many.
+    fn receive(&self, deliver: &mut dyn FnMut(u64, Received)) -> usize;
 
     /// One that has mail.
     fn next_woken(&self) -> Option<u64>;

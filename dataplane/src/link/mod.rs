@@ -16,5 +16,5 @@ pub mod verbs;
 pub mod xdp;
 
 pub use port::{Capabilities, Port};
-use port::{Receive, Transmit};
+use port::{DeliverStamped, Receive, Transmit};
 pub use registry::{Destination, LinkKind, Receiver, Transmitter};

@@ -1,7 +1,7 @@
 //! What every datagram link provides, and what it says of itself.
 
 use super::{Destination, LinkKind, Receiver, Transmitter};
-use crate::base::{PacketId, Pool};
+use crate::base::{PacketId, Pool, Stamp};
 
 /// A worker's socket or set of queue pairs. It has two halves so that a handler can reply while it
 /// still borrows the packet that arrived.
@@ -22,6 +22,8 @@ pub struct Capabilities {
     pub polls_by_system_call: bool,
     /// Whether a peer can fetch a message straight from its sender's buffer.
     pub reads_remote_memory: bool,
+    /// Whether it notes when each datagram arrives, for [`Receiver::receive_stamped`].
+    pub has_timestamps: bool,
 }
 
 /// A link's sending half. [`Transmitter`] has the contract of each call. The defaults suit a link
@@ -50,9 +52,15 @@ pub(super) trait Transmit {
     }
 }
 
+pub(super) type DeliverStamped<'a> = dyn FnMut(&mut [u8], Option<Stamp>) + 'a;
+
 /// A link's receiving half. [`Receiver`] has the contract of each call.
 pub(super) trait Receive {
     fn receive(&mut self, deliver: impl FnMut(&mut [u8])) -> usize;
+
+    fn receive_stamped(&mut self, deliver: &mut DeliverStamped) -> usize {
+        self.receive(|datagram| deliver(datagram, None))
+    }
 
     fn arm(&mut self) {}
 }
@@ -107,6 +115,13 @@ impl Receiver {
     #[inline(always)]
     pub fn receive(&mut self, deliver: impl FnMut(&mut [u8])) -> usize {
         dispatch!(self, |link| link.receive(deliver))
+    }
+
+    /// The same on a port that has timestamps, with the time at which each datagram arrived if that is
+    /// known. It is a way of its own, so that other ports pay nothing for it.
+    #[inline(never)]
+    pub fn receive_stamped(&mut self, deliver: &mut DeliverStamped) -> usize {
+        dispatch!(self, |link| link.receive_stamped(deliver))
     }
 
     /// Makes the port's descriptor readable when the next datagram arrives. The caller receives

@@ -32,6 +32,7 @@ pub fn port(kind: LinkKind, capacity: usize) -> (Port, Arc<Cable>) {
             capacity,
             polls_by_system_call: kind == LinkKind::Udp,
             reads_remote_memory: false,
+            has_timestamps: false,
         },
     };
     (port, cable)

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::keys::SealingKey;
 use crate::base::{Counter, Counters, MAX_PACKET, PacketId, Pool};
-use crate::link::group::{Feed, Listener, Membership, Reach};
+use crate::link::group::{Feed, Listener, Membership, Reach, Received};
 use crate::link::{Destination, LinkKind, Receiver, Transmitter};
 use crate::wire::group::{FAR, HEADER, Header, seal};
 use crate::wire::{Key, TAG};
@@ -32,6 +32,7 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, seed: &Key, counters: Counters) -> Ha
     let capacity = feeds.iter().map(|feed| feed.capabilities.capacity).min().unwrap_or(0);
     let is_socket = feeds.iter().any(|feed| feed.capabilities.polls_by_system_call);
     let room = (capacity as u32).saturating_mul(charge(is_socket, MAX_PACKET));
+    let has_timestamps = feeds.iter().any(|feed| feed.capabilities.has_timestamps);
     let halves =
         feeds.into_iter().map(|Feed { transmitter, receiver, reach, membership, .. }| {
             let (to, listener) = match reach {
@@ -43,7 +44,8 @@ pub fn split(feeds: Vec<Feed>, pool: Pool, seed: &Key, counters: Counters) -> Ha
         });
     let (sources, ports): (Vec<_>, _) = halves.unzip();
     let buffer = sources.iter().any(|it| it.1.is_some()).then(|| vec![0; MAX_PACKET]);
-    let receiver = FeedReceiver { sources, buffer: buffer.unwrap_or_default().into() };
+    let receiver =
+        FeedReceiver { sources, has_timestamps, buffer: buffer.unwrap_or_default().into() };
     // Stream keys are derived from 1 on.
     let nonce = u128::from_le_bytes(seed.derive(0).0);
     let (number, salt) = (nonce as u64 >> 1 | FAR, (nonce >> 64) as u32);
@@ -55,27 +57,32 @@ type Source = (Option<Receiver>, Option<Box<dyn Listener>>);
 
 pub struct FeedReceiver {
     sources: Vec<Source>,
+    has_timestamps: bool,
     buffer: Box<[u8]>,
 }
 
 impl FeedReceiver {
-    /// Shows `deliver` a bounded number of datagrams, each with its feed and, on a listener's, its
+    /// Shows `deliver` a bounded number of datagrams, on a listener's each with its
     /// sender's address. Returns how many.
     #[inline]
-    pub fn receive(
-        &mut self,
-        mut deliver: impl FnMut(usize, &mut [u8], Option<Destination>),
-    ) -> usize {
+    pub fn receive(&mut self, mut deliver: impl FnMut(Received, Option<Destination>)) -> usize {
         let mut count = 0;
         for (feed, (receiver, listener)) in self.sources.iter_mut().enumerate() {
             let Some(listener) = listener else {
-                let deliver = |datagram: &mut [u8]| deliver(feed, datagram, None);
-                count += receiver.as_mut().map_or(0, |it| it.receive(deliver));
+                let mut deliver =
+                    |datagram: &mut [u8], stamp| deliver(Received { feed, datagram, stamp }, None);
+                count += receiver.as_mut().map_or(0, |it| match self.has_timestamps {
+                    true => it.receive_stamped(&mut deliver),
+                    false => it.receive(|datagram| deliver(datagram, None)),
+                });
                 continue;
             };
             for _ in 0..BATCH {
                 let Some((len, from)) = listener.receive(&mut self.buffer) else { break };
-                deliver(feed, &mut self.buffer[..len], Some(from));
+                deliver(
+                    Received { feed, datagram: &mut self.buffer[..len], stamp: None },
+                    Some(from),
+                );
                 count += 1;
             }
         }

@@ -171,12 +171,12 @@ impl Groups {
         }
         // Last, so that no message waits for the report that it brings on.
         let arrived = shared.as_ref().map_or(0, |shared| {
-            shared.receive(&mut |id, feed, datagram| {
+            shared.receive(&mut |id, received| {
                 let is_work = match subscriptions.wake_by_id(id) {
-                    Some(subscription) => subscription.on_datagram(now, feed, datagram),
-                    None => {
-                        publications.wake_by_id(id).is_some_and(|it| it.on_datagram(now, datagram))
-                    }
+                    Some(subscription) => subscription.on_datagram(now, received),
+                    None => publications
+                        .wake_by_id(id)
+                        .is_some_and(|it| it.on_datagram(now, received.datagram)),
                 };
                 if is_work {
                     (work, self.traffic_at) = (work + 1, now);

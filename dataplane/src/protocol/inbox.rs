@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use super::{Context, Endpoint};
 use crate::base::Peer;
+use crate::conduit::datagram::Trip;
 use crate::wire::{Record, RecordQueue, Stream};
 
 /// Bytes of one stream that make it pause.
@@ -36,8 +37,8 @@ pub enum Refusal {
 pub struct Deferred {
     pub stream: Stream,
     records: RecordQueue,
-    /// Each record's number, and whether it was resent.
-    numbers: VecDeque<(u64, bool)>,
+    /// Each record's number, and how it came.
+    numbers: VecDeque<(u64, Trip)>,
     /// Why the first was last refused.
     pub refusal: Refusal,
     /// Whether the first was refused in this poll as it arrived, and so waits for the next.
@@ -51,10 +52,10 @@ pub struct Deferred {
 }
 
 impl Deferred {
-    /// The first record, its number, and whether it was resent.
-    pub fn front(&self) -> Option<(Record<'_>, u64, bool)> {
-        let &(number, was_resent) = self.numbers.front()?;
-        Some((self.records.front()?, number, was_resent))
+    /// The first record, its number, and how it came.
+    pub fn front(&self) -> Option<(Record<'_>, u64, Trip)> {
+        let &(number, trip) = self.numbers.front()?;
+        Some((self.records.front()?, number, trip))
     }
 
     pub fn pop(&mut self, cx: &mut Context) {
@@ -147,7 +148,9 @@ impl Inbox {
         deferred.records.push(header.kind(), header.label(), body.len()).copy_from_slice(body);
         cx.deferred_bytes += deferred.records.len() - before;
         (self.received, self.is_plain) = (self.received + 1, false);
-        deferred.numbers.push_back((self.received, was_resent));
+        deferred
+            .numbers
+            .push_back((self.received, Trip { was_resent, arrived: cx.io.network.arrived }));
         if deferred.records.len() >= PAUSE_AT || cx.deferred_bytes > cx.io.limits.copy_bytes {
             endpoint.signal(&mut cx.io, |signals| signals.set_paused(stream, true));
         }

@@ -1,53 +1,6 @@
 //! An active message as its handler sees it.
 
-use rustix::time::{ClockId, clock_gettime};
-
-use crate::base::Peer;
-
-/// The clock on which a message is timed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum TimeSource {
-    /// `CLOCK_MONOTONIC`: never steps, but compares only within one host.
-    Monotonic = 1,
-    /// `CLOCK_REALTIME`: compares between hosts as well as they are synchronised.
-    Realtime = 2,
-}
-
-impl TimeSource {
-    /// The time on this clock, in nanoseconds.
-    pub fn now_ns(self) -> u64 {
-        let time = clock_gettime(match self {
-            Self::Monotonic => ClockId::Monotonic,
-            Self::Realtime => ClockId::Realtime,
-        });
-        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-    }
-
-    /// The label of a record on `channel` that is timed on this clock.
-    pub(crate) fn label(self, channel: u8) -> u32 {
-        u32::from(channel) | (self as u32) << 8
-    }
-
-    /// The timing of a message with `label` that is being handed over now.
-    pub(crate) fn timing(label: u32, sent_ns: u64) -> Option<Timing> {
-        let all = [Self::Monotonic, Self::Realtime];
-        let clock = all.into_iter().find(|&clock| clock as u32 == label >> 8)?;
-        Some(Timing { clock, sent_ns, received_ns: clock.now_ns() })
-    }
-}
-
-/// When a timed message was sent and handed over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Timing {
-    /// The clock that the sender chose.
-    pub clock: TimeSource,
-    /// When the send was called, on the sender's host.
-    pub sent_ns: u64,
-    /// When the handler was called, on this host.
-    pub received_ns: u64,
-}
+use crate::base::{Peer, Timing};
 
 pub(crate) enum Payload<'a> {
     /// In a ring or a packet.

@@ -5,9 +5,8 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::rendezvous::RendezvousSends;
 use super::tagged::INLINE;
-use super::{
-    Context, Endpoint, Envelope, Operation, Rejected, SendError, TimeSource, Unsent, unsent,
-};
+use super::{Context, Endpoint, Envelope, Operation, Rejected, SendError, Unsent, unsent};
+use crate::base::TimeSource;
 use crate::conduit::Io;
 use crate::memory::{Buffer, SharedBuffer};
 use crate::wire::{Kind, Stream, TagHeader, copy_bytes};

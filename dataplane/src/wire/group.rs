@@ -169,6 +169,11 @@ pub fn decrypt(key: &Key, datagram: &mut [u8]) -> bool {
 pub struct Entry;
 
 impl Entry {
+    /// The flag of a message that ends in the time at which it was published. No stride has this bit, so
+    /// [`Self::parse`] leaves such a message to a reader that has taken the flag off.
+    pub const TIMED: u64 = 1 << 32;
+    pub const TIME: usize = 8;
+
     #[inline(always)]
     pub fn header(len: usize, stride: u64) -> u64 {
         len as u64 | stride << 32

@@ -253,7 +253,9 @@ pub fn take_held(core: &mut Core, peer: Peer, handler: &mut Handler) -> usize {
             session.endpoint.conduit.datagram_mut().filter(|it| it.has_ready())
         && let Some(mut held) = connection.take_held(&mut core.cx.io)
     {
-        let taken = take_records(core, peer, held.records(), held.was_resent, handler);
+        let latest = std::mem::replace(&mut core.cx.io.network.arrived, held.trip.arrived);
+        let taken = take_records(core, peer, held.records(), held.trip.was_resent, handler);
+        core.cx.io.network.arrived = latest;
         held.delivered += taken;
         let is_stuck = !held.records().is_empty();
         let session = core.peers.session(peer).expect("delivery removes no session");

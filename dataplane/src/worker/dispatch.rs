@@ -5,12 +5,10 @@ use zerocopy::FromBytes;
 use super::lifecycle::cut_off;
 use super::session::{Session, Violation};
 use super::{Core, Sender, one_sided};
-use crate::base::Peer;
+use crate::base::{Peer, Stamp, TimeSource, Timing};
 use crate::protocol::rendezvous::Landing;
 use crate::protocol::tagged::Tagged;
-use crate::protocol::{
-    Borrowed, Context, Deferred, Event, Message, Payload, Refusal, TimeSource, Timing,
-};
+use crate::protocol::{Borrowed, Context, Deferred, Event, Message, Payload, Refusal};
 use crate::wire::{Drain, Kind, Record, RequestToSend, Stream, TagHeader};
 
 /// Bytes of one stream's waiting messages that one poll offers: more than can join them meanwhile.
@@ -154,6 +152,14 @@ fn request(body: &[u8]) -> Result<RequestToSend, Violation> {
     RequestToSend::read_from_bytes(body).map_err(|_| "an impossible request to send".into())
 }
 
+#[inline(never)]
+fn timing(core: &mut Core, peer: Peer, clock: TimeSource, sent_ns: u64) -> Timing {
+    let is_ring = session(core, peer).endpoint.conduit.rings().is_some();
+    let arrived =
+        if is_ring { Some(Stamp::new(clock, sent_ns)) } else { core.cx.io.network.arrived };
+    Timing::new(clock, sent_ns, arrived)
+}
+
 /// Offers the first message of its stream to whatever takes its kind.
 fn offer(
     core: &mut Core,
@@ -164,7 +170,7 @@ fn offer(
 ) -> Result<Result<(), Refusal>, Violation> {
     let (label, too_short) = (header.label(), || Violation::from("a record that is too short"));
     let mut hand_over = |core: &mut Core, payload: Payload, was_resent, sent_ns| {
-        let timing = TimeSource::timing(label, sent_ns);
+        let timing = TimeSource::of_label(label).map(|clock| timing(core, peer, clock, sent_ns));
         core.refusal = Refusal::PutBack;
         let taken =
             hand_over(core, (peer, label as u8), payload, was_resent, timing.as_ref(), handler);
@@ -235,6 +241,7 @@ pub fn replay(core: &mut Core, peer: Peer, handler: &mut Handler) -> usize {
             count += before - deferred.len();
         }
     }
+    core.cx.io.network.arrived = None;
     let session = core.peers.session(peer).expect("delivery removes no session");
     let endpoint = session.ending.is_none().then_some(&mut session.endpoint);
     session.inbox.restore(streams, endpoint, &mut core.cx);
@@ -256,11 +263,12 @@ fn replay_stream(
 ) -> Result<(), Violation> {
     let mut bytes = 0;
     while bytes < REPLAY_BUDGET
-        && let Some((record, number, was_resent)) = deferred.front()
+        && let Some((record, number, trip)) = deferred.front()
     {
         bytes += record.header.stride().max(64);
+        core.cx.io.network.arrived = trip.arrived;
         let outcome = match deferred.is_broken {
-            false => offer(core, (peer, number), record, was_resent, handler)?,
+            false => offer(core, (peer, number), record, trip.was_resent, handler)?,
             true => Err(Refusal::Lost),
         };
         match (outcome, deferred.stream.channel()) {

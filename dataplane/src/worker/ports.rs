@@ -16,6 +16,7 @@ const SILENCE_TO_COOL: Nanos = 20 * MILLISECOND;
 struct Inbound {
     receiver: Receiver,
     polls_by_system_call: bool,
+    has_timestamps: bool,
     peers: usize,
     /// Whether it has received, or had a backlog, since the last upkeep.
     is_used: bool,
@@ -33,19 +34,24 @@ impl Inbound {
 /// The worker's network says which of them are hot.
 pub struct Ports {
     all: Box<[Inbound]>,
+    /// The hot ports that take the short way: the first alone, unless that has timestamps.
+    short_way: u16,
 }
 
 impl Ports {
     pub fn new(receivers: Vec<(Receiver, Capabilities)>) -> Self {
-        let inbound = |(receiver, Capabilities { polls_by_system_call, .. })| Inbound {
-            receiver,
-            polls_by_system_call,
-            peers: 0,
-            is_used: false,
-            used_at: 0,
-            is_watched: false,
-        };
-        Self { all: receivers.into_iter().map(inbound).collect() }
+        let inbound =
+            |(receiver, Capabilities { polls_by_system_call, has_timestamps, .. })| Inbound {
+                has_timestamps,
+                receiver,
+                polls_by_system_call,
+                peers: 0,
+                is_used: false,
+                used_at: 0,
+                is_watched: false,
+            };
+        let all: Box<[_]> = receivers.into_iter().map(inbound).collect();
+        Self { short_way: all.first().map_or(0, |first| u16::from(!first.has_timestamps)), all }
     }
 
     pub fn len(&self) -> usize {
@@ -79,9 +85,9 @@ impl Ports {
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
         match core.cx.io.network.hot_ports {
-            // The first port is the fastest, and mostly the only one in use.
-            1 => self.poll_one(0, core, handler),
             0 => 0,
+            // The first port is the fastest, and mostly the only one in use.
+            hot if hot == self.short_way => self.poll_one(0, core, handler),
             _ => self.poll_several(core, handler),
         }
     }
@@ -93,7 +99,32 @@ impl Ports {
         core: &mut Core,
         handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
     ) -> usize {
-        bits(core.cx.io.network.hot_ports).map(|index| self.poll_one(index, core, handler)).sum()
+        bits(core.cx.io.network.hot_ports).map(|index| self.poll_any(index, core, handler)).sum()
+    }
+
+    #[inline(always)]
+    fn poll_any(
+        &mut self,
+        index: usize,
+        core: &mut Core,
+        handler: &mut impl FnMut(&mut Sender<'_>, Message<'_>),
+    ) -> usize {
+        match self.all[index].has_timestamps {
+            true => self.poll_stamped(index, core, handler),
+            false => self.poll_one(index, core, handler),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_stamped(&mut self, index: usize, core: &mut Core, mut handler: &mut Handler) -> usize {
+        let port = &mut self.all[index];
+        let received = port.receiver.receive_stamped(&mut |datagram, stamp| {
+            core.cx.io.network.arrived = stamp;
+            on_datagram(core, datagram, &mut handler);
+        });
+        core.cx.io.network.arrived = None;
+        port.is_used |= received > 0 || core.cx.io.network.reap(index);
+        received
     }
 
     #[inline(always)]
@@ -129,7 +160,7 @@ impl Ports {
             } else if network.hot_ports >> index & 1 != 0 && now >= port.used_at + SILENCE_TO_COOL {
                 self.watch(index, core);
                 // What came just before it was armed will not make its descriptor readable.
-                if self.poll_one(index, core, &mut handler) == 0 {
+                if self.poll_any(index, core, &mut handler) == 0 {
                     core.cx.io.network.hot_ports &= !(1 << index);
                 }
             }

@@ -2,14 +2,14 @@
 
 use super::slot::{Holder, Recipient, Slot};
 use super::{Core, coalescing, one_sided};
-use crate::base::{Cause, Failure, Peer, new_failure};
+use crate::base::{Cause, Failure, Peer, Stamp, TimeSource, new_failure};
 use crate::memory::{Atomic, Atomics, Buffer, Number, SharedBuffer};
 use crate::multicast::Publisher;
 use crate::protocol::rma::{Action, Remote};
 use crate::protocol::{
-    Envelope, Message, Operation, Outcome, Outgoing, Refusal, Rejected, SendError, TimeSource,
-    Unsent,
+    Envelope, Message, Operation, Outcome, Outgoing, Refusal, Rejected, SendError, Unsent,
 };
+use crate::wire::group::Entry;
 use crate::wire::{Kind, TagHeader, copy_bytes};
 
 /// A worker's sending side, as lent to a handler or a batch.
@@ -82,7 +82,7 @@ impl<'a> Sender<'a> {
         Slot::claim(Holder::Sender(self.core), Recipient::Peer(peer, channel), len, self.is_reply)
     }
 
-    /// As [`send`](Self::send), and the receiver sees when it was sent and handed over on `clock`.
+    /// As [`send`](Self::send), and the receiver sees when it was sent, arrived and was handed over, on `clock`.
     pub fn send_timed(
         &mut self,
         peer: Peer,
@@ -288,6 +288,26 @@ impl<'a> Sender<'a> {
             Ok(sequence)
         } else {
             Err(refusal_to_publish(self.core, publisher, len))
+        }
+    }
+
+    /// As [`publish`](Self::publish), and subscribers see when it was published, arrived and was handed
+    /// over, on `clock`.
+    pub fn publish_timed(
+        &mut self,
+        publisher: Publisher,
+        data: &[u8],
+        clock: TimeSource,
+    ) -> Result<u64, SendError> {
+        let (sent, is_corked) = (Stamp::new(clock, clock.now_ns()), self.core.cx.io.network.corked);
+        match self
+            .core
+            .groups
+            .publication(publisher)
+            .map(|it| it.publish_timed(data, sent, is_corked))
+        {
+            Some(sequence @ 1..) => Ok(sequence),
+            _ => Err(refusal_to_publish(self.core, publisher, data.len() + Entry::TIME)),
         }
     }
 

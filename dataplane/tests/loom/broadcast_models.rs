@@ -29,13 +29,13 @@ fn publish(ring: &mut BroadcastWriter, control: &ControlBlock, sequence: u8) {
         control.set_floor(until.saturating_sub(ring.size()));
         ring.zero(end, until);
     }
-    ring.append(LEN, end, |body| body.fill(sequence));
+    ring.append(LEN, end, 0, |body| body.fill(sequence));
 }
 
 /// Reads the message `sequence`, which must be whole if it is there.
 fn read(control: &ControlBlock, sequence: u8) -> Read {
     let (ring, mut body) = (BroadcastReader::open(&OwnedFd, false).expect("a ring"), [0; LEN]);
-    let read = ring.read(control, u64::from(sequence - 1) * STRIDE, |len| &mut body[..len]);
+    let read = ring.read(control, u64::from(sequence - 1) * STRIDE, 0, |len| &mut body[..len]);
     assert!(!matches!(read, Read::Corrupt));
     assert!(!matches!(read, Read::Message(_)) || body == [sequence; LEN], "{body:?}");
     read

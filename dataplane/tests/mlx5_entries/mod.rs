@@ -239,7 +239,7 @@ fn receives_and_arming_are_those_of_libmlx5() {
             let (buffers, channel) = (buffers.unwrap(), Channel::new(&domain).unwrap());
             let start = buffers.as_ptr().addr() as u64;
             let mut queue =
-                ReceiveQueue::new(&domain, &channel, buffers, depth, is_direct).unwrap();
+                ReceiveQueue::new(&domain, &channel, buffers, depth, is_direct, false).unwrap();
             queue.pair().start(1, 0, QKEY).unwrap();
             queue.post_all().unwrap();
             assert_eq!(queue.is_direct(), is_direct);
@@ -254,8 +254,11 @@ fn receives_and_arming_are_those_of_libmlx5() {
                     assert!(sender.post(Outgoing { target, packet, len, signal: Some(1) }).is_ok());
                     step();
                     assert!(sender.poll().is_some());
-                    assert_eq!(queue.poll().unwrap().ok().as_deref(), Some(&packet[..len]));
-                    assert!(queue.poll().is_none());
+                    assert_eq!(
+                        queue.poll::<false>(&mut None).unwrap().ok().as_deref(),
+                        Some(&packet[..len])
+                    );
+                    assert!(queue.poll::<false>(&mut None).is_none());
                 }
                 queue.post_group().unwrap();
                 receiving_state(queue, *start)

@@ -14,6 +14,14 @@ static uint64_t microseconds(void) {
     return now.tv_sec * 1000000ull + now.tv_nsec / 1000;
 }
 
+/* Sets the clock that each context has mapped, which stands still in between, and gives its cycles. */
+__be64 tick(void) {
+    __be64 cycles = htobe64((microseconds() + 86400000000) * CLOCK_KHZ / 1000);
+    for (struct context *it = all.contexts; it <= all.contexts + all.contexts_used; it++)
+        if (it->clock) __atomic_store_n(it->clock, cycles, __ATOMIC_RELEASE);
+    return cycles;
+}
+
 static uint32_t draw(uint32_t below) {
     static unsigned short state[3] = {1, 2, 3};
     return nrand48(state) % below;
@@ -130,7 +138,7 @@ static int receive_next(struct qp *q) {
     memcpy(buffer + GRH, packet.bytes, len);
     port->received++;
     complete_receive(q, (struct mlx5_cqe64){.slid = htobe16(packet.slid), .ml_path = packet.dlid & ((1 << port->lmc) - 1),
-        .flags_rqpn = htobe32(packet.is_global << 28 | packet.sl << 24 | packet.source), .byte_cnt = htobe32(GRH + len)}, 0);
+        .flags_rqpn = htobe32(packet.is_global << 28 | packet.sl << 24 | packet.source), .byte_cnt = htobe32(GRH + len), .timestamp = tick()}, 0);
     if (packet.solicits) q->receive_cq->solicited = q->receive_cq->next;
     return 1;
 }
@@ -155,6 +163,7 @@ static void *run(void *unused) {
     for (long nap = 0;; ppoll(&(struct pollfd){.fd = all.sockets, .events = POLLIN}, 1, &(struct timespec){0, nap}, 0)) {
         pthread_mutex_lock(&lock);
         if (is_stepped) return pthread_mutex_unlock(&lock), unused;
+        tick();
         nap = work() || !nap ? 20000 : nap < 1000000 ? nap + nap / 8 : nap;
         pthread_mutex_unlock(&lock);
     }

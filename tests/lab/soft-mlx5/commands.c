@@ -105,7 +105,8 @@ int obey(struct context *context, int command, int extended, char *in, char *out
             .qp_tab_size = 1 << 17, .bf_reg_size = 512, .tot_bfregs = 16, .cache_line_size = 64, .max_sq_desc_sz = 1024,
             .max_rq_desc_sz = 512, .max_send_wqebb = 32768, .max_recv_wr = 32768, .max_srq_recv_wr = 32767, .num_ports = 1,
             .response_length = sizeof(struct mlx5_ib_alloc_ucontext_resp), .cqe_version = 1, .log_uar_size = 12,
-            .num_uars_per_page = 1, .num_dyn_bfregs = 1024, .cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_CREATE_AH};
+            .num_uars_per_page = 1, .num_dyn_bfregs = 1024, .cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
+            .comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET};
         return 0;
     case IB_USER_VERBS_CMD_QUERY_DEVICE:
         *AS(ib_uverbs_query_device_resp, out) = (struct ib_uverbs_query_device_resp){
@@ -114,7 +115,11 @@ int obey(struct context *context, int command, int extended, char *in, char *out
             .max_cqe = (1 << 22) - 1, .max_mr = MOST, .max_pd = MOST, .max_ah = 1 << 30, .max_pkeys = COUNT(port->pkeys),
             .max_mcast_grp = port->no_multicast ? 0 : MOST,
             .max_mcast_qp_attach = MOST, .max_total_mcast_qp_attach = MOST, .phys_port_cnt = 1};
-        if (extended) AS(ib_uverbs_ex_query_device_resp, out)->response_length = offsetof(struct ib_uverbs_ex_query_device_resp, odp_caps);
+        if (extended) {
+            struct ib_uverbs_ex_query_device_resp *more = (void *)out;
+            more->response_length = offsetof(struct ib_uverbs_ex_query_device_resp, device_cap_flags_ex);
+            more->timestamp_mask = INT64_MAX, more->hca_core_clock = port->no_clock ? 0 : CLOCK_KHZ;
+        }
         return 0;
     case IB_USER_VERBS_CMD_QUERY_PORT:
         *AS(ib_uverbs_query_port_resp, out) = (struct ib_uverbs_query_port_resp){

@@ -9,7 +9,7 @@
 #define NUMBER(field) {#field, offsetof(struct port, field)}
 
 static const struct { const char *name; size_t offset; } numbers[] = {
-    NUMBER(lid), NUMBER(lmc), NUMBER(mtu), NUMBER(needs_grh), NUMBER(no_multicast), NUMBER(loss), NUMBER(late), NUMBER(hold),
+    NUMBER(lid), NUMBER(lmc), NUMBER(mtu), NUMBER(needs_grh), NUMBER(no_multicast), NUMBER(no_clock), NUMBER(loss), NUMBER(late), NUMBER(hold),
     NUMBER(fail_send), NUMBER(fail_receive), NUMBER(fail_one_in), NUMBER(refuse_reset), NUMBER(refuse_create), NUMBER(refuse_handles),
     NUMBER(sent), NUMBER(received), NUMBER(errors), NUMBER(queries), NUMBER(resets), NUMBER(created), NUMBER(attached)};
 static const struct { const char *name; uint32_t kind; } events[] = {

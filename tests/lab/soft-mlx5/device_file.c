@@ -21,6 +21,10 @@ static int swap_for_registers(int fd) {
     if (readlink(link, path, sizeof path - 1) < 0) FAIL("cannot read %s: %m", link);
     int registers = memfd_create("soft-mlx5", MFD_CLOEXEC), context = open_context(strrchr(path, '/') + 1);
     if (ftruncate(registers, REGISTERS + context) || dup3(registers, fd, O_CLOEXEC) < 0) FAIL("cannot make the doorbell pages: %m");
+    void *clock = mmap(0, sizeof(__be64), PROT_WRITE, MAP_SHARED, registers, (MLX5_IB_MMAP_CORE_CLOCK << 8) * sysconf(_SC_PAGESIZE));
+    if (clock == MAP_FAILED) FAIL("cannot map the clock's page: %m");
+    all.contexts[context].clock = clock;
+    tick();
     close(registers);
     return context;
 }

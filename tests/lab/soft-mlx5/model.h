@@ -15,11 +15,11 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define DOORBELL(record) be32toh(__atomic_load_n(record, __ATOMIC_ACQUIRE))
-enum { MOST = 4096, BLOCK = 64, GRH = 40, MTU = 4096, GROUP_PAIR = 0xffffff };
+enum { MOST = 4096, BLOCK = 64, GRH = 40, MTU = 4096, GROUP_PAIR = 0xffffff, CLOCK_KHZ = 156250 };
 
 /* A pipe whose reading end the program has. */
 struct channel { int reader, writer; };
-struct context { struct port *port; struct channel events; uint32_t events_seen; };
+struct context { struct port *port; struct channel events; uint32_t events_seen; __be64 *clock; };
 struct region { uint64_t start, len; };
 struct cq { char *ring; __be32 *doorbell; uint32_t size, entry, next, solicited, events; struct channel *channel; uint64_t handle; };
 struct qp {
@@ -61,6 +61,7 @@ int open_context(const char *device_file);
 int obey(struct context *context, int command, int extended, char *in, char *out);
 
 void start_card(void);
+__be64 tick(void);
 
 int plug(struct qp *q);
 void unplug(struct qp *q);

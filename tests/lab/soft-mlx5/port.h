@@ -20,7 +20,7 @@ enum { FAIL_PAIR = 1 << 16, FAIL_PAIR_SILENTLY = 2 << 16 };
 struct port {
     char name[64];
     uint64_t guid;
-    uint32_t is_up, is_roce, lid, lmc, mtu, width, speed, needs_grh, no_multicast;
+    uint32_t is_up, is_roce, lid, lmc, mtu, width, speed, needs_grh, no_multicast, no_clock;
     struct gid { struct in6_addr address; uint32_t is_v2; } gids[8];
     uint16_t pkeys[8];
     _Atomic uint32_t loss, late, hold, fail_send, fail_receive, fail_one_in, refuse_reset, refuse_create, refuse_handles;

@@ -1,7 +1,7 @@
 //! The calls that the random program makes.
 
-use spinwire_dataplane::base::{Limits, MILLISECOND, Peer};
-use spinwire_dataplane::protocol::{Operation, SendError, TimeSource};
+use spinwire_dataplane::base::{Limits, MILLISECOND, Peer, TimeSource};
+use spinwire_dataplane::protocol::{Operation, SendError};
 use spinwire_dataplane::wire::Drain;
 use spinwire_dataplane::worker::Sender;
 

@@ -67,7 +67,7 @@ impl Worker {
         self.driver.claim_slot(Recipient::Peer(peer, channel), len)
     }
 
-    /// As [`send`](Self::send), and the receiver sees when it was sent and handed over on `clock`.
+    /// As [`send`](Self::send), and the receiver sees when it was sent, arrived and was handed over, on `clock`.
     pub fn send_timed(
         &mut self,
         peer: Peer,

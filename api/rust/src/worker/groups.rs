@@ -9,7 +9,7 @@ use spinwire_dataplane::worker::{Recipient, publisher_closed};
 use super::Worker;
 use crate::{
     Delivery, Error, Publisher, PublisherInfo, PublisherOptions, SendError, Slot, Subscriber,
-    SubscriberOptions,
+    SubscriberOptions, TimeSource,
 };
 
 impl Worker {
@@ -69,6 +69,17 @@ impl Worker {
             #[inline(always)]
             move |sender| sender.publish_in_place(publisher, len, fill),
         )
+    }
+
+    /// As [`publish`](Self::publish), and [`Subscriber::timing`] says when it was published, arrived and was
+    /// handed over, on `clock`. The time counts as 8 more bytes of the message.
+    pub fn publish_timed(
+        &mut self,
+        publisher: Publisher,
+        data: &[u8],
+        clock: TimeSource,
+    ) -> Result<u64, SendError> {
+        self.driver.send(|sender| sender.publish_timed(publisher, data, clock))
     }
 
     /// Claims room in the history for a message of up to `len` bytes. Write it, and then commit or abort.

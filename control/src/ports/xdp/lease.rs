@@ -50,6 +50,7 @@ impl Terms {
 pub struct Wanted {
     pub ip: IpAddr,
     pub steering: u8,
+    pub timestamps: bool,
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -74,6 +75,7 @@ pub struct Lease {
     device: Link,
     carrier: Link,
     terms: Terms,
+    has_timestamps: bool,
     ports: [Option<Held>; PORTS],
     socket: OwnedFd,
     attachment: Arc<Attachment>,
@@ -176,6 +178,7 @@ impl Lease {
             device,
             carrier,
             terms,
+            has_timestamps: false,
             ports: Default::default(),
             socket,
             attachment,
@@ -187,6 +190,7 @@ impl Lease {
     fn publish(&self) -> io::Result<()> {
         let mut claims = Claims::new_zeroed();
         claims.longest = (frame::UDP + self.terms.layout().longest()) as u64;
+        claims.timestamps = self.has_timestamps.into();
         for (claim, held) in claims.ports.iter_mut().zip(&self.ports) {
             if let Some(held) = held.as_ref().filter(|it| it.is_redirected) {
                 *claim = Claim::new(held.to, self.device.vlan.map(|it| it.0), held.steering);
@@ -244,6 +248,7 @@ impl Lease {
             Ok(socket)
         };
         let socket = open().map_err(Refusal::failed("open a port's AF_XDP socket"))?;
+        self.has_timestamps |= wanted.timestamps;
         let is_redirected = !to.ip().is_multicast();
         let _closed_on_fork = ClosedOnFork::new([udp.as_fd()].into_iter());
         self.ports[port] =

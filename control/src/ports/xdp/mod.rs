@@ -194,9 +194,14 @@ impl Leased {
         context: &Context<'_>,
     ) -> Result<(Port, Option<Bypass>), Refusal> {
         let (failed, device) = (Refusal::failed("set up an AF_XDP port"), &self.device);
-        let (wanted, copy) = (Wanted { ip: place.ip, steering: place.steering }, || {
-            udp.as_fd().try_clone_to_owned()
-        });
+        let (wanted, copy) = (
+            Wanted {
+                ip: place.ip,
+                steering: place.steering,
+                timestamps: port.capabilities.has_timestamps,
+            },
+            || udp.as_fd().try_clone_to_owned(),
+        );
         let claimed = match &mut *lock(&self.broker) {
             Broker::Own(lease) => lease.claim(copy().map_err(&failed)?, wanted)?,
             Broker::Helper(client) => client.claim(udp.as_fd(), wanted)?,

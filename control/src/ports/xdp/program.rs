@@ -41,6 +41,8 @@ impl Claim {
 pub struct Claims {
     /// The longest UDP packet that fits a frame.
     pub longest: u64,
+    /// Unless it is zero, each frame gets the monotonic time in the 8 bytes before it.
+    pub timestamps: u64,
     pub ports: [Claim; PORTS],
 }
 
@@ -63,7 +65,9 @@ const IF_EQUAL: u8 = 0x10;
 const IF_ABOVE: u8 = 0x20;
 const IF_UNEQUAL: u8 = 0x50;
 const LOOK_UP: i32 = 1;
+const GET_TIME: i32 = 5;
 const REDIRECT: i32 = 51;
+const ADJUST_META: i32 = 54;
 const XDP_PASS: i32 = 2;
 
 /// A jump that is yet to be given its target.
@@ -152,6 +156,8 @@ const QUEUE: u8 = 7;
 const CLAIMS: u8 = 8;
 const TAG: u8 = 9;
 const STACK: u8 = 10;
+/// Where on the stack the context is kept.
+const CONTEXT: i16 = -16;
 
 fn pair(bytes: [u8; 2]) -> Operand {
     Number(u16::from_le_bytes(bytes).into())
@@ -161,6 +167,7 @@ fn pair(bytes: [u8; 2]) -> Operand {
 pub fn assemble(claims: &OwnedFd, sockets: &OwnedFd, is_generic: bool) -> Vec<u64> {
     let mut code = Code::default();
     code.compute(6, MOVE, Register(1));
+    code.raw(0x7b, [STACK, 1], CONTEXT, 0);
     code.load(QUEUE, 4, 6, 16);
     code.raw(0x63, [STACK, QUEUE], -4, 0);
     code.load_map(1, claims);
@@ -186,6 +193,7 @@ pub fn assemble(claims: &OwnedFd, sockets: &OwnedFd, is_generic: bool) -> Vec<u6
     code.compute(0, MOVE, Number(XDP_PASS));
     code.exit();
     code.land(matches);
+    stamp(&mut code);
     code.load_map(1, sockets);
     code.compute(2, MOVE, Register(QUEUE));
     // Also what happens once the socket is gone.
@@ -193,6 +201,26 @@ pub fn assemble(claims: &OwnedFd, sockets: &OwnedFd, is_generic: bool) -> Vec<u6
     code.call(REDIRECT);
     code.exit();
     code.0.into_iter().map(u64::from_le_bytes).collect()
+}
+
+/// Puts the time into the packet's metadata, if the queue wants that and the driver has room for it.
+fn stamp(code: &mut Code) {
+    let load_context = |code: &mut Code| code.raw(0x79, [1, STACK], CONTEXT, 0);
+    code.load(1, 8, CLAIMS, std::mem::offset_of!(Claims, timestamps));
+    let unwanted = code.jump(IF_EQUAL, 1, Number(0));
+    code.call(GET_TIME);
+    code.compute(6, MOVE, Register(0));
+    load_context(code);
+    code.compute(2, MOVE, Number(-8));
+    code.call(ADJUST_META);
+    let refused = code.jump(IF_UNEQUAL, 0, Number(0));
+    load_context(code);
+    // The metadata, and the packet that follows it.
+    code.load(HEADER, 4, 1, 8);
+    code.load(END, 4, 1, 0);
+    let too_short = code.unless_it_has(8);
+    code.raw(0x7b, [HEADER, 6], 0, 0);
+    code.land([unwanted, refused, too_short]);
 }
 
 const STEERING_BYTE: usize = std::mem::offset_of!(Header, connection) + ConnectionId::STEERING_BYTE;

@@ -12,7 +12,7 @@ use super::path::{Path, Trailer, Unchecked};
 use super::path_mtu::Pieces;
 use super::probing::{self, Prober};
 use super::rail::{Rail, Rails};
-use super::reorder::Held;
+use super::reorder::{Held, Trip};
 use super::round_trip::ACK_DELAY;
 use super::signals::SignalExchange;
 use super::{NetworkRoute, Protection};
@@ -320,7 +320,8 @@ impl Connection {
 
     /// Keeps the records of an [`Arrival::Main`] that were not taken.
     pub fn hold(&mut self, records: &[u8], was_resent: bool, io: &mut Io) {
-        self.inbound.reorder.block(records, was_resent, &mut io.network.reorder);
+        let trip = Trip { was_resent, arrived: io.network.arrived };
+        self.inbound.reorder.block(records, trip, &mut io.network.reorder);
         self.inbound.has_held = true;
     }
 

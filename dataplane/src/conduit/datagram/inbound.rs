@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::credit::Grant;
 use super::path::Path;
-use super::reorder::{Arrivals, Held, ReorderBuffer};
+use super::reorder::{Arrivals, Held, ReorderBuffer, Trip};
 use super::round_trip::ACK_DELAY;
 use crate::base::{Counter, NEVER, Nanos};
 use crate::conduit::Io;
@@ -116,17 +116,17 @@ impl Inbound {
     fn place(&mut self, packet: Packet, path: &mut Path, io: &mut Io) -> Arrival {
         let (sequence, pool) = (Sequence::from(packet.header.sequence), &mut io.network.reorder);
         let (distance, is_fragment) = (sequence.since(self.main.next), packet.is(Form::Fragment));
-        let (payload, was_resent) = (packet.payload, packet.has(Flags::RESENT));
+        let trip = Trip { was_resent: packet.has(Flags::RESENT), arrived: io.network.arrived };
         let mut arrival = Arrival::Held;
         if distance == 0 && !self.reorder.is_blocked() {
             self.reorder.skip();
             self.main.next.take();
             path.header.main_ack = self.main.next.0.into();
             match is_fragment {
-                true => self.reorder.reassemble(payload, was_resent, pool),
+                true => self.reorder.reassemble(packet.payload, trip, pool),
                 false => arrival = Arrival::Repair,
             }
-        } else if self.reorder.insert(distance, (payload, is_fragment, was_resent), pool) {
+        } else if self.reorder.insert(distance, (packet.payload, is_fragment, trip), pool) {
             self.main.insert(sequence);
         } else {
             path.rails[packet.rail()].ack_flags |= Ack::NO_ROOM;

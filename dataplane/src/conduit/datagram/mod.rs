@@ -31,4 +31,5 @@ pub use dormant::Dormant;
 pub use inbound::Arrival;
 pub use network::{Network, RailChange};
 pub use path::Unchecked;
+pub use reorder::Trip;
 pub use route::{NetworkRoute, Protection, RailRoute};

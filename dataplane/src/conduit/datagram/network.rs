@@ -2,7 +2,7 @@
 
 use super::credit::CreditPool;
 use super::reorder::ReorderPool;
-use crate::base::{NEVER, Nanos, Peer, Pool};
+use crate::base::{NEVER, Nanos, Peer, Pool, Stamp};
 use crate::link::{Capabilities, Transmitter};
 use crate::wire::MAX_RECORD;
 
@@ -51,6 +51,8 @@ pub struct Network {
     pub urgent: Vec<Peer>,
     /// What the program is yet to be told. A timer is always due soon after one is added.
     pub rail_changes: Vec<RailChange>,
+    /// When the records that are being delivered arrived, if their port has timestamps.
+    pub arrived: Option<Stamp>,
 }
 
 impl Network {
@@ -76,6 +78,7 @@ impl Network {
             caught_up_at: 0,
             urgent: Vec::with_capacity(64),
             rail_changes: Vec::new(),
+            arrived: None,
         }
     }
 

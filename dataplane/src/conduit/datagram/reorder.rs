@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::base::MAX_PACKET;
+use crate::base::{MAX_PACKET, Stamp};
 use crate::wire::{MAX_RECORD, RecordHeader, Sequence};
 
 /// A peer that holds fewer than this may use the last eighth of the pool.
@@ -51,12 +51,20 @@ impl ReorderPool {
     }
 }
 
+/// How records have come.
+#[derive(Clone, Copy)]
+pub struct Trip {
+    pub was_resent: bool,
+    /// Of the last of their packets to come.
+    pub arrived: Option<Stamp>,
+}
+
 /// Records of the main lane, in a buffer of the pool.
 pub struct Held {
     bytes: Vec<u8>,
     /// Bytes at the start that have been delivered.
     pub delivered: usize,
-    pub was_resent: bool,
+    pub trip: Trip,
     /// Whether the buffer is one for reassembly.
     is_fragment: bool,
 }
@@ -149,7 +157,7 @@ impl ReorderBuffer {
     pub fn insert(
         &mut self,
         distance: usize,
-        (payload, is_fragment, was_resent): (&[u8], bool, bool),
+        (payload, is_fragment, trip): (&[u8], bool, Trip),
         pool: &mut ReorderPool,
     ) -> bool {
         let kept = if self.waiting.len() < FEW { 0 } else { pool.capacity / 8 };
@@ -157,7 +165,7 @@ impl ReorderBuffer {
             return false;
         }
         self.waiting.resize_with(self.waiting.len().max(distance + 1), || None);
-        let held = Held { bytes: pool.copy(payload), delivered: 0, was_resent, is_fragment: false };
+        let held = Held { bytes: pool.copy(payload), delivered: 0, trip, is_fragment: false };
         self.waiting[distance] = Some((held, is_fragment));
         true
     }
@@ -172,20 +180,22 @@ impl ReorderBuffer {
     }
 
     /// Keeps the records of a packet that the program did not take.
-    pub fn block(&mut self, records: &[u8], was_resent: bool, pool: &mut ReorderPool) {
+    pub fn block(&mut self, records: &[u8], trip: Trip, pool: &mut ReorderPool) {
         let bytes = pool.copy(records);
-        self.front = Some(Held { bytes, delivered: 0, was_resent, is_fragment: false });
+        self.front = Some(Held { bytes, delivered: 0, trip, is_fragment: false });
     }
 
     /// Adds the fragment whose turn it is. A record that is whole, or unsound, goes to the front.
-    pub fn reassemble(&mut self, fragment: &[u8], was_resent: bool, pool: &mut ReorderPool) {
+    pub fn reassemble(&mut self, fragment: &[u8], trip: Trip, pool: &mut ReorderPool) {
         let partial = self.partial.get_or_insert_with(|| {
             let spare = pool.records.pop();
             let bytes = spare.unwrap_or_else(|| Vec::with_capacity(MAX_RECORD + MAX_PACKET));
-            Held { bytes, delivered: 0, was_resent, is_fragment: true }
+            Held { bytes, delivered: 0, trip, is_fragment: true }
         });
         partial.bytes.extend_from_slice(fragment);
-        partial.was_resent |= was_resent;
+        partial.trip.was_resent |= trip.was_resent;
+        partial.trip.arrived =
+            partial.trip.arrived.into_iter().chain(trip.arrived).reduce(Stamp::later);
         let size = RecordHeader::read(&partial.bytes).map_or(0, RecordHeader::stride);
         if size <= partial.bytes.len() || size > MAX_RECORD {
             self.front = self.partial.take();
@@ -201,7 +211,7 @@ impl ReorderBuffer {
             if !is_fragment {
                 return Some(held);
             }
-            self.reassemble(&held.bytes, held.was_resent, pool);
+            self.reassemble(&held.bytes, held.trip, pool);
             pool.give_back(held);
         }
         self.front.take()

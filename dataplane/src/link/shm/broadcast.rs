@@ -87,15 +87,15 @@ impl BroadcastWriter {
     }
 
     /// Has `fill` write a message, and shows it. `end` is from [`Self::end_of`], and is below
-    /// [`Self::zeroed`].
+    /// [`Self::zeroed`]. `flag` is [`Entry::TIMED`] or zero.
     #[inline(always)]
-    pub fn append(&mut self, len: usize, end: u64, fill: impl FnOnce(&mut [u8])) {
+    pub fn append(&mut self, len: usize, end: u64, flag: u64, fill: impl FnOnce(&mut [u8])) {
         let start = self.tail;
         let (header, body) =
             (word(&self.ring, start), bytes(&self.ring, start + ENTRY_HEADER as u64, len));
         // SAFETY: inside the mapping, which only we write.
         fill(unsafe { &mut *body });
-        header.store(Entry::header(len, end - start).to_le(), Release);
+        header.store((Entry::header(len, end - start) | flag).to_le(), Release);
         self.tail = end;
     }
 
@@ -149,18 +149,19 @@ impl BroadcastReader {
     }
 
     /// Copies the message at `position` into the `room` for its length. What is read may be torn or
-    /// from a later lap, until the floor says otherwise.
+    /// from a later lap, until the floor says otherwise. One whose flag is not `flag` counts as corrupt.
     #[inline(always)]
     pub fn read<'a>(
         &self,
         control: &ControlBlock,
         position: u64,
+        flag: u64,
         room: impl FnOnce(usize) -> &'a mut [u8],
     ) -> Read {
         // Only a relaxed load is sure to work on memory that cannot be written.
         let header = u64::from_le(word(&self.0, position).load(Relaxed));
         fence(Acquire);
-        let Some((len, stride)) = Entry::parse(header, self.0.size()) else {
+        let Some((len, stride)) = Entry::parse(header ^ flag, self.0.size()) else {
             return match (control.floor() > position, header, control.last()) {
                 (false, 0, 0) => Read::Empty,
                 (false, 1.., _) => Read::Corrupt,

@@ -15,4 +15,5 @@ pub use socket::{
     Handle, Options, datagram_within, largest_datagram, open, second_transmitter, share,
     transmitter,
 };
+pub use sys::kernel_stamp;
 pub use transmit::Transmitter;

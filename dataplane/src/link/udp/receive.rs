@@ -14,7 +14,7 @@ use socket2::Socket;
 use super::sys::{self, ReceiveBuffers};
 use super::{Options, errors};
 use crate::base::{Counter, Counters};
-use crate::link::Receive;
+use crate::link::{DeliverStamped, Receive};
 
 /// Polls in a row that must each find a datagram for batches to start.
 const BUSY_POLLS: u32 = 4;
@@ -28,6 +28,8 @@ pub struct Receiver {
     /// How long the traffic has looked like the kind that the other way suits.
     streak: u32,
     offload: bool,
+    /// They come in control messages, so it always batches.
+    has_timestamps: bool,
     drops: DropWatch,
 }
 
@@ -46,10 +48,11 @@ impl Receiver {
             batching: false,
             streak: 0,
             offload,
+            has_timestamps: options.timestamps,
             drops: DropWatch { counters, counted: 0, interval: capacity / 2, received: 0 },
         };
         // The kernel asks any one socket of a shared port whether to merge, so idle ones must agree.
-        if this.socket.reuse_port()? {
+        if this.socket.reuse_port()? || this.has_timestamps {
             this.start_batching();
         }
         Ok(this)
@@ -98,9 +101,9 @@ impl Receiver {
 
     #[cold]
     fn stop_batching(&mut self) {
-        self.batching = false;
+        self.batching = self.has_timestamps;
         self.streak = 0;
-        if self.offload {
+        if self.offload && !self.batching {
             set_merging(&self.socket, false);
             // What came since the last poll may be merged, and only a batch can take it apart.
             let peeked = rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::PEEK);
@@ -118,6 +121,16 @@ impl Receive for Receiver {
         let count = self.fetch();
         for index in 0..count {
             deliver(self.buffers.datagram(index));
+        }
+        count
+    }
+
+    fn receive_stamped(&mut self, deliver: &mut DeliverStamped) -> usize {
+        self.buffers.stamps.fill(None);
+        let count = self.fetch();
+        for index in 0..count {
+            let stamp = self.buffers.stamp(index);
+            deliver(self.buffers.datagram(index), stamp);
         }
         count
     }

@@ -33,6 +33,8 @@ pub struct Options {
     pub offload: bool,
     /// Whether to keep a connected socket for the busiest destination. The port number is then ours alone.
     pub connect_busiest: bool,
+    /// Whether the kernel notes when each datagram arrives.
+    pub timestamps: bool,
     pub memory: MemoryOptions,
 }
 
@@ -45,6 +47,7 @@ impl Default for Options {
             send_buffer: 4 << 20,
             offload: true,
             connect_busiest: false,
+            timestamps: false,
             memory: MemoryOptions::default(),
         }
     }
@@ -101,7 +104,7 @@ pub fn open(
     // The kernel doubles what it grants, to pay for its bookkeeping.
     let chargeable = socket.recv_buffer_size()?;
     let send_buffer = socket.send_buffer_size()? / 2;
-    let capabilities = capabilities(chargeable);
+    let capabilities = capabilities(chargeable, options);
 
     let connected = options
         .connect_busiest
@@ -128,13 +131,14 @@ pub fn open(
     ))
 }
 
-fn capabilities(chargeable: usize) -> Capabilities {
+fn capabilities(chargeable: usize, options: &Options) -> Capabilities {
     Capabilities {
         kind: LinkKind::Udp,
         // It refunds datagrams that have been read only once they add up to a quarter of the buffer.
         capacity: (chargeable / 4 * 3 / PACKET_CHARGE).max(1),
         polls_by_system_call: true,
         reads_remote_memory: false,
+        has_timestamps: options.timestamps,
     }
 }
 
@@ -142,7 +146,7 @@ fn capabilities(chargeable: usize) -> Capabilities {
 pub fn share(socket: &Socket, options: &Options) -> io::Result<Capabilities> {
     configure(socket, socket.local_addr()?.is_ipv6(), options)?;
     errors::mute(socket);
-    socket.recv_buffer_size().map(capabilities)
+    socket.recv_buffer_size().map(|chargeable| capabilities(chargeable, options))
 }
 
 pub fn transmitter(socket: Arc<Socket>, counters: Counters) -> link::Transmitter {
@@ -157,6 +161,11 @@ pub(super) fn configure(socket: &Socket, ipv6: bool, options: &Options) -> io::R
     socket.set_recv_buffer_size(options.receive_buffer.min(MOST))?;
     socket.set_send_buffer_size(options.send_buffer.min(MOST))?;
     errors::report(socket, true);
+    if options.timestamps {
+        // SO_TIMESTAMPNS would give the time of the read for a datagram that came before it took effect.
+        let flags = libc::SOF_TIMESTAMPING_RX_SOFTWARE | libc::SOF_TIMESTAMPING_SOFTWARE;
+        sys::set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags as i32)?;
+    }
     // An IPv6 socket obeys the IPv4 options when it sends to an IPv4 address.
     socket.set_tos_v4(options.traffic_class.into())?;
     // Nothing is fragmented, and the path's MTU is found by probes: the kernel would keep a low one for minutes.

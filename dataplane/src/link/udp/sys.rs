@@ -1,4 +1,4 @@
-//! The socket calls that no crate wraps: batches whose control messages carry a segment size.
+//! The socket calls that no crate wraps: batches whose control messages carry a segment size or a time.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use libc::{c_int, cmsghdr, iovec, mmsghdr};
+use libc::{c_int, cmsghdr, iovec, mmsghdr, timespec};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use socket2::{SockAddr, Socket};
 
 use super::errors;
-use crate::base::{MemoryError, MemoryOptions, Region};
+use crate::base::{MemoryError, MemoryOptions, Region, Stamp, TimeSource};
 
 fn check(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -152,11 +152,49 @@ const SLOT_SIZE: usize = (64 << 10) + 64;
 /// The most datagrams that any kernel merges.
 const MAX_MERGED: usize = 128;
 
+/// The control messages of one arrival. A socket asks for these two at most, and the times come first.
+#[repr(C)]
+union ReceiveControls {
+    segment: Control<c_int>,
+    stamped: StampedControls,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct StampedControls {
+    /// The first is the kernel's own.
+    times: Control<[timespec; 3]>,
+    segment: Control<c_int>,
+}
+
+impl ReceiveControls {
+    /// Gives the segment size, or zero, and leaves nothing that could pass for the next arrival's.
+    #[inline(always)]
+    fn take(&mut self, stamp: &mut Option<Stamp>) -> c_int {
+        // SAFETY: any bits are valid in either field.
+        unsafe {
+            if self.segment.header.cmsg_level != libc::SOL_SOCKET {
+                return mem::take(&mut self.segment.value);
+            }
+            let StampedControls { times, segment } = self.stamped;
+            self.stamped = mem::zeroed();
+            let timespec { tv_sec, tv_nsec, .. } = times.value[0];
+            *stamp = Some(kernel_stamp(tv_sec, tv_nsec));
+            segment.value
+        }
+    }
+}
+
+/// From the `timespec` of a socket's timestamp.
+pub fn kernel_stamp(seconds: i64, nanoseconds: i64) -> Stamp {
+    Stamp::new(TimeSource::Realtime, (seconds * 1_000_000_000 + nanoseconds) as u64)
+}
+
 /// The arguments of `recvmmsg`, which are built once.
 struct Headers {
     messages: [mmsghdr; SLOTS],
     pieces: [iovec; SLOTS],
-    controls: [Control<c_int>; SLOTS],
+    controls: [ReceiveControls; SLOTS],
 }
 
 pub struct ReceiveBuffers {
@@ -165,6 +203,8 @@ pub struct ReceiveBuffers {
     headers: Vec<Headers>,
     /// Where the datagrams of the last receive are.
     datagrams: Vec<Range<usize>>,
+    /// By slot. Only a batch sets one, and only its reader clears it.
+    pub stamps: [Option<Stamp>; SLOTS],
 }
 
 // SAFETY: the pointers lead only into memory that this owns.
@@ -186,15 +226,20 @@ impl ReceiveBuffers {
                 (*all).messages[slot] = message(&raw mut (*all).pieces[slot], 1);
                 let header = &mut (*all).messages[slot].msg_hdr;
                 header.msg_control = (&raw mut (*all).controls[slot]).cast();
-                header.msg_controllen = size_of::<Control<c_int>>() as _;
+                header.msg_controllen = size_of::<ReceiveControls>() as _;
             }
         }
-        Ok(Self { buffers, headers, datagrams: vec![0..SLOT_SIZE; SLOTS * MAX_MERGED] })
+        let datagrams = vec![0..SLOT_SIZE; SLOTS * MAX_MERGED];
+        Ok(Self { buffers, headers, datagrams, stamps: [None; SLOTS] })
     }
 
     #[inline]
     pub fn datagram(&mut self, index: usize) -> &mut [u8] {
         &mut self.buffers.bytes_mut()[self.datagrams[index].clone()]
+    }
+
+    pub fn stamp(&self, index: usize) -> Option<Stamp> {
+        self.stamps[self.datagrams[index].start / SLOT_SIZE]
     }
 
     /// Takes one datagram from a socket that does not merge them. Returns whether there was one.
@@ -235,9 +280,8 @@ impl ReceiveBuffers {
             // SAFETY: the headers are ours, and the kernel is done with them.
             let (message, control) =
                 unsafe { (&mut (*all).messages[slot], &mut (*all).controls[slot]) };
-            message.msg_hdr.msg_controllen = size_of::<Control<c_int>>() as _;
-            // The segment size is the only control message that the socket asks for.
-            let segment = match mem::take(&mut control.value) {
+            message.msg_hdr.msg_controllen = size_of::<ReceiveControls>() as _;
+            let segment = match control.take(&mut self.stamps[slot]) {
                 size @ 1.. => size as usize,
                 _ => SLOT_SIZE,
             };

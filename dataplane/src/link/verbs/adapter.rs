@@ -13,7 +13,8 @@ use super::error::CallError;
 use super::local::Local;
 use super::recovery::{AdapterState, PairStatus};
 use super::sys::{
-    AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue, is_mlx5,
+    AdapterClock, AddressHandle, AsyncEvent, Attachment, Channel, Device, Domain, ReceiveQueue,
+    is_mlx5,
 };
 use super::{
     DataPath, Destination, Endpoint, Error, Gid, GidChoice, Network, Options, Path, PortInfo,
@@ -172,11 +173,13 @@ impl Adapter {
         };
         let mtu = locked(&self.local).endpoint.mtu;
         let channel = Channel::new(domain).map_err(|error| error.at(&self.name))?;
+        let clock = options.timestamps.then(|| AdapterClock::new(domain)).flatten();
+        let (depth, has_timestamps) = (options.receive_depth, clock.is_some());
         let queue =
-            ReceiveQueue::new(domain, &channel, buffers, options.receive_depth, options.direct)
+            ReceiveQueue::new(domain, &channel, buffers, depth, options.direct, has_timestamps)
                 .map_err(explain)?;
         let capacity = queue.capacity();
-        let receiver = Receiver::new(queue, state, counters.clone()).map_err(explain)?;
+        let receiver = Receiver::new(queue, state, clock, counters.clone()).map_err(explain)?;
         let transmitter = Transmitter::new(domain, state, options, mtu.into(), pool, counters)
             .map_err(explain)?;
         let is_direct = [receiver.queue.is_direct(), transmitter.is_direct()];
@@ -190,6 +193,7 @@ impl Adapter {
                 capacity,
                 polls_by_system_call: false,
                 reads_remote_memory: true,
+                has_timestamps,
             },
         };
         Ok((

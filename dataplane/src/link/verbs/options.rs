@@ -22,6 +22,8 @@ pub struct Options {
     pub extensions: bool,
     /// Whether to write the queues of an mlx5 device directly.
     pub direct: bool,
+    /// Whether to note when each datagram arrives, if the device can.
+    pub timestamps: bool,
     pub memory: MemoryOptions,
 }
 
@@ -38,6 +40,7 @@ impl Default for Options {
             inline: 188,
             extensions: true,
             direct: true,
+            timestamps: false,
             memory: MemoryOptions { huge_pages: true, lock: false },
         }
     }

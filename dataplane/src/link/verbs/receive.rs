@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::error::CallError;
 use super::recovery::{AdapterState, Health, QueuePairRecovery, Repair};
-use super::sys::ReceiveQueue;
-use crate::base::Counters;
-use crate::link::Receive;
+use super::sys::{AdapterClock, ReceiveQueue};
+use crate::base::{Counters, Stamp};
+use crate::link::{DeliverStamped, Receive};
 
 /// The most datagrams shown in one call.
 const BATCH: usize = 16;
@@ -17,17 +17,20 @@ pub struct Receiver {
     /// tried again whenever buffers are reposted.
     batch: usize,
     pub(super) recovery: QueuePairRecovery,
+    /// If it has timestamps.
+    clock: Option<Box<AdapterClock>>,
 }
 
 impl Receiver {
     pub(super) fn new(
         mut queue: ReceiveQueue,
         adapter: &Arc<AdapterState>,
+        clock: Option<AdapterClock>,
         counters: Counters,
     ) -> Result<Self, CallError> {
         let recovery = QueuePairRecovery::start(queue.pair(), adapter, counters)?;
         queue.post_all()?;
-        Ok(Self { queue, batch: BATCH, recovery })
+        Ok(Self { queue, batch: BATCH, recovery, clock: clock.map(Box::new) })
     }
 
     #[cold]
@@ -56,15 +59,18 @@ impl Receiver {
             self.recovery.report(Health::Bad);
         }
     }
-}
 
-impl Receive for Receiver {
     #[inline(always)]
-    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
-        let mut count = 0;
-        while let Some(arrival) = self.queue.poll() {
+    fn take<const IS_STAMPED: bool>(
+        &mut self,
+        mut deliver: impl FnMut(&mut [u8], Option<Stamp>),
+    ) -> usize {
+        let (mut count, mut cycles) = (0, None);
+        while let Some(arrival) = self.queue.poll::<IS_STAMPED>(&mut cycles) {
             match arrival {
-                Ok(datagram) => deliver(datagram),
+                Ok(datagram) => {
+                    deliver(datagram, cycles.and_then(|it| self.clock.as_mut()?.stamp(it)))
+                }
                 Err(_) => self.on_failure(),
             }
             if self.queue.has_spent_group() {
@@ -82,6 +88,20 @@ impl Receive for Receiver {
             _ => self.batch = BATCH,
         }
         count
+    }
+}
+
+impl Receive for Receiver {
+    #[inline(always)]
+    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
+        self.take::<false>(
+            #[inline(always)]
+            move |datagram, _| deliver(datagram),
+        )
+    }
+
+    fn receive_stamped(&mut self, deliver: &mut DeliverStamped) -> usize {
+        self.take::<true>(deliver)
     }
 
     fn arm(&mut self) {

@@ -11,8 +11,8 @@ use rustix::net::{RecvFlags, sockopt};
 
 use super::ring::{Ring, Which};
 use super::{Queue, Redirected, Shared, frame};
-use crate::base::{Counter, Counters};
-use crate::link::{Receive, udp};
+use crate::base::{Counter, Counters, Stamp};
+use crate::link::{DeliverStamped, Receive, udp};
 
 /// Frames that one poll reads, and that are given back together.
 const BATCH: u32 = 32;
@@ -61,11 +61,16 @@ impl Receiver {
     }
 
     #[inline(never)]
-    fn take(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
+    fn take<const IS_STAMPED: bool>(
+        &mut self,
+        mut deliver: impl FnMut(&mut [u8], Option<Stamp>),
+    ) -> usize {
         let count = self.ring.produced().wrapping_sub(self.position).min(BATCH);
         for _ in 0..count {
+            let stamp =
+                IS_STAMPED.then(|| self.queue.take_stamp(&self.ring, self.position)).flatten();
             let address = self.queue.read(&self.ring, self.position, |bytes| {
-                deliver(frame::datagram(bytes).unwrap_or_default())
+                deliver(frame::datagram(bytes).unwrap_or_default(), stamp)
             });
             self.read.push(address);
             self.position = self.position.wrapping_add(1);
@@ -84,8 +89,8 @@ impl Receiver {
         count as usize + if polls_socket { self.take_from_socket(&mut deliver) } else { 0 }
     }
 
-    fn take_from_socket(&mut self, deliver: &mut dyn FnMut(&mut [u8])) -> usize {
-        let count = self.udp.receive(deliver);
+    fn take_from_socket(&mut self, deliver: &mut DeliverStamped) -> usize {
+        let count = self.udp.receive_stamped(deliver);
         self.empty_polls = if count == 0 { self.empty_polls + 1 } else { 0 };
         if self.empty_polls == EMPTY_POLLS {
             self.empty_polls = 0;
@@ -115,11 +120,15 @@ impl Receiver {
 impl Receive for Receiver {
     /// Out of line, or the polls of every other link would have fewer registers.
     #[inline(never)]
-    fn receive(&mut self, deliver: impl FnMut(&mut [u8])) -> usize {
+    fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
         let is_idle = self.ring.produced() == self.position
             && !self.shared.socket_is_busy.load(Relaxed)
             && !self.queue.needs_polling();
-        if is_idle { 0 } else { self.take(deliver) }
+        if is_idle { 0 } else { self.take::<false>(|datagram, _| deliver(datagram)) }
+    }
+
+    fn receive_stamped(&mut self, deliver: &mut DeliverStamped) -> usize {
+        self.take::<true>(deliver)
     }
 
     fn arm(&mut self) {

@@ -1,9 +1,10 @@
 //! A message's way into the history, and the room that it needs there.
 
 use super::Publication;
-use crate::base::{Counter, Nanos};
+use crate::base::{Counter, Nanos, Stamp};
 use crate::link::shm::BroadcastWriter;
 use crate::multicast::JournalStatus;
+use crate::wire::group::Entry;
 
 /// How far the ring is zeroed in one go, and how near to the end of that a message asks for more.
 const ZERO_AHEAD: u64 = 1024;
@@ -18,16 +19,36 @@ impl Publication {
     /// refusal, so that the result stays in a register. While `is_corked`, packets wait to be filled.
     #[inline(always)]
     pub fn publish(&mut self, len: usize, is_corked: bool, fill: impl FnOnce(&mut [u8])) -> u64 {
+        self.publish_as(len, 0, is_corked, fill)
+    }
+
+    /// The same for `data` and the time at which it was `sent`.
+    pub fn publish_timed(&mut self, data: &[u8], sent: Stamp, is_corked: bool) -> u64 {
+        self.publish_as(data.len() + Entry::TIME, Entry::TIMED, is_corked, |room| {
+            let (message, time) = room.split_at_mut(data.len());
+            message.copy_from_slice(data);
+            time.copy_from_slice(&sent.to_bits().to_le_bytes());
+        })
+    }
+
+    #[inline(always)]
+    fn publish_as(
+        &mut self,
+        len: usize,
+        flag: u64,
+        is_corked: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> u64 {
         if len >= self.takes_below {
             return 0;
         } else if self.staging.is_some() {
-            return self.stage(len, fill);
+            return self.stage(len, flag, fill);
         }
         let end = self.history.ring.end_of(len);
         if end >= self.history.ring.zeroed() && !self.make_room(end) {
             return 0;
         }
-        self.append(len, end, is_corked, fill)
+        self.append(len, end, flag, is_corked, fill)
     }
 
     /// Room for a message of up to `len` bytes, unless [`Self::publish`] would refuse that. The next call
@@ -67,10 +88,11 @@ impl Publication {
         &mut self,
         len: usize,
         end: u64,
+        flag: u64,
         is_corked: bool,
         fill: impl FnOnce(&mut [u8]),
     ) -> u64 {
-        self.history.ring.append(len, end, fill);
+        self.history.ring.append(len, end, flag, fill);
         let sequence = self.history.next;
         self.history.next = sequence + 1;
         self.sender.feeds.counters.bump(Counter::GroupMessagesPublished);
@@ -83,9 +105,9 @@ impl Publication {
 
     #[cold]
     #[inline(never)]
-    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> u64 {
+    fn stage(&mut self, len: usize, flag: u64, fill: impl FnOnce(&mut [u8])) -> u64 {
         let Some(staging) = &mut self.staging else { return 0 };
-        let staged = staging.publish(len, fill);
+        let staged = staging.publish(len, flag, fill);
         // A program may well go on without a poll, and keep a rescue out by that.
         self.serve(self.clock.now(), false);
         staged.inspect_err(|&until| self.refuse(until)).unwrap_or(0)
@@ -96,11 +118,11 @@ impl Publication {
         // Out of the way, since an append may serve.
         let (Some(mut staging), mut count) = (self.staging.take(), 0) else { return 0 };
         while count < MOST_RELEASED
-            && let Some((message, after)) = staging.peek()
+            && let Some((message, flag, after)) = staging.peek()
             && let end = self.history.ring.end_of(message.len())
             && (end < self.history.ring.zeroed() || self.free(end))
         {
-            self.append(message.len(), end, true, |room| room.copy_from_slice(message));
+            self.append(message.len(), end, flag, true, |room| room.copy_from_slice(message));
             staging.release_until(after);
             count += 1;
         }

@@ -280,7 +280,7 @@ impl Publication {
                 read(0, datagram, None);
                 1
             }
-            None => self.receiver.receive(read),
+            None => self.receiver.receive(|it, from| read(it.feed, it.datagram, from)),
         };
         let has_joins = !members.answers.is_empty();
         self.targets.relist(sender.now, has_joins, |targets| sender.list_targets(members, targets));

@@ -41,24 +41,29 @@ impl Staging {
     }
 
     /// Gives the message's number, or the error of [`Self::make_room`].
-    pub fn publish(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<u64, u64> {
+    pub fn publish(
+        &mut self,
+        len: usize,
+        flag: u64,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<u64, u64> {
         let end = self.messages.ring.end_of(len);
         self.make_room(end)?;
-        self.messages.ring.append(len, end, fill);
+        self.messages.ring.append(len, end, flag, fill);
         self.messages.next += 1;
         self.messages.mark();
         self.status.is_synced(self.next());
         Ok(self.next() - 1)
     }
 
-    /// The next message, if it is on disk, and where the one after it starts.
-    pub fn peek(&self) -> Option<(&[u8], Point)> {
+    /// The next message, if it is on disk, with its flag and where the one after it starts.
+    pub fn peek(&self) -> Option<(&[u8], u64, Point)> {
         let (ring, Point { position, sequence }) = (&self.messages.ring, self.unreleased);
         (!self.is_empty() && self.status.is_synced(sequence + 1)).then_some(())?;
         let header = u64::from_le_bytes(*ring.read(position, ENTRY_HEADER).first_chunk()?);
-        let (len, stride) = Entry::parse(header, ring.size())?;
+        let (len, stride) = Entry::parse(header & !Entry::TIMED, ring.size())?;
         let after = Point { position: position + stride, sequence: sequence + 1 };
-        Some((ring.read(position + ENTRY_HEADER as u64, len), after))
+        Some((ring.read(position + ENTRY_HEADER as u64, len), header & Entry::TIMED, after))
     }
 
     pub fn release_until(&mut self, after: Point) {

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::base::{Cause, Failure, new_failure};
+use crate::base::{Cause, Failure, Timing, new_failure};
 use crate::link::shm::Waker;
 use crate::multicast::{JournalGuard, JournalStatus};
-use crate::wire::group::FAR;
+use crate::wire::group::{Entry, FAR};
 use crate::wire::journal::Frame;
 
 /// Messages up to this size never make the buffer grow.
@@ -145,6 +145,8 @@ pub struct Subscriber {
     waker: Waker,
     /// The last message that came from a journal, and the epoch of the publisher that sent it.
     pub(super) replayed: (u64, Frame),
+    /// The epoch and the number of the last timed message.
+    pub(super) timed: Option<(u64, u64, Timing)>,
     pub(super) journal: Option<(Arc<JournalStatus>, JournalGuard)>,
 }
 
@@ -161,6 +163,7 @@ impl Subscriber {
             alive: Some(alive),
             waker,
             replayed: Default::default(),
+            timed: None,
             journal: None,
         }
     }
@@ -169,6 +172,13 @@ impl Subscriber {
     pub fn bookmark(&self) -> Bookmark {
         let origin = self.replayed_frame().map_or(self.epoch, |frame| frame.epoch.get());
         Bookmark { sequence: self.sequence, origin }
+    }
+
+    /// The times of the message that was just delivered, if it was published with them and did not come
+    /// from the publisher's journal.
+    pub fn timing(&self) -> Option<Timing> {
+        let (epoch, sequence, timing) = self.timed?;
+        ((epoch, sequence) == (self.epoch, self.sequence)).then_some(timing)
     }
 
     /// When the message that was just delivered was stored, if it came from the publisher's journal.
@@ -200,6 +210,13 @@ impl Subscriber {
         }
         self.len = len;
         &mut self.buffer[..len]
+    }
+
+    /// Takes the time off the end of a timed message.
+    pub(super) fn take_time(&mut self) -> Option<u64> {
+        let time = u64::from_le_bytes(*self.data().last_chunk()?);
+        self.len -= Entry::TIME;
+        Some(time)
     }
 
     #[cold]

@@ -64,12 +64,12 @@ impl Local {
     }
 
     #[inline(always)]
-    pub fn read(&mut self, at: Point, to: &mut Subscriber, clock: &Clock) -> Read {
+    pub fn read(&mut self, at: Point, flag: u64, to: &mut Subscriber, clock: &Clock) -> Read {
         let LocalPublisher { ring, control, slot, .. } = &self.publisher;
         if self.pace.is_resting(|| clock.now()) {
             return Read::Empty;
         }
-        let read = ring.read(control, at.position, |len| to.room(len));
+        let read = ring.read(control, at.position, flag, |len| to.room(len));
         if let Read::Message(stride) = read {
             self.run += 1;
             let next = Point { position: at.position + stride, sequence: at.sequence + 1 };

@@ -1,5 +1,6 @@
 //! One subscriber: its place in the poll loop, and what it makes of the datagrams of its group.
 
+mod arrivals;
 mod buffer;
 mod congestion;
 mod context;
@@ -36,8 +37,8 @@ use super::rejections::{Rejection, Rejections};
 use super::{FeedState, Resources};
 use crate::base::{MILLISECOND, NEVER, Nanos};
 use crate::link::Destination;
-use crate::link::group::Role;
 use crate::link::group::SharedPorts;
+use crate::link::group::{Received, Role};
 use crate::wire::group::{Header, Kind};
 
 /// The longest that a publisher's address goes uncalled while nothing is heard from there.
@@ -199,19 +200,19 @@ impl Subscription {
     }
 
     /// Takes a datagram from a shared port, and says whether that counts as work.
-    pub fn on_datagram(&mut self, now: Nanos, feed: usize, datagram: &mut [u8]) -> bool {
+    pub fn on_datagram(&mut self, now: Nanos, received: Received) -> bool {
         self.cx.now = self.cx.now.max(now);
         self.cx.liveness.advance(self.cx.now);
-        self.receive(Some((feed, datagram)));
+        self.receive(Some(received));
         self.traffic_at == self.cx.now
     }
 
     /// Reads `given`, or else its own ports, and returns how many datagrams those had. Each may be
     /// anything at all.
     #[inline]
-    fn receive(&mut self, given: Option<(usize, &mut [u8])>) -> usize {
+    fn receive(&mut self, given: Option<Received>) -> usize {
         let Self { publishers, cx, .. } = self;
-        let mut deliver = |feed, datagram: &mut [u8], _| {
+        let mut deliver = |Received { feed, datagram, stamp }: Received, _| {
             let mut read = || {
                 let parts = Header::parse(datagram).ok_or_else(|| Rejection::of_header(datagram));
                 let header = *parts?.0;
@@ -223,7 +224,12 @@ impl Subscription {
                         replay.on_datagram(cx, remote, datagram)
                     }
                     (Kind::DATA | Kind::REPAIR | Kind::PROBE, Some((Some(remote), at, _))) => {
+                        let before = remote.reception.received();
                         remote.on_data(cx, feed, &header, datagram, at.position)?;
+                        if let Some(stamp) = stamp {
+                            let part = before..remote.reception.received();
+                            remote.reception.arrivals.note(part, stamp, at.position);
+                        }
                         self.traffic_at = cx.now;
                         Ok(())
                     }
@@ -248,7 +254,7 @@ impl Subscription {
                 self.rejections.add(rejection, &cx.feeds.counters, &*cx.control);
             }
         };
-        given.into_iter().for_each(|(feed, datagram)| deliver(feed, datagram, None));
+        given.into_iter().for_each(|received| deliver(received, None));
         if self.shared.is_some() { 0 } else { self.receiver.receive(deliver) }
     }
 

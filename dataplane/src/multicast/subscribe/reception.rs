@@ -1,5 +1,6 @@
 //! Receiving from a publisher on the network: what has come, and what is lost.
 
+use super::arrivals::ArrivalLog;
 use super::buffer::ReceiveBuffer;
 use super::congestion::CongestionWindow;
 use super::context::Context;
@@ -47,6 +48,7 @@ pub struct Reception {
     pub volume: u64,
     pub window: CongestionWindow,
     pub path: PathMtu,
+    pub arrivals: ArrivalLog,
 }
 
 impl Reception {
@@ -54,7 +56,16 @@ impl Reception {
         let state = |_| FeedState { behind_since: NEVER, ..FeedState::default() };
         let feeds = cx.feeds.ports.iter().map(state).collect();
         let (window, path) = (CongestionWindow::new(cx.unit(&beacon)), PathMtu::new(cx.feeds.mtu));
-        Self { beacon, buffer: None, feeds, seen: 0, volume: 0, window, path }
+        Self {
+            beacon,
+            buffer: None,
+            feeds,
+            seen: 0,
+            volume: 0,
+            window,
+            path,
+            arrivals: ArrivalLog::default(),
+        }
     }
 
     /// The publisher has admitted us. What it sent before that is not lost.
@@ -132,11 +143,11 @@ impl Reception {
     }
 
     #[inline]
-    pub fn read(&self, at: Point, to: &mut Subscriber) -> Read {
+    pub fn read(&self, at: Point, flag: u64, to: &mut Subscriber) -> Read {
         if let Some(buffer) = &self.buffer
             && let Some(header) = buffer.header(at.position)
         {
-            let Some((len, stride)) = Entry::parse(header, buffer.size()) else {
+            let Some((len, stride)) = Entry::parse(header ^ flag, buffer.size()) else {
                 return Read::Corrupt;
             };
             if at.position + stride <= buffer.received() {

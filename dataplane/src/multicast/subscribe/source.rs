@@ -5,9 +5,9 @@ use super::delivery::Subscriber;
 use super::local::Local;
 use super::remote::Remote;
 use super::stream::Progress;
-use crate::base::Clock;
+use crate::base::{Clock, Stamp, Timing};
 use crate::link::shm::Read;
-use crate::wire::group::Point;
+use crate::wire::group::{Entry, Point};
 use crate::wire::journal::Incarnation;
 
 #[allow(clippy::large_enum_variant, reason = "a ring is read without following a pointer")]
@@ -38,10 +38,31 @@ impl Source {
 
     #[inline(always)]
     pub fn read(&mut self, at: Point, to: &mut Subscriber, clock: &Clock) -> Read {
+        self.read_as(at, 0, to, clock)
+    }
+
+    #[inline(always)]
+    fn read_as(&mut self, at: Point, flag: u64, to: &mut Subscriber, clock: &Clock) -> Read {
         match self {
-            Self::Local(local) => local.read(at, to, clock),
-            Self::Remote(remote) => remote.reception.read(at, to),
+            Self::Local(local) => local.read(at, flag, to, clock),
+            Self::Remote(remote) => remote.reception.read(at, flag, to),
         }
+    }
+
+    /// As [`Self::read`], which takes a timed message for corrupt.
+    pub fn read_any(&mut self, at: Point, to: &mut Subscriber, clock: &Clock) -> Read {
+        let read = self.read(at, to, clock);
+        let Read::Corrupt = read else { return read };
+        let read = self.read_as(at, Entry::TIMED, to, clock);
+        let Read::Message(stride) = read else { return read };
+        let Some(sent) = to.take_time().map(Stamp::from_bits) else { return Read::Corrupt };
+        let arrived = match self {
+            Self::Local(_) => Some(sent),
+            Self::Remote(remote) => remote.reception.arrivals.whole_at(at.position + stride),
+        };
+        let timing = Timing::new(sent.clock(), sent.on(sent.clock()), arrived);
+        to.timed = Some((self.epoch(), at.sequence, timing));
+        read
     }
 
     /// Where to go on, if what comes at `at` is gone for good.

@@ -277,7 +277,7 @@ impl Stream {
                 local.stop_resting();
             }
             let is_due = self.at.sequence == self.wanted;
-            match self.source.read(self.at, to, &cx.clock) {
+            match self.source.read_any(self.at, to, &cx.clock) {
                 Read::Message(stride) if is_due => {
                     self.last = Some(Bookmark { sequence: self.wanted, origin: self.epoch });
                     self.wanted += 1;

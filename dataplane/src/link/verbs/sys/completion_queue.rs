@@ -15,6 +15,8 @@ pub struct Completion {
     pub succeeded: bool,
     /// Of a receive that succeeded.
     pub len: u32,
+    /// When it completed, on the adapter's clock, if that was asked for and the queue has it.
+    pub cycles: Option<u64>,
 }
 
 /// The calls of an extended queue, which takes no lock and decodes only what is asked for. On mlx5
@@ -29,6 +31,7 @@ struct Extended {
 pub struct CompletionQueue {
     pub(super) raw: Owned<ibv_cq>,
     extended: Option<Extended>,
+    read_cycles: Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> u64>,
     poll_attributes: ibv_poll_cq_attr,
 }
 
@@ -38,9 +41,14 @@ impl CompletionQueue {
         domain: &Domain,
         channel: Option<&Channel>,
         depth: usize,
+        is_stamped: bool,
     ) -> Result<Self, CallError> {
         let (library, context) = (domain.library(), domain.device().context.raw());
         let channel = channel.map_or(ptr::null_mut(), |channel| channel.raw.raw());
+        let (mut fields, mut read_cycles) = (ibv_create_cq_wc_flags::IBV_WC_EX_WITH_BYTE_LEN, None);
+        if is_stamped {
+            fields |= ibv_create_cq_wc_flags::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+        }
         let own = |raw| {
             // SAFETY: both calls below make what this destroys.
             unsafe { Owned::new("create a completion queue", raw, library.ibv_destroy_cq) }
@@ -53,7 +61,7 @@ impl CompletionQueue {
                 &mut ibv_cq_init_attr_ex {
                     cqe: depth as u32,
                     channel,
-                    wc_flags: ibv_create_cq_wc_flags::IBV_WC_EX_WITH_BYTE_LEN.0.into(),
+                    wc_flags: fields.0.into(),
                     comp_mask: ibv_cq_init_attr_mask::IBV_CQ_INIT_ATTR_MASK_FLAGS.0,
                     flags: ibv_create_cq_attr_flags::IBV_CREATE_CQ_ATTR_SINGLE_THREADED.0,
                     ..std::mem::zeroed()
@@ -65,6 +73,7 @@ impl CompletionQueue {
                 read_byte_len: (*queue).read_byte_len?,
                 end_poll: (*queue).end_poll?,
             };
+            read_cycles = (*queue).read_completion_ts.filter(|_| is_stamped);
             Some((raw, Some(calls)))
         });
         let (raw, extended) = match extended {
@@ -78,11 +87,16 @@ impl CompletionQueue {
                 )
             }
         };
-        Ok(Self { raw, extended, poll_attributes: ibv_poll_cq_attr { comp_mask: 0 } })
+        Ok(Self { raw, extended, read_cycles, poll_attributes: ibv_poll_cq_attr { comp_mask: 0 } })
     }
 
     #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
+        self.poll_for::<false>()
+    }
+
+    #[inline(always)]
+    pub fn poll_for<const IS_STAMPED: bool>(&mut self) -> Option<Completion> {
         let Some(calls) = &self.extended else { return self.poll_plain() };
         let queue = self.raw.raw().cast::<ibv_cq_ex>();
         // SAFETY: the queue is an extended one, and is read between the start and end of a poll.
@@ -91,9 +105,10 @@ impl CompletionQueue {
                 return None;
             }
             let len = (calls.read_byte_len)(queue);
+            let cycles = self.read_cycles.filter(|_| IS_STAMPED).map(|read| read(queue));
             let (id, status) = ((*queue).wr_id, (*queue).status);
             (calls.end_poll)(queue);
-            Some(Completion { id, succeeded: status == ibv_wc_status::IBV_WC_SUCCESS, len })
+            Some(Completion { id, succeeded: status == ibv_wc_status::IBV_WC_SUCCESS, len, cycles })
         }
     }
 
@@ -107,6 +122,6 @@ impl CompletionQueue {
                 .then(|| entry.assume_init_ref())?
         };
         let succeeded = entry.status == ibv_wc_status::IBV_WC_SUCCESS;
-        Some(Completion { id: entry.wr_id, succeeded, len: entry.byte_len })
+        Some(Completion { id: entry.wr_id, succeeded, len: entry.byte_len, cycles: None })
     }
 }

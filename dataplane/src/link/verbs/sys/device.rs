@@ -29,7 +29,17 @@ pub(super) struct Extensions {
     pub alloc_td: Option<Create<ibv_td_init_attr, ibv_td>>,
     pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
     pub alloc_parent_domain: Option<Create<ibv_parent_domain_init_attr, ibv_pd>>,
+    pub query_device_ex: Option<QueryDevice>,
+    pub query_rt_values:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_values_ex) -> c_int>,
 }
+
+type QueryDevice = unsafe extern "C" fn(
+    *mut ibv_context,
+    *const ibv_query_device_ex_input,
+    *mut ibv_device_attr_ex,
+    usize,
+) -> c_int;
 
 type Create<Attributes, Object> =
     unsafe extern "C" fn(*mut ibv_context, *mut Attributes) -> *mut Object;
@@ -138,7 +148,15 @@ impl Device {
                 context.wrapping_byte_sub(mem::offset_of!(verbs_context, context)).cast();
             let verbs_context { create_cq_ex, alloc_td, dealloc_td, alloc_parent_domain, .. } =
                 *all;
-            Extensions { create_cq_ex, alloc_td, dealloc_td, alloc_parent_domain }
+            let verbs_context { query_device_ex, query_rt_values, .. } = *all;
+            Extensions {
+                create_cq_ex,
+                alloc_td,
+                dealloc_td,
+                alloc_parent_domain,
+                query_device_ex,
+                query_rt_values,
+            }
         }
     }
 

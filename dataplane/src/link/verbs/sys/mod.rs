@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod attachment;
+mod clock;
 mod completion_queue;
 mod device;
 mod library;
@@ -13,6 +14,7 @@ mod reliable;
 mod send_queue;
 
 pub use attachment::Attachment;
+pub use clock::AdapterClock;
 pub use device::{AsyncEvent, Device};
 pub use mlx5::is_mlx5;
 pub use objects::{AddressHandle, Channel, Domain, Registration};

@@ -86,15 +86,19 @@ impl QueuePair {
     /// room, as over 8,192 are on mlx5, and else less of that room.
     pub(super) fn new(
         domain: &Arc<Domain>,
-        channel: Option<&Arc<Channel>>,
+        (channel, is_stamped): (Option<&Arc<Channel>>, bool),
         mut sends: usize,
         receives: usize,
         mut inline: usize,
     ) -> Result<Self, CallError> {
         let library = domain.library();
         // A failed request completes even if it is unsignalled, so there is room for all of them.
-        let completions =
-            CompletionQueue::new(domain, channel.map(Arc::as_ref), sends.max(receives))?;
+        let completions = CompletionQueue::new(
+            domain,
+            channel.map(Arc::as_ref),
+            sends.max(receives),
+            is_stamped,
+        )?;
         // Doorbell registers are few, and a pair that receives rings none.
         let thread_domain = (sends > receives).then(|| ThreadDomain::new(domain)).flatten();
         let protection = thread_domain.as_ref().map_or(&domain.raw, |it| &it.parent);

@@ -61,6 +61,7 @@ impl ReceiveQueue {
         buffers: Region,
         depth: usize,
         is_direct: bool,
+        is_stamped: bool,
     ) -> Result<Self, CallError> {
         let depth = depth / GROUP * GROUP;
         assert!(depth > GROUP && buffers.bytes().len() >= depth * STRIDE);
@@ -81,7 +82,7 @@ impl ReceiveQueue {
             });
         }
         Ok(Self {
-            pair: QueuePair::new(domain, Some(channel), 1, depth, 0)?,
+            pair: QueuePair::new(domain, (Some(channel), is_stamped), 1, depth, 0)?,
             ring: None,
             wants_ring: is_direct,
             requests,
@@ -123,16 +124,21 @@ impl ReceiveQueue {
     }
 
     /// The next datagram, where it landed. It borrows the queue, so its buffer cannot be posted again
-    /// meanwhile.
+    /// meanwhile. If `IS_STAMPED`, `stamp` gets the adapter's cycles at its arrival.
     #[inline(always)]
-    pub fn poll(&mut self) -> Option<Result<&mut [u8], Failed>> {
-        let (start, len) = match &mut self.ring {
-            Some(ring) => ring.poll()?,
+    pub fn poll<const IS_STAMPED: bool>(
+        &mut self,
+        stamp: &mut Option<u64>,
+    ) -> Option<Result<&mut [u8], Failed>> {
+        let (start, len, cycles) = match &mut self.ring {
+            Some(ring) => ring.poll().map(|(start, len, cycles)| (start, len, Some(cycles)))?,
             None => {
-                let Completion { id, succeeded, len } = self.pair.completions.poll()?;
-                (ptr::with_exposed_provenance(id as usize), if succeeded { len } else { 0 })
+                let Completion { id, succeeded, len, cycles } =
+                    self.pair.completions.poll_for::<IS_STAMPED>()?;
+                (ptr::with_exposed_provenance(id as usize), if succeeded { len } else { 0 }, cycles)
             }
         };
+        *stamp = cycles.filter(|_| IS_STAMPED);
         self.spent += 1;
         let len = len.wrapping_sub(GRH as u32) as usize;
         if len > MAX_PACKET {

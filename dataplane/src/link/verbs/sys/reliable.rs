@@ -122,7 +122,7 @@ impl ReliablePair {
             (device, port)
         };
         let protection = path.domain.device().allocate_domain()?;
-        let completions = CompletionQueue::new(&path.domain, None, Self::DEPTH)?;
+        let completions = CompletionQueue::new(&path.domain, None, Self::DEPTH, false)?;
         let room = [Self::DEPTH, 1, 0];
         let (raw, _) = create(library, &protection, &completions, ibv_qp_type::IBV_QPT_RC, room)?;
         // SAFETY: the object is alive.

@@ -129,7 +129,7 @@ impl SendQueue {
             requests.push(request);
         }
         let mut queue = Self {
-            pair: QueuePair::new(domain, None, depth, 1, inline)?,
+            pair: QueuePair::new(domain, (None, false), depth, 1, inline)?,
             ring: None,
             // SAFETY: the context is open.
             post: unsafe { (*domain.device().context.raw()).ops.post_send }

@@ -7,7 +7,9 @@ use super::{BLOCK, COMPLETION_QUEUE, CompletionLayout, QueuePair, barrier, layou
 pub struct Entry {
     _unused: [u32; 11],
     pub byte_count: u32,
-    _more_unused: [u32; 3],
+    /// On the adapter's clock.
+    pub timestamp: u64,
+    _more_unused: u32,
     /// The first block of the send that has completed.
     pub counter: u16,
     _signature: u8,

@@ -48,21 +48,22 @@ impl ReceiveRing {
         })
     }
 
-    /// Where the next datagram is, and its length with the route header, or zero for a failure.
+    /// Where the next datagram is, its length with the route header or zero for a failure, and its cycles.
     #[inline(always)]
-    pub fn poll(&mut self) -> Option<(*const u8, u32)> {
+    pub fn poll(&mut self) -> Option<(*const u8, u32, u64)> {
         let datagram = self.next;
         // The datagram's cache miss overlaps the completion's, where it would have followed it.
         prefetch(datagram);
         // SAFETY: the promise made to `new`.
         let (entry, succeeded) = unsafe { self.completions.poll() }?;
         let len = if succeeded { u32::from_be(entry.byte_count) } else { 0 };
+        let cycles = u64::from_be(entry.timestamp);
         self.next = datagram.wrapping_add(STRIDE);
         if self.next == self.end {
             std::hint::cold_path();
             self.next = self.first;
         }
-        Some((datagram, len))
+        Some((datagram, len, cycles))
     }
 
     /// Posts the group of buffers from `index` on, which is the next in turn and not in use.

@@ -178,7 +178,7 @@ impl SendRing {
             let (entry, succeeded) = self.completions.poll()?;
             let id = self.signals[usize::from(u16::from_be(entry.counter)) & self.mask];
             self.completions.release();
-            Some(Completion { id, succeeded, len: 0 })
+            Some(Completion { id, succeeded, len: 0, cycles: None })
         }
     }
 }
