@@ -99,17 +99,25 @@ fn frames_carry_the_messages_in_each_mode_and_version_to_either_link() {
 fn the_program_says_when_a_frame_arrived() {
     for mode in ["native", "generic"] {
         let hosts = Host::pair();
-        let values = [XDP[0], XDP[1], ("xdp_mode", mode), ("timestamps", "true")];
+        let ports = ("port_range", "7000-7010");
+        let values = [XDP[0], XDP[1], ports, ("xdp_mode", mode), ("timestamps", "true")];
         let [mut near, mut far] = hosts.each_ref().map(|host| host.start(&values));
         until_it_counts(&mut far, &mut near, &BOTH_WAYS);
         let ((to_far, _), frames) = (near.converse(&mut far, 1), far.count("xdp_frames_received"));
         messages_arrive_meanwhile(&mut near, to_far, &mut far);
-        assert!(far.count("xdp_frames_received") > frames + 100);
+        // The eight short messages and four requests to send. In generic mode bursts come by the socket.
+        let frames = far.count("xdp_frames_received") - frames;
+        assert!(frames >= if mode == "native" { 100 } else { 12 }, "{frames} in {mode} mode");
 
         let group: spinwire::Group = "239.9.0.1:7500".parse().unwrap();
         let mut subscriber = hosts[1].enter(|| far.subscribe(group).unwrap());
         let publisher = hosts[0].enter(|| near.publisher(group).unwrap());
-        publications_arrive_meanwhile((&mut near, publisher), (&mut far, &mut subscriber));
+        // A group's first datagrams come by the socket.
+        until(|| {
+            let frames = far.count("xdp_frames_received");
+            publications_arrive_meanwhile((&mut near, publisher), (&mut far, &mut subscriber));
+            far.count("xdp_frames_received") >= frames + 8
+        });
     }
 }
 

@@ -41,7 +41,7 @@ impl Claim {
 pub struct Claims {
     /// The longest UDP packet that fits a frame.
     pub longest: u64,
-    /// Unless it is zero, each frame gets the monotonic time in the 8 bytes before it.
+    /// Unless it is zero, each frame gets the monotonic time in its first 8 bytes.
     pub timestamps: u64,
     pub ports: [Claim; PORTS],
 }
@@ -67,8 +67,8 @@ const IF_UNEQUAL: u8 = 0x50;
 const LOOK_UP: i32 = 1;
 const GET_TIME: i32 = 5;
 const REDIRECT: i32 = 51;
-const ADJUST_META: i32 = 54;
 const XDP_PASS: i32 = 2;
+const XDP_REDIRECT: i32 = 4;
 
 /// A jump that is yet to be given its target.
 #[must_use]
@@ -193,34 +193,31 @@ pub fn assemble(claims: &OwnedFd, sockets: &OwnedFd, is_generic: bool) -> Vec<u6
     code.compute(0, MOVE, Number(XDP_PASS));
     code.exit();
     code.land(matches);
-    stamp(&mut code);
     code.load_map(1, sockets);
     code.compute(2, MOVE, Register(QUEUE));
     // Also what happens once the socket is gone.
     code.compute(3, MOVE, Number(XDP_PASS));
     code.call(REDIRECT);
+    stamp(&mut code);
     code.exit();
     code.0.into_iter().map(u64::from_le_bytes).collect()
 }
 
-/// Puts the time into the packet's metadata, if the queue wants that and the driver has room for it.
+/// Writes the time over the Ethernet addresses, if the queue wants that and the verdict in register 0 is to
+/// redirect. Nothing reads those, and not every driver and kernel offers metadata.
 fn stamp(code: &mut Code) {
-    let load_context = |code: &mut Code| code.raw(0x79, [1, STACK], CONTEXT, 0);
     code.load(1, 8, CLAIMS, std::mem::offset_of!(Claims, timestamps));
     let unwanted = code.jump(IF_EQUAL, 1, Number(0));
+    let passed = code.jump(IF_UNEQUAL, 0, Number(XDP_REDIRECT));
     code.call(GET_TIME);
-    code.compute(6, MOVE, Register(0));
-    load_context(code);
-    code.compute(2, MOVE, Number(-8));
-    code.call(ADJUST_META);
-    let refused = code.jump(IF_UNEQUAL, 0, Number(0));
-    load_context(code);
-    // The metadata, and the packet that follows it.
-    code.load(HEADER, 4, 1, 8);
-    code.load(END, 4, 1, 0);
+    code.raw(0x79, [1, STACK], CONTEXT, 0);
+    code.load(HEADER, 4, 1, 0);
+    code.load(END, 4, 1, 4);
     let too_short = code.unless_it_has(8);
-    code.raw(0x7b, [HEADER, 6], 0, 0);
-    code.land([unwanted, refused, too_short]);
+    code.raw(0x7b, [HEADER, 0], 0, 0);
+    code.land([too_short]);
+    code.compute(0, MOVE, Number(XDP_REDIRECT));
+    code.land([unwanted, passed]);
 }
 
 const STEERING_BYTE: usize = std::mem::offset_of!(Header, connection) + ConnectionId::STEERING_BYTE;

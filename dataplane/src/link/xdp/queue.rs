@@ -13,7 +13,7 @@ use rustix::net::SendFlags;
 
 use super::frame::{Headers, LONGEST_HEADERS};
 use super::ring::{Ring, Which};
-use crate::base::{SharedRegion, Stamp, TimeSource};
+use crate::base::SharedRegion;
 
 /// The kernel keeps the start of each frame that it fills.
 const HEADROOM: usize = 256;
@@ -118,13 +118,6 @@ impl Queue {
         let address = ring.address(position);
         self.with_frame(address, ring.length(position).load(Relaxed) as usize, read);
         address
-    }
-
-    /// The time that the program has put before that frame, if the driver has let it.
-    pub(super) fn take_stamp(&self, ring: &Ring, position: u32) -> Option<Stamp> {
-        let take = |bytes: &mut [u8]| bytes.first_chunk_mut().map(std::mem::take);
-        let ns = u64::from_ne_bytes(self.with_frame(ring.address(position) - 8, 8, take)?);
-        (ns != 0).then(|| Stamp::new(TimeSource::Monotonic, ns))
     }
 
     /// Gives frames that have been read back to the kernel. The ring has room for them all.

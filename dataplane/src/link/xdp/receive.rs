@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, sockopt};
 
 use super::ring::{Ring, Which};
 use super::{Queue, Redirected, Shared, frame};
-use crate::base::{Counter, Counters, Stamp};
+use crate::base::{Counter, Counters, Stamp, TimeSource};
 use crate::link::{DeliverStamped, Receive, udp};
 
 /// Frames that one poll reads, and that are given back together.
@@ -67,9 +67,11 @@ impl Receiver {
     ) -> usize {
         let count = self.ring.produced().wrapping_sub(self.position).min(BATCH);
         for _ in 0..count {
-            let stamp =
-                IS_STAMPED.then(|| self.queue.take_stamp(&self.ring, self.position)).flatten();
             let address = self.queue.read(&self.ring, self.position, |bytes| {
+                // The program has written it over the Ethernet addresses.
+                let time = bytes.first_chunk().filter(|_| IS_STAMPED);
+                let stamp =
+                    time.map(|&it| Stamp::new(TimeSource::Monotonic, u64::from_ne_bytes(it)));
                 deliver(frame::datagram(bytes).unwrap_or_default(), stamp)
             });
             self.read.push(address);
