@@ -71,3 +71,21 @@ fn a_claim_is_refused_as_publishing_would_be() {
     feed.abort_publisher(publisher);
     assert!(matches!(feed.claim_publisher_slot(publisher, 8), Err(SendError::Failed(_))));
 }
+
+#[test]
+fn the_longest_claims_leave_the_history_able_to_go_round() {
+    let venue = Venue::new(Way::Ring);
+    let mut feed = worker(venue.settings());
+    let publisher = feed.publisher(venue.publishing()).unwrap();
+    let mut hearer = Hearer::new(worker(venue.settings()), venue.subscribing());
+    feed.wait_for_subscribers(publisher, 1, PATIENCE).unwrap();
+    let (limit, mut next) = (feed.publisher_info(publisher).unwrap().max_message, 1);
+    until(|| {
+        if next % 50 != 1 || accepted(feed.claim_publisher_slot(publisher, limit)) {
+            next += u64::from(accepted(feed.publish(publisher, message(next))));
+        }
+        feed.poll();
+        hearer.turn();
+        hearer.next > 2000
+    });
+}

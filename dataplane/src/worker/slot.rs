@@ -4,6 +4,8 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
+use zerocopy::IntoBytes;
+
 use super::Core;
 use super::engine::Engine;
 use super::gate::Held;
@@ -25,8 +27,8 @@ pub enum Recipient {
 pub struct Claimed {
     /// With the length that was claimed.
     open: Option<(Recipient, usize)>,
-    /// Where a message to a peer is written if that cannot be in a ring.
-    staging: Vec<u8>,
+    /// Where a message to a peer is written if that cannot be in a ring. Words keep it aligned.
+    staging: Vec<u64>,
     is_staged: bool,
 }
 
@@ -74,7 +76,9 @@ impl<'a> Slot<'a> {
                 room?
             }
             Recipient::Group(publisher) => {
-                let room = core.groups.publication(publisher).and_then(|it| it.claim(len));
+                let is_corked = core.cx.io.network.corked;
+                let room =
+                    core.groups.publication(publisher).and_then(|it| it.claim(len, is_corked));
                 room.map(NonNull::from).ok_or_else(|| refusal_to_publish(core, publisher, len))?
             }
         };
@@ -159,8 +163,8 @@ fn claim_for_peer(
     let (in_ring, slot) = (in_ring.map(NonNull::from), &mut core.slot);
     slot.is_staged = in_ring.is_none();
     Ok(in_ring.unwrap_or_else(|| {
-        slot.staging.resize(core.cx.io.limits.eager_limit, 0);
-        NonNull::from(&mut slot.staging[..len])
+        slot.staging.resize(core.cx.io.limits.eager_limit.div_ceil(8), 0);
+        NonNull::from(&mut slot.staging.as_mut_bytes()[..len])
     }))
 }
 
@@ -175,9 +179,9 @@ fn close(core: &mut Core, kept: Option<usize>) -> u64 {
         Some((Recipient::Peer(peer, channel), claimed)) => {
             let Some(endpoint) = peers.session(peer).map(|it| &mut it.endpoint) else { return 0 };
             let number = match slot.is_staged {
-                true => {
-                    kept.map_or(0, |len| endpoint.send_claimed(channel, &slot.staging[..len], cx))
-                }
+                true => kept.map_or(0, |len| {
+                    endpoint.send_claimed(channel, &slot.staging.as_bytes()[..len], cx)
+                }),
                 false => endpoint.close_claim(channel, claimed, kept),
             };
             core.schedule(peer);

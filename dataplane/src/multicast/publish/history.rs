@@ -119,10 +119,14 @@ impl History {
         (start.unwrap_or(self.floor()), flags)
     }
 
+    pub(super) fn is_mark_due(&self) -> bool {
+        self.ring.tail() >= self.resume().position + self.ring.size() / MARKS
+    }
+
     /// Makes a mark of the head if one is due, and then says how many messages it is from the last.
     pub(super) fn mark(&mut self) -> Option<u64> {
         let (last, head) = (self.resume(), self.head());
-        (head.position >= last.position + self.ring.size() / MARKS).then(|| {
+        self.is_mark_due().then(|| {
             self.marks.push_back(head);
             self.control.set_resume(head);
             head.sequence - last.sequence

@@ -53,7 +53,12 @@ impl Publication {
 
     /// Room for a message of up to `len` bytes, unless [`Self::publish`] would refuse that. The next call
     /// is [`Self::close_claim`].
-    pub fn claim(&mut self, len: usize) -> Option<&mut [u8]> {
+    pub fn claim(&mut self, len: usize, is_corked: bool) -> Option<&mut [u8]> {
+        // Long claims keep the zeroes so far ahead that no message comes near their end, which is when
+        // marks are made. Without marks nothing could be freed.
+        if self.history.is_mark_due() {
+            self.after_append(is_corked);
+        }
         (len < self.takes_below).then_some(())?;
         let end = self.intake().line_end_of(len);
         let has_room = match self.staging.as_mut().map(|staging| staging.make_room(end)) {
