@@ -88,3 +88,19 @@ fn timed_messages_mix_with_others_and_a_journal_stores_their_bytes_alone() {
         });
     }
 }
+
+#[test]
+fn a_timed_message_behind_a_long_burst_is_not_hidden_from_a_ring_reader() {
+    const BURST: usize = 1100;
+    let venue = Venue::new(Way::Ring);
+    let [mut near, mut far] = [(); 2].map(|()| worker(venue.settings()));
+    let publisher = near.publisher(venue.publishing()).unwrap();
+    let mut subscriber = far.subscribe(venue.subscribing()).unwrap();
+    until(|| (near.poll(), far.poll(), far.next_delivery(&mut subscriber).is_some()).2);
+    (0..BURST).for_each(|_| _ = near.publish(publisher, b"").unwrap());
+    near.publish_timed(publisher, b"", TimeSource::Monotonic).unwrap();
+    for _ in 0..=BURST {
+        assert!(matches!(far.next_delivery(&mut subscriber), Some(Delivery::Message { .. })));
+    }
+    assert!(subscriber.timing().is_some());
+}

@@ -151,9 +151,13 @@ fn data_keeps_to_the_listeners_device_when_another_was_dialled() {
 #[test]
 #[ignore = "needs root"]
 fn a_listener_without_a_timeout_learns_of_each_killed_caller_whichever_socket_gets_the_error() {
+    [false, true].into_iter().for_each(learns_of_each_killed_caller);
+}
+
+fn learns_of_each_killed_caller(has_timestamps: bool) {
     let hosts = Host::pair();
     hosts[1].run("echo 0 >/proc/sys/net/ipv4/icmp_ratelimit");
-    let patient = settings("1500ms").fail_on_timeout(false);
+    let patient = settings("1500ms").fail_on_timeout(false).timestamps(has_timestamps);
     let node = hosts[0].enter(|| Node::listen(patient, "0.0.0.0:7400").unwrap());
     let mut workers = [(); 4].map(|()| hosts[0].enter(|| Talker::on(node.clone())));
     let call = |()| {

@@ -144,7 +144,9 @@ impl Sockets {
     pub fn receive_icmp(&self, buffer: &mut [u8]) -> Option<Icmp> {
         let mut read = |socket: &UdpSocket| {
             let parts = &mut [IoSliceMut::new(buffer)];
-            let mut control = nix::cmsg_space!(libc::sock_extended_err, libc::sockaddr_in6);
+            // A worker's socket that has timestamps puts those first.
+            let mut control =
+                nix::cmsg_space!([libc::timespec; 3], libc::sock_extended_err, libc::sockaddr_in6);
             let (socket, flags) = (socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
             let error =
                 recvmsg::<SockaddrStorage>(socket, parts, Some(&mut control), flags).ok()?;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use spinwire_dataplane::base::{Cause, MICROSECOND, NEVER, Nanos};
+use spinwire_dataplane::base::{Cause, MICROSECOND, NEVER, Nanos, Stamp};
 use spinwire_dataplane::link::shm::Mailbox;
 use spinwire_dataplane::multicast::{
     Bookmark, Delivery, JournalStatus, LocalSubscriber, Prepared, Publication, Subscriber,
@@ -70,7 +70,14 @@ impl Speaker {
             && let Some(&len) = self.queue.front()
         {
             let data = payload(self.published as usize + 1, len);
-            let sequence = self.publication.publish(len, false, |room| room.copy_from_slice(data));
+            // Every third is timed, and takes the same room in the history.
+            let sequence = match data.split_last_chunk().filter(|_| self.published % 3 == 2) {
+                Some((data, &time)) => {
+                    let sent = Stamp::from_bits(u64::from_le_bytes(time));
+                    self.publication.publish_timed(data, sent, false)
+                }
+                None => self.publication.publish(len, false, |room| room.copy_from_slice(data)),
+            };
             self.next_at = now + if sequence == 0 { 200 * MICROSECOND } else { self.spacing };
             if sequence != 0 {
                 assert_eq!(sequence, self.published + 1);

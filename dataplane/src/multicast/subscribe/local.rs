@@ -75,6 +75,8 @@ impl Local {
             let next = Point { position: at.position + stride, sequence: at.sequence + 1 };
             control.set_progress(*slot, next);
         } else if self.run != 0
+            // A timed message is read again at once, and a rest would hide it.
+            && !matches!(read, Read::Corrupt)
             && let run = std::mem::take(&mut self.run)
             && self.pace.cares_about(run)
         {
