@@ -2,7 +2,10 @@
 
 use std::collections::HashSet;
 
-use spinwire::{Cause, Envelope, Event, Operation, Outcome, Peer, Selector, SendError, Settings};
+use spinwire::{
+    Cause, DialOptions, Envelope, Event, Node, Operation, Outcome, Peer, Selector, SendError,
+    Settings,
+};
 
 use crate::process::{Process, Stage, die};
 use crate::support::{PATIENCE, accepted, until, with};
@@ -170,5 +173,37 @@ fn a_gateway_can_tell_handled_orders_from_those_in_doubt() {
         assert!((FLUSHED..=booked).contains(&handled), "{handled} of {booked}");
         assert_eq!(sent, last);
         says(gateway.flush(exchange, PATIENCE).unwrap_err(), &["victim", "is dead"]);
+    });
+}
+
+#[test]
+fn a_dial_moves_to_the_standby_when_its_primary_is_killed() {
+    on_each_link(|settings| {
+        let [mut primary, standby] = [(); 2].map(|()| {
+            Process::spawn(&settings, |stage| {
+                let node = Node::listen(stage.settings, "127.0.0.1:0").unwrap();
+                let mut worker = node.worker().unwrap();
+                stage.line.say(node.local_addr().to_string());
+                stage.line.say(worker.receive(1, vec![0; 8], PATIENCE).unwrap().data());
+                stage.line.expect("end");
+            })
+        });
+        let addresses = [&primary, &standby].map(|it| String::from_utf8(it.line.hear()).unwrap());
+        let mut caller = Talker::start(&settings);
+        let options = DialOptions::new(addresses).attempt_timeout(2 * TIMEOUT);
+        caller.start_dial(options.redial(true)).unwrap();
+        let order = |caller: &mut Talker, gateway: &Process| {
+            let event = caller.wait_event(PATIENCE).unwrap();
+            let Event::Up { peer, .. } = event else { panic!("{event:?}") };
+            caller.send_tagged(peer, 1, b"order").unwrap();
+            gateway.line.expect("order");
+            peer
+        };
+        let peer = order(&mut caller, &primary);
+        primary.kill();
+        caller.set_peer_timeout(peer, TIMEOUT).unwrap();
+        let event = caller.wait_event(PATIENCE).unwrap();
+        assert!(matches!(event, Event::Down { peer: it, .. } if it == peer), "{event:?}");
+        order(&mut caller, &standby);
     });
 }

@@ -139,6 +139,22 @@ fn redial_moves_to_the_standby_and_stops_with_a_close() {
 }
 
 #[test]
+fn a_connection_that_fails_while_it_is_being_closed_is_not_made_again() {
+    let (mut gateway, address) = listener(keyed("udp"));
+    let mut caller = worker(keyed("udp"));
+    let dial = caller.start_dial(DialOptions::new([address]).redial(true)).unwrap();
+    let (peer, _) = up(&mut caller, dial);
+    let Event::Up { peer: theirs, .. } = gateway.wait_event(PATIENCE).unwrap() else { panic!() };
+    gateway.send(theirs, 0, b"").unwrap();
+    // The close is the first call that polls, and it waits for a message that nothing handles.
+    caller.on_message(0, move |_, _| gateway.abort(theirs));
+    caller.send(peer, 1, b"").unwrap();
+    caller.close(peer, PATIENCE).unwrap_err();
+    down(&mut caller, peer);
+    assert_eq!(caller.wait_event(Duration::from_secs(1)).ok(), None);
+}
+
+#[test]
 fn redial_reports_failures_and_goes_on_until_a_listener_starts() {
     let (socket, address) = silent();
     let mut caller = worker(with(keyed("udp"), &[("peer_timeout", "2s")]));

@@ -5,14 +5,14 @@ use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use spinwire::{Delivery, Idle, Node, Settings, SubscriberOptions};
+use spinwire::{Delivery, DialOptions, Event, Idle, Node, Settings, SubscriberOptions};
 use tempfile::NamedTempFile;
 
 use crate::feed::run_in;
 use crate::host::Host;
 use crate::process::KEY;
 use crate::support::command::{Running, program, spinwire, start};
-use crate::support::{settings, until};
+use crate::support::{PATIENCE, settings, until, with, worker};
 use crate::talker::Talker;
 
 /// Two hosts that have the same `dead_ends`, and after those a cable between them.
@@ -147,7 +147,7 @@ fn a_name_is_tried_at_all_its_addresses_and_looked_up_again_and_one_for_loopback
     // The name appears late, and at first has the address of a listener that has gone.
     fs::write(&names, "").unwrap();
     let gone = hosts[0].enter(|| UdpSocket::bind("10.9.0.1:7400").unwrap());
-    gone.set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
+    gone.set_read_timeout(Some(PATIENCE)).unwrap();
     hosts[0].run("ip address add 10.8.0.1/24 dev eth0");
     hosts[1].run("ip address add 10.8.0.2/24 dev eth0");
     let caller = pipe(&hosts[1], &names, "--connect alpha:7400");
@@ -169,7 +169,7 @@ fn every_command_that_connects_follows_a_name_that_moves() {
     ] {
         fs::write(&names, "10.9.0.3 alpha\n").unwrap();
         let gone = hosts[0].enter(|| UdpSocket::bind("10.9.0.3:7400").unwrap());
-        gone.set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
+        gone.set_read_timeout(Some(PATIENCE)).unwrap();
         let caller = with_names(&hosts[1], &names, &format!("{caller} --connect alpha:7400"));
         gone.recv(&mut [0; 1]).unwrap();
         // Both ends have to pass over an address that is nobody's.
@@ -189,9 +189,8 @@ fn a_subscriber_looks_its_name_up_again_when_it_rejoins() {
     hosts[1].enter(|| {
         crate::host::mount_privately(names.path(), "/etc/hosts");
         // The control thread, and so each look-up, inherits this thread's mounts.
-        let mut worker = crate::support::worker(
-            Settings::default().key(crate::support::command::KEY).idle(Idle::Park),
-        );
+        let mut worker =
+            worker(Settings::default().key(crate::support::command::KEY).idle(Idle::Park));
         let options = SubscriberOptions::new("239.1.2.3:7500".parse().unwrap());
         let mut subscriber = worker.subscribe(options.connect_by_name("alpha:7400")).unwrap();
         for address in ["10.9.0.1", "10.9.0.3"] {
@@ -210,6 +209,36 @@ fn a_subscriber_looks_its_name_up_again_when_it_rejoins() {
             });
             assert_eq!(heard, address.as_bytes());
             publisher.end().bytes();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_dial_in_the_background_follows_a_name_that_comes_late_and_moves() {
+    let (hosts, [names, sources]) = (Host::pair(), [(); 2].map(|()| NamedTempFile::new().unwrap()));
+    hosts[0].run("ip address add 10.9.0.3/24 dev eth0");
+    fs::write(&sources, "hosts: files\n").unwrap();
+    let keyed = with(Settings::default().key(KEY).idle(Idle::Park), &[("peer_timeout", "3s")]);
+    hosts[1].enter(|| {
+        crate::host::mount_privately(names.path(), "/etc/hosts");
+        crate::host::mount_privately(sources.path(), "/etc/nsswitch.conf");
+        let mut caller = worker(keyed.clone());
+        caller.start_dial(DialOptions::from("alpha:7400").redial(true)).unwrap();
+        let event = caller.wait_event(PATIENCE).unwrap();
+        let Event::DialFailed { failure, is_final: false, .. } = event else { panic!("{event:?}") };
+        assert!(failure.to_string().starts_with("alpha:7400 cannot be found"), "{failure}");
+        for address in ["10.9.0.1", "10.9.0.3"] {
+            let listen = || Node::listen(keyed.clone(), (address, 7400)).unwrap().worker().unwrap();
+            let mut listener = hosts[0].enter(listen);
+            fs::write(&names, format!("{address} alpha\n")).unwrap();
+            let peer = loop {
+                if let Event::Up { peer, .. } = caller.wait_event(PATIENCE).unwrap() {
+                    break peer;
+                }
+            };
+            caller.send_tagged(peer, 1, b"order").unwrap();
+            assert_eq!(listener.receive(1, vec![0; 8], PATIENCE).unwrap().data(), b"order");
         }
     });
 }

@@ -64,7 +64,7 @@ impl Core {
     }
 
     /// For a connection that the program ends on purpose, and so does not want back.
-    pub(super) fn stop_dial_of(&mut self, peer: Peer) {
+    pub fn stop_dial_of(&mut self, peer: Peer) {
         let live = self.peers.session(peer).filter(|session| session.ending.is_none());
         if let Some((dial, _)) = live.and_then(|session| session.dial) {
             self.dials.remove(dial, &*self.cx.io.control);

@@ -207,6 +207,8 @@ impl Worker {
     /// Flushes, has the peer take the bytes of every large message, and closes the
     /// connection. It is closed even if that fails, and the error says what is in doubt.
     pub fn close(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
+        // First, or a connection that fails meanwhile would be made again.
+        self.driver.core(|core| core.stop_dial_of(peer));
         let accessed = self.flush_accesses(peer, timeout);
         // A denial does not keep the messages from being delivered.
         let left = match accessed {
