@@ -52,12 +52,6 @@
 
 #define SPINWIRE_DOUBLE 106
 
-// CLOCK_MONOTONIC, which compares only within one host.
-#define SPINWIRE_CLOCK_MONOTONIC 1
-
-// CLOCK_REALTIME, which compares between hosts as well as they are synchronised.
-#define SPINWIRE_CLOCK_REALTIME 2
-
 // Room for the name of a publisher or a subscriber, and its closing zero.
 #define SPINWIRE_NAME_SIZE 65
 
@@ -69,6 +63,12 @@
 
 // The right to atomics, which can both show and change a number.
 #define SPINWIRE_ATOMIC 4
+
+// CLOCK_MONOTONIC, which compares only within one host.
+#define SPINWIRE_CLOCK_MONOTONIC 1
+
+// CLOCK_REALTIME, which compares between hosts as well as they are synchronised.
+#define SPINWIRE_CLOCK_REALTIME 2
 
 // What a call came to. Errors are negative, and later versions may add some.
 typedef enum spinwire_status {
@@ -286,10 +286,12 @@ typedef struct spinwire_message {
   uint8_t channel;
   // Whether a packet of it had to be sent again, so that it may be late.
   bool was_resent;
-  // The clock of the two times, or zero if the message is not timed.
+  // The clock of the three times, or zero if the message is not timed.
   int clock;
   uint64_t sent_ns;
   uint64_t received_ns;
+  // As in spinwire_timing.
+  uint64_t arrived_ns;
 } spinwire_message;
 
 // Runs on the thread that polls, and must not block, throw, or use the worker itself. It returns
@@ -591,6 +593,19 @@ typedef struct spinwire_completion {
 // Takes a completion. It must not use the worker.
 typedef void (*spinwire_completion_sink)(void *context, const struct spinwire_completion *completion);
 
+// The times of a timed message, on the clock that its sender chose.
+typedef struct spinwire_timing {
+  int clock;
+  uint64_t sent_ns;
+  // When it reached this host's adapter or kernel, which takes the `timestamps` setting here, or else
+  // zero. Through shared memory it is `sent_ns`.
+  uint64_t arrived_ns;
+  // When the program was given it.
+  uint64_t received_ns;
+  // For later versions.
+  uint64_t reserved[2];
+} spinwire_timing;
+
 
 
 #ifdef __cplusplus
@@ -695,7 +710,7 @@ enum spinwire_status spinwire_send_in_place(struct spinwire_worker *worker,
                                             void *context,
                                             uint64_t *number);
 
-// As spinwire_send, and the receiver sees when it was sent and handed over on a SPINWIRE_CLOCK.
+// As spinwire_send, and the receiver sees when it was sent, arrived and was handed over, on a SPINWIRE_CLOCK.
 enum spinwire_status spinwire_send_timed(struct spinwire_worker *worker,
                                          spinwire_peer peer,
                                          uint8_t channel,
@@ -725,6 +740,15 @@ enum spinwire_status spinwire_sender_send(struct spinwire_sender *sender,
                                           const void *data,
                                           size_t len,
                                           uint64_t *number);
+
+// spinwire_send_timed, from a handler or a batch.
+enum spinwire_status spinwire_sender_send_timed(struct spinwire_sender *sender,
+                                                spinwire_peer peer,
+                                                uint8_t channel,
+                                                const void *data,
+                                                size_t len,
+                                                int clock,
+                                                uint64_t *number);
 
 // spinwire_send_tagged, from a handler or a batch.
 enum spinwire_status spinwire_sender_send_tagged(struct spinwire_sender *sender,
@@ -1170,6 +1194,51 @@ enum spinwire_status spinwire_sender_send_shared(struct spinwire_sender *sender,
                                                  size_t len,
                                                  uint64_t *number);
 
+// Claims `room` for an active message of up to `len` bytes, which is at most `eager_limit`. On shared memory
+// that is in the ring itself. It is aligned to 8 bytes, and starts out with the bytes of earlier messages. The
+// thread's next call on the worker must commit or abort the slot, or free the worker, which aborts it.
+enum spinwire_status spinwire_claim_slot(struct spinwire_worker *worker,
+                                         spinwire_peer peer,
+                                         uint8_t channel,
+                                         size_t len,
+                                         void **room);
+
+// The same in a publisher's history, for a message of any length that it takes.
+enum spinwire_status spinwire_claim_publisher_slot(struct spinwire_worker *worker,
+                                                   spinwire_publisher publisher,
+                                                   size_t len,
+                                                   void **room);
+
+// Sends or publishes the first `len` bytes of the slot. It fails only if they are more than were claimed,
+// and then aborts the slot. `number` may be null.
+enum spinwire_status spinwire_commit_slot(struct spinwire_worker *worker,
+                                          size_t len,
+                                          uint64_t *number);
+
+// Gives the slot back. Nothing is sent, and no number is used up.
+enum spinwire_status spinwire_abort_slot(struct spinwire_worker *worker);
+
+// spinwire_claim_slot, from a handler or a batch. A slot that is left when that returns is aborted.
+enum spinwire_status spinwire_sender_claim_slot(struct spinwire_sender *sender,
+                                                spinwire_peer peer,
+                                                uint8_t channel,
+                                                size_t len,
+                                                void **room);
+
+// spinwire_claim_publisher_slot, from a handler or a batch.
+enum spinwire_status spinwire_sender_claim_publisher_slot(struct spinwire_sender *sender,
+                                                          spinwire_publisher publisher,
+                                                          size_t len,
+                                                          void **room);
+
+// spinwire_commit_slot, from a handler or a batch.
+enum spinwire_status spinwire_sender_commit_slot(struct spinwire_sender *sender,
+                                                 size_t len,
+                                                 uint64_t *number);
+
+// spinwire_abort_slot, from a handler or a batch.
+enum spinwire_status spinwire_sender_abort_slot(struct spinwire_sender *sender);
+
 // The text of the last error on this thread, or of the last failure that an event or a completion
 // reported. It lasts until the next of those.
 const char *spinwire_error_message(void);
@@ -1285,6 +1354,27 @@ enum spinwire_status spinwire_set_user_data(struct spinwire_worker *worker,
 int spinwire_poll_completions(struct spinwire_worker *worker,
                               spinwire_completion_sink sink,
                               void *context);
+
+// As spinwire_publish, with the time on a SPINWIRE_CLOCK, which counts as 8 more bytes of the message.
+enum spinwire_status spinwire_publish_timed(struct spinwire_worker *worker,
+                                            spinwire_publisher publisher,
+                                            const void *data,
+                                            size_t len,
+                                            int clock,
+                                            uint64_t *sequence);
+
+// spinwire_publish_timed, from a handler or a batch.
+enum spinwire_status spinwire_sender_publish_timed(struct spinwire_sender *sender,
+                                                   spinwire_publisher publisher,
+                                                   const void *data,
+                                                   size_t len,
+                                                   int clock,
+                                                   uint64_t *sequence);
+
+// The times of the message that was just delivered. SPINWIRE_NONE if it was published without them, or
+// came from the publisher's journal.
+enum spinwire_status spinwire_subscriber_timing(const struct spinwire_subscriber *subscriber,
+                                                struct spinwire_timing *timing);
 
 // Makes a worker, which peers can reach at once.
 enum spinwire_status spinwire_worker_new(const struct spinwire_node *node,

@@ -528,8 +528,8 @@ static void ending(void) {
     do OK(spinwire_next_event(near, &event));
     while (event.kind != SPINWIRE_EVENT_DOWN);
     // The last message was never fetched, so it no longer counts as handled.
-    EXPECT(event.handled == 12 && event.sent == 13 && event.untaken == 0 && strstr(spinwire_error_message(), "tester"));
-    REFUSED(spinwire_is_handled(near, to_far, 13), SPINWIRE_FAILED, "");
+    EXPECT(event.handled == 14 && event.sent == 15 && event.untaken == 0 && strstr(spinwire_error_message(), "tester"));
+    REFUSED(spinwire_is_handled(near, to_far, 15), SPINWIRE_FAILED, "");
     spinwire_worker_free(near);
     spinwire_worker_free(far);
 }
