@@ -17,6 +17,7 @@
 
 mod address;
 mod affinity;
+mod core_lease;
 mod dial_options;
 mod discovery;
 mod error;
@@ -43,6 +44,7 @@ mod thread;
 mod worker_link;
 
 pub use address::Address;
+pub use core_lease::CoreLease;
 pub use dial_options::DialOptions;
 pub use error::SetupError as Error;
 pub use groups::{Group, Opener, PublisherOptions, SubscriberOptions, interface_advice};

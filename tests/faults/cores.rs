@@ -50,7 +50,8 @@ fn pollers_take_the_cores_of_the_setting_first_and_pass_over_those_outside_the_s
         let poller = || Poller::spawn(owner.node.worker().unwrap(), None, |_| 0).unwrap();
         let first = poller();
         assert_eq!(first.core(), allowed_cores()[0]);
-        assert_eq!(Some(&poller().core()), allowed_cores().last());
+        // Which of the others it takes depends on the pollers of other tests.
+        assert_eq!(poller().core() != first.core(), allowed_cores().len() > 1);
         says(&owner.node.notices()[0], &["[1023]", "taskset"]);
     });
 }
@@ -62,6 +63,21 @@ fn the_control_thread_leaves_a_pollers_core_if_there_is_another() {
         assert_eq!(cores_of("spinwire-poller"), [poller.core()]);
         let has_another = allowed_cores().len() > 1;
         until(|| cores_of("spinwire-ctl").contains(&poller.core()) != has_another);
+    });
+}
+
+#[test]
+fn an_unpinned_poller_has_every_core_though_a_pinned_thread_starts_it() {
+    alone(&settings("shm"), |stage| {
+        let mut worker = crate::support::worker(stage.settings);
+        worker.pin(None).unwrap();
+        let (writer, mut reader) = worker.ring_out(1);
+        let poller =
+            Poller::spawn_unpinned(worker, move |_| writer.push(()).map_or(0, |()| 1)).unwrap();
+        until(|| reader.pop().is_some());
+        assert!(!poller.is_pinned());
+        assert_eq!(cores_of("spinwire-poller"), allowed_cores());
+        until(|| cores_of("spinwire-ctl") == allowed_cores());
     });
 }
 

@@ -19,6 +19,7 @@ mod forbidden_copy;
 mod forks;
 mod full_queues;
 mod half_made_rings;
+mod interrupts;
 mod killed;
 mod late_receivers;
 mod limits;

@@ -1,4 +1,4 @@
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use spinwire::{Cause, Error, Event, LinkKind, Node, Poller, SendError, allowed_cores};
 
@@ -38,6 +38,61 @@ fn a_poller_is_fed_and_drained_through_rings_under_each_idle_policy() {
         });
         gateway.unwrap().stop().close(to_far, PATIENCE).unwrap();
     }
+}
+
+#[test]
+fn a_parked_poller_gets_the_committed_claims_in_order_and_no_aborted_one() {
+    let worker = worker(with(settings("shm"), &[("idle", "park")]));
+    let (writer, mut reader) = worker.byte_ring_in(4, 100);
+    let (sums, mut summed) = worker.ring_out::<u32>(4);
+    let duty = move |_: &mut _| {
+        let Some(item) = reader.peek() else { return 0 };
+        let mut sum = sums.claim().unwrap();
+        *sum += item.iter().map(|&byte| u32::from(byte)).sum::<u32>();
+        sum.commit();
+        reader.release().into()
+    };
+    let _poller = Poller::spawn_unpinned(worker, duty).unwrap();
+    for round in 0..10 {
+        let [first, aborted, last] = [1, 2, 3].map(|byte| {
+            let mut claim = None;
+            until(|| {
+                claim = writer.claim();
+                claim.is_some()
+            });
+            let mut claim = claim.unwrap();
+            claim.fill(round + byte);
+            claim
+        });
+        last.commit();
+        first.commit();
+        // Long enough for the poller to fall asleep.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        aborted.abort();
+        for byte in [1, 3] {
+            until(|| summed.peek().is_some());
+            assert_eq!(summed.pop(), Some(100 * u32::from(round + byte)));
+        }
+    }
+}
+
+#[test]
+fn dropping_a_poller_passes_its_panic_on_unless_one_is_under_way() {
+    let failed = || {
+        let poller =
+            Poller::spawn_unpinned(worker(settings("shm")), |_| resume_unwind(Box::new("duty")));
+        let poller = poller.unwrap();
+        until(|| !poller.is_running());
+        poller
+    };
+    let poller = failed();
+    let panic = catch_unwind(AssertUnwindSafe(|| drop(poller))).unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"duty"));
+    let panic = catch_unwind(|| {
+        let _poller = failed();
+        resume_unwind(Box::new("owner"))
+    });
+    assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"owner"));
 }
 
 #[test]
@@ -102,7 +157,7 @@ fn a_panic_in_a_handler_leaves_errors_and_tells_the_peer() {
     let Pair { mut near, mut far, to_far, to_near } = Pair::new(settings("shm"));
     near.send(to_far, 0, b"").unwrap();
     let panicked = catch_unwind(AssertUnwindSafe(|| {
-        until(|| far.poll_with(|_, _| std::panic::resume_unwind(Box::new(()))) == usize::MAX);
+        until(|| far.poll_with(|_, _| resume_unwind(Box::new(()))) == usize::MAX);
     }));
     assert!(panicked.is_err());
     assert_eq!(far.send(to_near, 0, b""), Err(SendError::Unusable));

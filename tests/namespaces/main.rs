@@ -16,6 +16,7 @@ mod tshark;
 mod addresses;
 mod captures;
 mod containers;
+mod cores;
 mod encryption;
 mod feed;
 mod feed_paths;

@@ -92,6 +92,8 @@ typedef enum spinwire_status {
   SPINWIRE_UNUSABLE = -7,
   // The peer did not allow an access to its memory. The connection goes on.
   SPINWIRE_DENIED = -8,
+  // spinwire_interrupt ended the wait.
+  SPINWIRE_INTERRUPTED = -9,
 } spinwire_status;
 
 // Later versions may add kinds, which a program should pass over.
@@ -210,6 +212,9 @@ typedef enum spinwire_outcome {
 // A message taken out of matching, which only its holder can receive.
 typedef struct spinwire_claim spinwire_claim;
 
+// Ends the waits of one worker, which it may outlive. Any thread or signal handler may use it.
+typedef struct spinwire_interrupter spinwire_interrupter;
+
 // One rank of a job that a launcher has started, or else of a job of one. Any thread may use it.
 typedef struct spinwire_job spinwire_job;
 
@@ -219,7 +224,7 @@ typedef struct spinwire_journal_reader spinwire_journal_reader;
 // One process's presence: a control thread, and any number of workers. Any thread may use it.
 typedef struct spinwire_node spinwire_node;
 
-// A thread, pinned to a core, that polls one worker.
+// A thread that polls one worker.
 typedef struct spinwire_poller spinwire_poller;
 
 // Buffers of one size in the library's shared memory. One thread at a time may use it.
@@ -231,7 +236,7 @@ typedef struct spinwire_region spinwire_region;
 // The reading end of a ring, for one thread at a time.
 typedef struct spinwire_ring_reader spinwire_ring_reader;
 
-// The writing end of a ring of 64-bit items, such as pointers. Any threads may share it.
+// The writing end of a ring of items of one size. Any threads may share it.
 typedef struct spinwire_ring_writer spinwire_ring_writer;
 
 // A worker's sending side, which a handler or a batch may use until it returns.
@@ -505,6 +510,14 @@ typedef struct spinwire_notification {
   // For later versions.
   uint64_t reserved;
 } spinwire_notification;
+
+// A claimed slot of a ring. Commit or abort it once, before its writer is freed.
+typedef struct spinwire_ring_slot {
+  // The item, aligned to 64 bytes, with the bytes of an earlier one. Null once the claim has ended.
+  void *data;
+  // The library's own.
+  void *opaque[3];
+} spinwire_ring_slot;
 
 // How to subscribe. A field that is zero or null has its default.
 typedef struct spinwire_subscriber_options {
@@ -783,6 +796,20 @@ enum spinwire_status spinwire_wait_event(struct spinwire_worker *worker,
                                          int64_t timeout_ns,
                                          struct spinwire_event *event);
 
+// Makes an interrupter. It goes on working while the worker is on a poller, and afterwards.
+enum spinwire_status spinwire_interrupter_new(struct spinwire_worker *worker,
+                                              struct spinwire_interrupter **interrupter);
+
+// Has the wait that is under way, or else the next, give SPINWIRE_INTERRUPTED. Several calls before
+// then count as one. It is async-signal-safe, and does nothing with null.
+void spinwire_interrupt(const struct spinwire_interrupter *interrupter);
+
+// Takes an interrupt that is pending, as a wait would, and then gives SPINWIRE_INTERRUPTED.
+enum spinwire_status spinwire_check_interrupt(struct spinwire_worker *worker);
+
+// Take it from the signal handler first.
+void spinwire_interrupter_free(struct spinwire_interrupter *interrupter);
+
 // Joins the job, and gives this rank's first worker. It returns once every rank has joined, and
 // after `join_timeout` the error lists those that have not. `settings` may be null. A process can
 // join once, and not beside an MPI library.
@@ -1003,38 +1030,27 @@ enum spinwire_status spinwire_close(struct spinwire_worker *worker,
 // Ends the connection at once. Its operations fail, and the peer is told.
 enum spinwire_status spinwire_abort(struct spinwire_worker *worker, spinwire_peer peer);
 
-// Moves `worker` to a new thread on `core`, or if that is negative on the least used of the
-// allowed cores. `duty` may be null. The handle is spent only if the status is SPINWIRE_OK.
+// Moves `worker` to a new thread on `core`, or if that is negative on the allowed core that polling
+// threads use least. `duty` may be null. The handle is spent only if the status is SPINWIRE_OK.
 enum spinwire_status spinwire_poller_start(struct spinwire_worker *worker,
                                            int core,
                                            spinwire_duty duty,
                                            void *context,
                                            struct spinwire_poller **poller);
 
-// The core that the thread is pinned to, or -1 if `poller` is null.
+// As spinwire_poller_start, and the kernel runs the thread on any of the allowed cores.
+enum spinwire_status spinwire_poller_start_unpinned(struct spinwire_worker *worker,
+                                                    spinwire_duty duty,
+                                                    void *context,
+                                                    struct spinwire_poller **poller);
+
+// The core that the thread is pinned to, or -1 if it is not pinned or `poller` is null.
 int spinwire_poller_core(const struct spinwire_poller *poller);
 
 // Stops the thread and frees the poller. Its worker comes back with its connections, or is freed
 // too if `worker` is null.
 enum spinwire_status spinwire_poller_stop(struct spinwire_poller *poller,
                                           struct spinwire_worker **worker);
-
-// Makes a ring of up to 2^20 items. If it leads `inward`, to the worker's thread, a push wakes a
-// parked worker.
-enum spinwire_status spinwire_ring_new(struct spinwire_worker *worker,
-                                       bool inward,
-                                       size_t capacity,
-                                       struct spinwire_ring_writer **writer,
-                                       struct spinwire_ring_reader **reader);
-
-// Adds `item`, or gives SPINWIRE_BUSY if the ring is full.
-enum spinwire_status spinwire_ring_push(const struct spinwire_ring_writer *writer, uint64_t item);
-
-// Takes the oldest item, or gives SPINWIRE_NONE.
-enum spinwire_status spinwire_ring_pop(struct spinwire_ring_reader *reader, uint64_t *item);
-
-// Frees either end or both. The other may go on being used.
-void spinwire_ring_free(struct spinwire_ring_writer *writer, struct spinwire_ring_reader *reader);
 
 // Starts publishing to `group`, such as "239.1.2.3:7500". Only subscribers with the same key hear
 // it, and they come and go as events. `options` may be null.
@@ -1148,6 +1164,59 @@ enum spinwire_status spinwire_region_served(const struct spinwire_region *region
 // Reads an active message as a notification, or gives SPINWIRE_NONE if it has another length.
 enum spinwire_status spinwire_notification_of(const struct spinwire_message *message,
                                               struct spinwire_notification *notification);
+
+// spinwire_ring_new_sized for 64-bit items, such as pointers.
+enum spinwire_status spinwire_ring_new(struct spinwire_worker *worker,
+                                       bool inward,
+                                       size_t capacity,
+                                       struct spinwire_ring_writer **writer,
+                                       struct spinwire_ring_reader **reader);
+
+// Makes a ring of up to 2^20 items of `item_size` bytes each, and up to 1 GiB of them. If it leads
+// `inward`, to the worker's thread, a new item wakes it if it sleeps.
+enum spinwire_status spinwire_ring_new_sized(struct spinwire_worker *worker,
+                                             bool inward,
+                                             size_t capacity,
+                                             size_t item_size,
+                                             struct spinwire_ring_writer **writer,
+                                             struct spinwire_ring_reader **reader);
+
+// spinwire_ring_write of a 64-bit item.
+enum spinwire_status spinwire_ring_push(const struct spinwire_ring_writer *writer, uint64_t item);
+
+// spinwire_ring_read of a 64-bit item.
+enum spinwire_status spinwire_ring_pop(struct spinwire_ring_reader *reader, uint64_t *item);
+
+// Adds a copy of `item`, or gives SPINWIRE_BUSY if the ring is full. `size` must be that of its items.
+enum spinwire_status spinwire_ring_write(const struct spinwire_ring_writer *writer,
+                                         const void *item,
+                                         size_t size);
+
+// Moves the oldest item to `item`, or gives SPINWIRE_NONE. `size` must be that of the ring's items.
+enum spinwire_status spinwire_ring_read(struct spinwire_ring_reader *reader,
+                                        void *item,
+                                        size_t size);
+
+// Claims the next slot, to write its item in place, or gives SPINWIRE_BUSY if the ring is full. Items
+// are read in the order of their claims, so later ones wait for this one.
+enum spinwire_status spinwire_ring_claim(const struct spinwire_ring_writer *writer,
+                                         struct spinwire_ring_slot *slot);
+
+// Gives the slot's item to the reader.
+enum spinwire_status spinwire_ring_commit(struct spinwire_ring_slot *slot);
+
+// Gives the slot up. It is free again once the reader has come to it.
+enum spinwire_status spinwire_ring_abort(struct spinwire_ring_slot *slot);
+
+// Points to the oldest item, which stays in the ring until it is released or read. SPINWIRE_NONE if
+// there is none.
+enum spinwire_status spinwire_ring_peek(struct spinwire_ring_reader *reader, const void **item);
+
+// Removes the oldest item, or gives SPINWIRE_NONE.
+enum spinwire_status spinwire_ring_release(struct spinwire_ring_reader *reader);
+
+// Frees either end or both. The other may go on being used.
+void spinwire_ring_free(struct spinwire_ring_writer *writer, struct spinwire_ring_reader *reader);
 
 // Makes `count` buffers of `len` bytes each, for spinwire_send_shared on any worker. It holds one
 // descriptor.
@@ -1387,7 +1456,8 @@ void spinwire_worker_free(struct spinwire_worker *worker);
 
 // As spinwire_worker_free, and says whether all was delivered. SPINWIRE_FAILED tells of the first loss
 // of which the program has not collected the event: a peer or a subscriber failed or left, and may lack
-// messages. Unless the status is SPINWIRE_INVALID, the worker is freed.
+// messages. An interrupt gives up on the peers that are still waited for. Unless the status is
+// SPINWIRE_INVALID, the worker is freed.
 enum spinwire_status spinwire_worker_finish(struct spinwire_worker *worker);
 
 // Does a bounded amount of work, handlers included, and never blocks. Returns how much, or a
@@ -1407,8 +1477,8 @@ enum spinwire_status spinwire_descriptor(struct spinwire_worker *worker,
 enum spinwire_status spinwire_arm(struct spinwire_worker *worker,
                                   int work);
 
-// Pins the calling thread to `core`, or if that is negative to the least used of the allowed
-// cores, and keeps the control thread off it. `chosen` may be null.
+// Pins the calling thread to `core`, or if that is negative to the allowed core that polling
+// threads use least, and keeps the control thread off it. `chosen` may be null.
 enum spinwire_status spinwire_pin(struct spinwire_worker *worker, int core, int *chosen);
 
 // Reads one of the counters that docs/counters.md lists.

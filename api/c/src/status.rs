@@ -31,6 +31,8 @@ pub enum spinwire_status {
     SPINWIRE_UNUSABLE = -7,
     /// The peer did not allow an access to its memory. The connection goes on.
     SPINWIRE_DENIED = -8,
+    /// spinwire_interrupt ended the wait.
+    SPINWIRE_INTERRUPTED = -9,
 }
 
 use spinwire_status::*;
@@ -94,7 +96,8 @@ impl From<Error> for Refusal {
             Error::Send(_) | Error::Setup(SetupError::Forked) => SPINWIRE_UNUSABLE,
             Error::Failed(_) | Error::Setup(SetupError::PeerEnded(_)) => SPINWIRE_FAILED,
             Error::Absent(ref absence) if absence.have_ended() => SPINWIRE_FAILED,
-            Error::TimedOut(_) | Error::Absent(_) => SPINWIRE_TIMED_OUT,
+            Error::TimedOut(_) | Error::Absent(_) | Error::NotSent(_) => SPINWIRE_TIMED_OUT,
+            Error::Interrupted => SPINWIRE_INTERRUPTED,
             Error::UnknownOperation | Error::Setup(SetupError::NoSuchRank { .. }) => {
                 SPINWIRE_INVALID
             }

@@ -110,7 +110,8 @@ pub unsafe extern "C" fn spinwire_worker_free(worker: *mut spinwire_worker) {
 
 /// As spinwire_worker_free, and says whether all was delivered. SPINWIRE_FAILED tells of the first loss
 /// of which the program has not collected the event: a peer or a subscriber failed or left, and may lack
-/// messages. Unless the status is SPINWIRE_INVALID, the worker is freed.
+/// messages. An interrupt gives up on the peers that are still waited for. Unless the status is
+/// SPINWIRE_INVALID, the worker is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_worker_finish(worker: *mut spinwire_worker) -> spinwire_status {
     // SAFETY: passed on from the caller.
@@ -172,8 +173,8 @@ pub unsafe extern "C" fn spinwire_arm(
     unsafe { with_worker(worker, arm) }
 }
 
-/// Pins the calling thread to `core`, or if that is negative to the least used of the allowed
-/// cores, and keeps the control thread off it. `chosen` may be null.
+/// Pins the calling thread to `core`, or if that is negative to the allowed core that polling
+/// threads use least, and keeps the control thread off it. `chosen` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_pin(
     worker: *mut spinwire_worker,

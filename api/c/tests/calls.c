@@ -4,20 +4,10 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <spinwire.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <threads.h>
 #include <unistd.h>
 
-#define EXPECT(condition) \
-    do if (!(condition)) { \
-        fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, spinwire_error_message()); \
-        exit(1); \
-    } while (0)
-#define OK(call) EXPECT((call) == SPINWIRE_OK)
-#define REFUSED(call, status, words) EXPECT((call) == (status) && strstr(spinwire_error_message(), words))
+#include "expect.h"
 
 static const int64_t PATIENCE = 60000000000;
 static const char KEY[] = "a key of more than thirty-two characters";

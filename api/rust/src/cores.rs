@@ -1,12 +1,13 @@
-//! Which cores this process's polling threads have.
+//! Which core each polling thread gets.
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use spinwire_control::settings::Values;
-use spinwire_control::{CoreClaim, Node};
+use spinwire_control::{CoreClaim, CoreLease, Node};
 
-use crate::Error;
 use crate::topology::Topology;
+use crate::{Error, Idle};
 
 /// One entry for each pinned worker, whatever its node.
 static TAKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
@@ -52,26 +53,53 @@ fn preferred(node: &Node, allowed: &[usize]) -> Vec<usize> {
     inside
 }
 
-/// A worker's core, which the control thread keeps off.
+fn users(taken: &[usize], core: usize) -> usize {
+    taken.iter().filter(|&&other| other == core).count()
+}
+
+/// Undoes the pinning that the calling thread may have inherited, and returns the core that it is on.
+pub fn float_this_thread() -> usize {
+    let mut set = CpuSet::new();
+    allowed_cores().iter().for_each(|&core| set.set(core));
+    // If the allowed cores have changed since, the kernel's choice stands.
+    let _ = sched_setaffinity(None, &set);
+    sched_getcpu()
+}
+
+/// A worker's core, which the control thread and other polling threads keep off.
 pub struct Placement {
     core: usize,
     _claim: CoreClaim,
+    _lease: Option<CoreLease>,
 }
 
 impl Placement {
-    /// Takes `wanted`, or else one of the least used cores: the first in the `cores` setting, or
-    /// the best by the host's topology.
+    /// Takes `wanted`, or else one of the cores that this process uses least: the one in the `cores`
+    /// setting that other processes use least, or the best by their use and the host's topology.
     pub fn choose(node: &Node, wanted: Option<usize>) -> Result<Self, Error> {
         let Allowed { cores, parallelism } = allowed();
         let mut taken = taken();
-        let users = |core: usize| taken.iter().filter(|&&other| other == core).count();
-        let best = || Topology::of(node).best_core(cores, &taken);
-        let in_order = || preferred(node, cores).into_iter().chain(best());
-        let core = wanted.or_else(|| in_order().min_by_key(|&core| users(core))).unwrap_or(0);
+        let fewest = cores.iter().map(|&core| users(&taken, core)).min();
+        let is_least_used = |&core: &usize| Some(users(&taken, core)) == fewest;
+        let least_used = Vec::from_iter(cores.iter().copied().filter(is_least_used));
+        let named = match wanted {
+            Some(core) => vec![core],
+            None => preferred(node, cores).into_iter().filter(is_least_used).collect(),
+        };
+        let (topology, mut on_host) = (Topology::of(node), 0);
+        let (core, lease) = CoreLease::take(cores, |leased| {
+            let named = named.iter().copied().min_by_key(|&core| users(leased, core));
+            let core = named.or_else(|| topology.best_core(&least_used, leased)).unwrap_or(0);
+            on_host = users(leased, core);
+            core
+        });
         if !cores.contains(&core) {
             return Err(Error::Core { core, allowed: cores.clone() });
         }
-        if users(core) > 0 {
+        // A program that names a core may know that the other process sleeps meanwhile.
+        let is_contended = wanted.is_none() && on_host > 0;
+        let spins = Values::of(node.settings()).idle == Idle::Spin;
+        if users(&taken, core) > 0 || is_contended && spins {
             node.notice(format!(
                 "polling threads share core {core}, so each will wait for the others; give each a \
                  core of its own, or set idle to yield or park"
@@ -84,7 +112,7 @@ impl Placement {
                     .into(),
             );
         }
-        let placement = Self { core, _claim: node.keep_off_core(core)? };
+        let placement = Self { core, _claim: node.keep_off_core(core)?, _lease: lease };
         taken.push(core);
         Ok(placement)
     }

@@ -28,6 +28,9 @@ pub enum Error {
     /// The time ran out. The text says what was still awaited.
     #[error("{0}")]
     TimedOut(String),
+    /// An [`Interrupter`](crate::Interrupter) ended the wait.
+    #[error("the wait was interrupted at the program's request; stop, or wait again")]
+    Interrupted,
     /// Some ranks did not join the job, or did not reach a barrier.
     #[error(transparent)]
     Absent(#[from] Absence),
@@ -36,9 +39,9 @@ pub enum Error {
         "the peer had no room for the message in time, so it was not sent; check that it polls"
     )]
     NotSent(Rejected),
-    /// A blocking send is still under way, and will have a completion.
+    /// A blocking send, or a receive that was interrupted, is still under way, and will have a completion.
     #[error(
-        "the send is still under way; check that the peer receives it, and wait for the operation"
+        "the message is still under way; check that the peer runs and receives, and wait for the operation"
     )]
     Unfinished(Operation),
     /// The operation was collected already, or is another worker's.

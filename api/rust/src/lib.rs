@@ -29,9 +29,11 @@
 //! may change in any release.
 #![deny(missing_docs, missing_debug_implementations)]
 
+mod alarm;
 mod cores;
 mod counters;
 mod error;
+mod interrupter;
 mod job;
 mod node;
 mod poller;
@@ -43,11 +45,12 @@ mod worker;
 pub use cores::allowed_cores;
 pub use counters::Counters;
 pub use error::Error;
+pub use interrupter::Interrupter;
 pub use job::Job;
 pub use node::Node;
 pub use poller::{NotSpawned, Poller};
 pub use rail::Rail;
-pub use ring::{RingReader, RingWriter};
+pub use ring::{RingClaim, RingReader, RingWriter};
 pub use spinwire_control::job::Absence;
 pub use spinwire_control::journal::{JournalEntry, JournalError, JournalOptions, JournalReader};
 pub use spinwire_control::names::HostPort;

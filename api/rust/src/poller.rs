@@ -1,4 +1,4 @@
-//! A pinned thread that polls one worker.
+//! A thread that polls one worker.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -6,14 +6,18 @@ use std::thread::{self, JoinHandle};
 
 use spinwire_dataplane::link::shm::Doorbell;
 
-use crate::{Error, Worker};
+use crate::cores::float_this_thread;
+use crate::{Error, SetupError, Worker};
 
-/// A thread, pinned to a core, that polls one worker until it is stopped or dropped.
+/// A thread that polls one worker until it is stopped or dropped.
 ///
-/// Handlers run on that core. Other threads reach it through [`Worker::ring_in`] and
-/// [`Worker::ring_out`].
+/// Handlers run on that thread. Others reach it through [`Worker::ring_in`] and [`Worker::ring_out`].
+///
+/// If a handler or the duty has panicked, dropping the poller panics with the same payload, unless
+/// the thread that drops it is unwinding already.
 pub struct Poller {
     core: usize,
+    is_pinned: bool,
     stop: Arc<AtomicBool>,
     doorbell: Doorbell,
     thread: Option<JoinHandle<Worker>>,
@@ -50,13 +54,35 @@ impl From<NotSpawned> for Error {
 }
 
 impl Poller {
-    /// Moves `worker` to a new thread on `core`, or on the least used of the allowed cores.
+    /// Moves `worker` to a new thread that is pinned to `core`, or to the allowed core that the polling
+    /// threads of this and other processes use least.
     ///
     /// The thread calls `duty` before each poll, for the program's own share of the loop: draining
     /// rings, taking events. It must not block, and returns how much it did, for the idle policy.
     pub fn spawn(
         worker: Worker,
         core: Option<usize>,
+        duty: impl FnMut(&mut Worker) -> usize + Send + 'static,
+    ) -> Result<Self, NotSpawned> {
+        Self::start(worker, true, move |worker| worker.pin(core), duty)
+    }
+
+    /// As [`spawn`](Self::spawn), and the kernel runs the thread on any of the allowed cores.
+    pub fn spawn_unpinned(
+        mut worker: Worker,
+        duty: impl FnMut(&mut Worker) -> usize + Send + 'static,
+    ) -> Result<Self, NotSpawned> {
+        if worker.doorbell().is_inherited() {
+            return Err(NotSpawned::new(SetupError::Forked.into(), worker));
+        }
+        worker.unpin();
+        Self::start(worker, false, |_| Ok(float_this_thread()), duty)
+    }
+
+    fn start(
+        worker: Worker,
+        is_pinned: bool,
+        place: impl FnOnce(&mut Worker) -> Result<usize, Error> + Send + 'static,
         mut duty: impl FnMut(&mut Worker) -> usize + Send + 'static,
     ) -> Result<Self, NotSpawned> {
         let (stop, doorbell) = (Arc::new(AtomicBool::new(false)), worker.doorbell());
@@ -66,7 +92,7 @@ impl Poller {
         let stopped = stop.clone();
         let run = move || {
             let mut worker = handed.recv().expect("a thread that has started is sent its worker");
-            let placed = worker.pin(core);
+            let placed = place(&mut worker);
             let is_placed = placed.is_ok();
             let _ = report.send(placed);
             while is_placed && !stopped.load(Relaxed) {
@@ -82,14 +108,19 @@ impl Poller {
         };
         hand_over.send(worker).expect("the thread waits for it");
         match pinned.recv().expect("the thread reports before it runs anything else") {
-            Ok(core) => Ok(Self { core, stop, doorbell, thread: Some(thread) }),
+            Ok(core) => Ok(Self { core, is_pinned, stop, doorbell, thread: Some(thread) }),
             Err(error) => Err(NotSpawned::new(error, thread.join().expect("it ran no handler"))),
         }
     }
 
-    /// The core that the thread is pinned to.
+    /// The core that the thread is pinned to, or else the one on which it started.
     pub fn core(&self) -> usize {
         self.core
+    }
+
+    /// Whether the thread is pinned to its [core](Self::core).
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
     }
 
     /// Whether the thread still polls, which it does unless a handler or the duty has panicked,
@@ -126,7 +157,11 @@ impl Drop for Poller {
             // The thread is the parent's.
             std::mem::forget(self.thread.take());
         }
-        self.join();
+        if let Some(Err(panic)) = self.join()
+            && !thread::panicking()
+        {
+            std::panic::resume_unwind(panic);
+        }
     }
 }
 

@@ -150,3 +150,19 @@ fn two_writers_reuse_a_slot_only_after_the_reader_and_lose_no_item() {
         assert!(items.into_iter().eq((0..2).chain(pushed.into_iter().flatten())));
     });
 }
+
+#[test]
+fn an_aborted_claim_hides_no_item_and_its_slot_is_reused_only_after_it() {
+    explore(2, || {
+        let _region = SharedRegion::zeroed();
+        let (writer, mut reader) = handoff::<u8>(1);
+        let other = writer.clone();
+        let aborter = thread::spawn(move || other.claim().into_iter().for_each(|mut it| *it = 9));
+        let pusher = thread::spawn(move || writer.push(1).is_ok().then_some(1));
+        let mut items: Vec<_> = (0..2).filter_map(|_| reader.pop()).collect();
+        aborter.join().expect("the aborter");
+        let pushed = pusher.join().expect("the pusher");
+        items.extend(reader.pop());
+        assert!(items.into_iter().eq(pushed));
+    });
+}

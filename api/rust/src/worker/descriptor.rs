@@ -21,6 +21,7 @@ impl Worker {
     /// is how much that turn did. It polls, handlers included, and after `false` the loop goes on.
     pub fn arm(&mut self, work: usize) -> Result<bool, Error> {
         let waker = started(&mut self.waker, &mut self.driver)?;
+        let work = work.max(self.alarm.set().into());
         Ok(waker.arm(work, &mut self.driver).ok_or(SendError::Unusable)?)
     }
 }

@@ -8,19 +8,23 @@ mod rma;
 mod shared;
 mod tagged;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spinwire_control::WorkerLink;
 use spinwire_control::settings::Values;
 use spinwire_dataplane::base::new_failure;
 use spinwire_dataplane::link::shm::Doorbell;
+use spinwire_dataplane::worker::handoff::{byte_handoff, handoff};
 use spinwire_dataplane::worker::{Core, Driver, IdlePolicy, Idler, Waker, give_way};
 
+use crate::alarm::Alarm;
 use crate::cores::Placement;
+use crate::ring::ring;
 use crate::topology::Topology;
 use crate::{
-    Address, Cause, Completion, Counters, Error, Event, Failure, Idle, Message, Operation,
-    Rejected, RingReader, RingWriter, SendError, Sender, SetupError,
+    Address, Cause, Completion, Counters, Error, Event, Failure, Idle, Interrupter, Message,
+    Operation, Rejected, RingReader, RingWriter, SendError, Sender, SetupError,
 };
 
 /// Polls between two looks at the clock in a blocking call.
@@ -40,11 +44,15 @@ pub struct Worker {
     // Dropped before the link, which passes on its last words.
     driver: Driver,
     idler: Idler,
+    alarm: Arc<Alarm>,
+    interrupter: Interrupter,
     waker: Option<Waker>,
     placement: Option<Placement>,
     link: WorkerLink,
     /// Room for what a blocking call fetches.
     spare: Vec<u8>,
+    /// An interrupt has ended `finish`, so the drop does not wait either.
+    has_given_up: bool,
 }
 
 impl Worker {
@@ -57,12 +65,23 @@ impl Worker {
         let (driver, rescue) =
             Driver::new(parts).map_err(|error| SetupError::Memory(error.to_string()))?;
         link.set_rescue(rescue);
-        let idler = Idler::new(match Values::of(node.settings()).idle {
+        let policy = match Values::of(node.settings()).idle {
             Idle::Yield => IdlePolicy::Yield,
             Idle::Park => IdlePolicy::Park,
             _ => IdlePolicy::Spin,
-        });
-        Ok(Self { driver, idler, waker: None, placement: None, link, spare: Vec::new() })
+        };
+        let alarm = Arc::new(Alarm::new(driver.doorbell().clone(), policy == IdlePolicy::Park));
+        Ok(Self {
+            driver,
+            idler: Idler::new(policy),
+            interrupter: Interrupter::new(alarm.clone()),
+            alarm,
+            waker: None,
+            placement: None,
+            link,
+            spare: Vec::new(),
+            has_given_up: false,
+        })
     }
 
     /// What another worker needs to reach this one. It holds a secret: whoever has it may send here.
@@ -129,8 +148,19 @@ impl Worker {
         event.ok_or_else(|| Error::TimedOut(format!("there was no event within {timeout:?}")))
     }
 
-    /// Pins the calling thread to `core`, or to the least used of the allowed cores, and keeps the
-    /// control thread off it. Returns the core. A [`Poller`](crate::Poller) does this itself.
+    /// A handle by which a signal handler or another thread ends this worker's waits.
+    pub fn interrupter(&self) -> Interrupter {
+        self.interrupter.clone()
+    }
+
+    /// Takes an interrupt that is pending, as a wait would, and then gives [`Error::Interrupted`].
+    #[inline]
+    pub fn check_interrupt(&mut self) -> Result<(), Error> {
+        if self.interrupter.take() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    /// Pins the calling thread to `core`, or to the allowed core that polling threads use least, and keeps
+    /// the control thread off it. Returns the core. A [`Poller`](crate::Poller) does this itself.
     pub fn pin(&mut self, core: Option<usize>) -> Result<usize, Error> {
         self.unpin();
         let placement = Placement::choose(self.link.node(), core)?;
@@ -142,17 +172,34 @@ impl Worker {
         self.placement = None;
     }
 
-    /// A ring of `capacity` items from other threads to this worker's. A push wakes it if it parks.
+    /// A ring of `capacity` items from other threads to this worker's. A new item wakes it if it sleeps.
     ///
     /// All of it is allocated at once, and a capacity of 0 counts as 1.
     pub fn ring_in<T>(&self, capacity: usize) -> (RingWriter<T>, RingReader<T>) {
-        let parks = Values::of(self.link.node().settings()).idle == Idle::Park;
-        crate::ring::ring(capacity, parks.then(|| self.doorbell()))
+        ring(handoff(capacity.max(1)), Some(self.alarm.clone()))
     }
 
-    /// As [`ring_in`](Self::ring_in), from this worker's thread to another. A push wakes nobody.
+    /// As [`ring_in`](Self::ring_in), from this worker's thread to another. A new item wakes nobody.
     pub fn ring_out<T>(&self, capacity: usize) -> (RingWriter<T>, RingReader<T>) {
-        crate::ring::ring(capacity, None)
+        ring(handoff(capacity.max(1)), None)
+    }
+
+    /// As [`ring_in`](Self::ring_in), for items of `item_len` bytes that are written and read in place.
+    pub fn byte_ring_in(
+        &self,
+        capacity: usize,
+        item_len: usize,
+    ) -> (RingWriter<[u8]>, RingReader<[u8]>) {
+        ring(byte_handoff(capacity.max(1), item_len), Some(self.alarm.clone()))
+    }
+
+    /// As [`byte_ring_in`](Self::byte_ring_in), from this worker's thread to another.
+    pub fn byte_ring_out(
+        &self,
+        capacity: usize,
+        item_len: usize,
+    ) -> (RingWriter<[u8]>, RingReader<[u8]>) {
+        ring(byte_handoff(capacity.max(1), item_len), None)
     }
 
     pub(crate) fn doorbell(&self) -> Doorbell {
@@ -169,8 +216,13 @@ impl Worker {
     /// The error is the first loss of which the program has not collected the event: a peer or a
     /// subscriber failed or left, and may lack messages. So is an access that was denied or lost, if no
     /// flush has reported it. Peers that were aborted do not count.
+    ///
+    /// An [interrupt](Self::interrupter) gives up on the peers and subscribers that are still waited for.
     pub fn finish(mut self) -> Result<(), Error> {
-        self.wind_up();
+        self.wind_up(Interrupter::take);
+        if self.has_given_up {
+            return Err(Error::Interrupted);
+        }
         let loss = |core: &mut Core| {
             let message =
                 std::iter::from_fn(|| core.next_event()).find_map(loss_in).map(Error::from);
@@ -183,11 +235,13 @@ impl Worker {
         self.driver.core(loss).ok_or(SendError::Unusable)?.map_or(Ok(()), Err)
     }
 
-    fn wind_up(&mut self) {
+    /// Delivers what was accepted, unless `should_give_up` says so when there is nothing to do but wait.
+    fn wind_up(&mut self, should_give_up: impl Fn(&Interrupter) -> bool) {
         self.link.announce_leaving();
         let mut idle_since = Instant::now();
         while let Some(work) = self.driver.wind_up() {
             match work {
+                0 if should_give_up(&self.interrupter) => return self.has_given_up = true,
                 0 => give_way(idle_since.elapsed()),
                 _ => idle_since = Instant::now(),
             }
@@ -205,6 +259,7 @@ impl Worker {
         self.idler.reset();
         loop {
             if turns.next() == Some(0) || self.idler.is_giving_way() {
+                self.check_interrupt()?;
                 match check() {
                     None if start.elapsed() < timeout => std::thread::yield_now(),
                     found => return Ok(found),
@@ -215,9 +270,21 @@ impl Worker {
         }
     }
 
-    /// Polls until `check` gives something, or for `timeout`.
+    /// Polls until `check` gives something, or for `timeout`. A pending interrupt comes first, or a loop
+    /// of waits that all succeed at once would never see it.
     #[inline]
     fn wait_for<T>(
+        &mut self,
+        timeout: Duration,
+        check: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        self.check_interrupt()?;
+        self.keep_waiting(timeout, check)
+    }
+
+    /// As [`Self::wait_for`], in a call that has started something: an outcome goes before an interrupt.
+    #[inline]
+    fn keep_waiting<T>(
         &mut self,
         timeout: Duration,
         mut check: impl FnMut(&mut Core) -> Option<T>,
@@ -230,6 +297,7 @@ impl Worker {
                 return Ok(Some(found));
             }
             if polls == POLLS_PER_LOOK - 1 || deadline.is_some() && self.idler.is_giving_way() {
+                self.check_interrupt()?;
                 let now = Instant::now();
                 if deadline
                     .get_or_insert_with(|| now.checked_add(timeout))
@@ -251,12 +319,13 @@ impl Worker {
         timeout: Duration,
         mut post: impl FnMut(&mut Core, Vec<u8>) -> Result<Operation, Rejected>,
     ) -> Result<(Operation, Duration), Error> {
+        self.check_interrupt()?;
         let is_busy = |posted: &_| matches!(posted, Err(Rejected { error: SendError::Busy, .. }));
         let (mut posted, mut left) =
             (self.driver.core(|core| post(core, buffer)).ok_or(SendError::Unusable)?, timeout);
         if is_busy(&posted) {
             let start = Instant::now();
-            self.wait_for(timeout, |core| {
+            self.keep_waiting(timeout, |core| {
                 let buffer = std::mem::take(&mut posted.as_mut().err()?.buffer);
                 posted = post(core, buffer);
                 (!is_busy(&posted)).then_some(())
@@ -282,8 +351,9 @@ impl Worker {
         loop {
             match turn(&mut self.driver).ok_or(SendError::Unusable)? {
                 Some(outcome) => return Ok(outcome),
-                None => give_way(start.elapsed()),
+                None => self.check_interrupt()?,
             }
+            give_way(start.elapsed());
         }
     }
 }
@@ -303,8 +373,9 @@ fn loss_in(event: Event) -> Option<Failure> {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
-            self.wind_up();
+        if !std::thread::panicking() && !self.has_given_up {
+            // It could not tell of the loss, so it heeds no interrupt.
+            self.wind_up(|_| false);
         }
         if self.driver.is_forked() {
             // Their locks may be held by a thread that is not in this process.

@@ -75,6 +75,9 @@ impl Worker {
         self.know(peer)?;
         loop {
             let outcome = self.wait_for_handshake(peer, LOOK_UP_EVERY);
+            if matches!(outcome, Err(Error::Interrupted)) {
+                self.abort(peer);
+            }
             let withdraw = |_: &Error| _ = self.driver.core(|core| core.withdraw_down(peer));
             if let Some(peer) = outcome.inspect_err(withdraw)? {
                 return Ok(peer);
@@ -187,6 +190,7 @@ impl Worker {
     /// waiting for a match. The peer then has the bytes of each that was copied, so this process may
     /// exit. A posted buffer is needed until its completion. It [flushes accesses](Self::flush_remote) too.
     pub fn flush(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
+        self.check_interrupt()?;
         let timeout = self.flush_accesses(peer, timeout)?;
         let sent = self.progress(peer).sent;
         self.wait_on(peer, timeout, Drain::Copies, |status| status.flushed >= sent)
@@ -212,7 +216,7 @@ impl Worker {
         let accessed = self.flush_accesses(peer, timeout);
         // A denial does not keep the messages from being delivered.
         let left = match accessed {
-            Err(Error::TimedOut(_)) => Duration::ZERO,
+            Err(Error::TimedOut(_) | Error::Interrupted) => Duration::ZERO,
             _ => *accessed.as_ref().unwrap_or(&timeout),
         };
         let settled = self.wait_on(peer, left, Drain::Closing, |status| {
@@ -251,7 +255,7 @@ impl Worker {
         is_done: impl Fn(&PeerStatus) -> bool,
     ) -> Result<(), Error> {
         let mut standoff: Option<(u64, Instant)> = None;
-        let outcome = self.wait_for(timeout, |core| {
+        let outcome = self.keep_waiting(timeout, |core| {
             let status = core.status(peer);
             match status.failure {
                 Some(failure) if !status.is_known => return Some(Some(Err(failure))),

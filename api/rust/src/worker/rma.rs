@@ -161,6 +161,7 @@ impl Worker {
 
     #[inline(never)]
     fn wait_for_flush(&mut self, peer: Peer, timeout: Duration) -> Result<(), Error> {
+        self.check_interrupt()?;
         let operation = self.post_flush(peer, 0)?;
         self.wait_for_access(peer, operation, timeout).map(drop)
     }
@@ -178,7 +179,7 @@ impl Worker {
     }
 
     /// Changes a number in a peer's region, and polls until it can return the old value. After a timeout
-    /// the change may still take effect.
+    /// or an interrupt the change may still take effect.
     #[inline(always)]
     pub fn fetch_atomic<T: Number>(
         &mut self,
@@ -237,8 +238,11 @@ impl Worker {
         operation: Operation,
         timeout: Duration,
     ) -> Result<Vec<u8>, Error> {
-        let Some(completion) = self.wait_for(timeout, |core| core.completion_of(operation))? else {
+        let ended = self.keep_waiting(timeout, |core| core.completion_of(operation));
+        if !matches!(ended, Ok(Some(_))) {
             self.driver.core(|core| one_sided::forget_access(core, peer, operation));
+        }
+        let Some(completion) = ended? else {
             return Err(Error::TimedOut(format!(
                 "after {timeout:?}, {} has not answered an access; check that its process runs, or wait longer",
                 self.describe(peer)

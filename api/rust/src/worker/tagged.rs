@@ -151,7 +151,8 @@ impl Worker {
     }
 
     /// Sends `buffer` as a tagged message, polling through back-pressure, and returns it when it is
-    /// free. A timeout gives [`Error::NotSent`] or [`Error::Unfinished`].
+    /// free. A timeout gives [`Error::NotSent`] or [`Error::Unfinished`]. Once the message is under
+    /// way, an interrupt gives `Unfinished` too, and stays pending.
     pub fn send_blocking(
         &mut self,
         peer: Peer,
@@ -163,23 +164,33 @@ impl Worker {
         let (operation, left) = self.post_patiently(buffer, timeout, |core, buffer| {
             core.sender().post_send(peer, envelope, buffer)
         })?;
-        match self.wait_for(left, |core| core.completion_of(operation))? {
-            None => Err(Error::Unfinished(operation)),
-            Some(Completion { outcome: Outcome::Failed(failure), .. }) => Err(failure.into()),
-            Some(Completion { buffer, .. }) => Ok(buffer),
+        match self.keep_waiting(left, |core| core.completion_of(operation)) {
+            Ok(Some(Completion { outcome: Outcome::Failed(failure), .. })) => Err(failure.into()),
+            Ok(Some(Completion { buffer, .. })) => Ok(buffer),
+            Ok(None) => Err(Error::Unfinished(operation)),
+            Err(Error::Interrupted) => Err(self.leave_unfinished(operation)),
+            Err(error) => Err(error),
         }
+    }
+
+    /// The caller must learn of the operation, so the interrupt is left for its next wait.
+    #[cold]
+    fn leave_unfinished(&mut self, operation: Operation) -> Error {
+        self.interrupter.interrupt();
+        Error::Unfinished(operation)
     }
 
     /// Receives the oldest message that `selector` takes into `buffer`, polling until it is there.
     ///
     /// The timeout is for the match: a message that has begun to arrive is waited for until it is
-    /// whole or its sender fails.
+    /// whole or its sender fails. An interrupt then gives [`Error::Unfinished`], and stays pending.
     pub fn receive(
         &mut self,
         selector: impl Into<Selector>,
         buffer: Vec<u8>,
         timeout: Duration,
     ) -> Result<Completion, Error> {
+        self.check_interrupt()?;
         let operation = self.post_receive(selector, buffer)?;
         // A failure returns no buffer, so it need not wait for one that a stopped sender may write.
         let end = |core: &mut Core| {
@@ -187,10 +198,17 @@ impl Worker {
         };
         let mut patience = timeout;
         let completion = loop {
-            if let Some(ended) = self.wait_for(patience, end)? {
-                break ended?;
+            match self.keep_waiting(patience, end) {
+                Ok(Some(ended)) => break ended?,
+                Ok(None) => _ = self.cancel(operation),
+                Err(Error::Interrupted) if !self.cancel(operation) => {
+                    return Err(self.leave_unfinished(operation));
+                }
+                Err(error) => {
+                    self.completion_of(operation);
+                    return Err(error);
+                }
             }
-            self.cancel(operation);
             patience = Duration::MAX;
         };
         match completion.outcome {
