@@ -30,7 +30,7 @@ all:
 
 install: all
 	install -D -m 755 "$(BUILT)/spinwire" "$(ROOT)/bin/spinwire"
-	install -D -m 644 api/c/include/spinwire.h "$(ROOT)/include/spinwire.h"
+	install -D -m 644 -t "$(ROOT)/include" api/c/include/spinwire.h api/c/include/spinwire.hpp
 	install -D -m 644 "$(BUILT)/libspinwire_c.a" "$(ROOT)/lib/libspinwire.a"
 	install -D -m 755 "$(BUILT)/libspinwire_c.so" "$(ROOT)/lib/libspinwire.so.0"
 	ln -sf libspinwire.so.0 "$(ROOT)/lib/libspinwire.so"
@@ -42,6 +42,9 @@ install: all
 	install -d "$(ROOT)/lib/pkgconfig"
 	{ realpath -ms "$(PREFIX)" | sed 's/ /\\ /g; s/^/prefix=/'; sed 's/@VERSION@/$(VERSION)/' api/c/spinwire.pc.in; } \
 		>"$(ROOT)/lib/pkgconfig/spinwire.pc"
+	install -D -m 644 -t "$(ROOT)/lib/cmake/spinwire" packaging/cmake/spinwire-config.cmake
+	sed 's/@VERSION@/$(VERSION)/' packaging/cmake/spinwire-config-version.cmake.in \
+		>"$(ROOT)/lib/cmake/spinwire/spinwire-config-version.cmake"
 	install -D -m 644 packaging/spinwire.lua "$(ROOT)/share/spinwire/spinwire.lua"
 	install -d "$(ROOT)/lib/systemd/system"
 	sed 's|@PREFIX@|$(abspath $(PREFIX))|' packaging/spinwire-xdp.service.in >"$(ROOT)/lib/systemd/system/spinwire-xdp.service"
@@ -55,7 +58,8 @@ install: all
 	install -D -m 644 "$(MANUAL)/fish" "$(ROOT)/share/fish/vendor_completions.d/spinwire.fish"
 
 uninstall:
-	cd "$(ROOT)" && rm -f bin/spinwire include/spinwire.h lib/libspinwire.* lib/pkgconfig/spinwire.pc \
+	cd "$(ROOT)" && rm -f bin/spinwire include/spinwire.h include/spinwire.hpp lib/libspinwire.* \
+		lib/pkgconfig/spinwire.pc lib/cmake/spinwire/spinwire-config*.cmake \
 		lib/libfabric/libspinwire-fi.so lib/spinwire/mca_pml_spinwire.so \
 		share/man/man1/spinwire.1.gz share/man/man1/spinwire-*.1.gz \
 		share/bash-completion/completions/spinwire share/zsh/$(ZSH_FOLDER)/_spinwire \
