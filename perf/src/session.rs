@@ -150,6 +150,17 @@ impl Session {
         }
     }
 
+    /// The same for whichever operation ends first.
+    #[inline(always)]
+    pub fn finish_next(&mut self) -> Result<Completion> {
+        loop {
+            match self.worker.next_completion() {
+                None => self.poll()?,
+                Some(completion) => return succeeded(completion),
+            }
+        }
+    }
+
     pub fn tell(&mut self, message: &impl Serialize) -> Result<()> {
         let text = serde_json::to_vec(message)?;
         while let Err(error) = self.worker.send_tagged(self.peer, ORDERS, &text) {

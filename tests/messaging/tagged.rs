@@ -1,4 +1,4 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spinwire::{
     Buffer, Cause, Completion, Envelope, Error, Event, Operation, Outcome, Selector, Status,
@@ -110,13 +110,14 @@ fn coalesced_sends_share_packets_and_leave_though_no_poll_comes() {
         }
         counter(&mut pair.near, "packets_sent") - before
     };
-    let start = Instant::now();
+    // Counted and not timed, since a busy host spoils many of them.
+    let mut tries = 0..2000;
     while counter(&mut pair.near, "coalescing_timeouts") < 3 {
         while !(0..10).all(|_| window(&mut pair, true) <= 8) {
-            assert!(start.elapsed() < PATIENCE, "windows do not share packets");
+            assert!(tries.next().is_some(), "windows do not share packets");
         }
         window(&mut pair, false);
-        assert!(start.elapsed() < PATIENCE, "the alarm does not send what is held");
+        assert!(tries.next().is_some(), "the alarm does not send what is held");
     }
 }
 

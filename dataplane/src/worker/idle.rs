@@ -28,6 +28,7 @@ pub struct Idler {
     policy: IdlePolicy,
     empty_polls: u32,
     eager_for_rings: u32,
+    warmings: usize,
     idle_since: Option<Instant>,
     is_prepared_to_sleep: bool,
 }
@@ -39,6 +40,7 @@ impl Idler {
             policy,
             empty_polls: 0,
             eager_for_rings,
+            warmings: 0,
             idle_since: None,
             is_prepared_to_sleep: false,
         }
@@ -64,7 +66,8 @@ impl Idler {
         std::hint::spin_loop();
         if self.empty_polls == EAGER_POLLS + WARM_EVERY {
             self.empty_polls = EAGER_POLLS;
-            driver.stay_warm(code_address());
+            self.warmings = self.warmings.wrapping_add(1);
+            driver.stay_warm(code_address(), self.warmings);
         }
     }
 

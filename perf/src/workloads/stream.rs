@@ -1,7 +1,5 @@
 //! Messages one way, as fast as they are taken.
 
-use std::collections::VecDeque;
-
 use anyhow::Result;
 
 use super::outbox::{COPIED_UP_TO, Outbox};
@@ -113,21 +111,18 @@ fn keep_active(session: &mut Session, payload: Payload, count: u64) -> Result<()
 #[inline(never)]
 fn receive_tagged(session: &mut Session, payload: Payload, count: u64) -> Result<()> {
     let (selector, window) = (selector(session, 0), count.min(window(payload) as u64));
-    let mut posted = VecDeque::with_capacity(window as usize);
     for _ in 0..window {
         let buffer = take_buffer(session);
-        posted.push_back(session.worker.post_receive(selector, buffer)?);
+        session.worker.post_receive(selector, buffer)?;
     }
-    let mut received = 0;
-    while let Some(oldest) = posted.pop_front() {
-        let completion = session.finish(oldest)?;
+    for received in 0..count {
+        let completion = session.finish_next()?;
         payload.check(completion.data(), received)?;
         if received + window < count {
-            posted.push_back(session.worker.post_receive(selector, completion.buffer)?);
+            session.worker.post_receive(selector, completion.buffer)?;
         } else {
             session.buffers.push(completion.buffer);
         }
-        received += 1;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use rustix::net::SendFlags;
 
 use super::frame::{Headers, LONGEST_HEADERS};
 use super::ring::{Ring, Which};
-use crate::base::SharedRegion;
+use crate::base::{SharedRegion, prefetch};
 
 /// The kernel keeps the start of each frame that it fills.
 const HEADROOM: usize = 256;
@@ -36,9 +36,10 @@ impl Layout {
 
     /// Under the usual limit on locked memory, of 8 MiB.
     pub const BYTES: usize = 5 << 20;
+    const INCOMING_BYTES: u32 = 4 << 20;
 
     pub fn fill_ring(self) -> u32 {
-        (4 << 20) / self.frame
+        Self::INCOMING_BYTES / self.frame
     }
 
     pub fn receive_ring(self) -> u32 {
@@ -118,6 +119,26 @@ impl Queue {
         let address = ring.address(position);
         self.with_frame(address, ring.length(position).load(Relaxed) as usize, read);
         address
+    }
+
+    /// The likely address of the packet after the one at `address`, as frames are given back in order.
+    #[inline(always)]
+    pub(super) fn successor(&self, address: u64) -> u64 {
+        (address + u64::from(self.layout.frame)) % u64::from(Layout::INCOMING_BYTES)
+    }
+
+    /// Starts to fetch a small packet, so that it travels beside its entry in the ring and not after it.
+    #[inline(always)]
+    pub(super) fn fetch_packet(&self, address: u64) {
+        let start = self.frames.as_ptr().addr() + address as usize;
+        prefetch(start..start + 128);
+    }
+
+    /// Has the page of a coming packet translated, by a line that the kernel will not need to take back.
+    #[inline(always)]
+    pub(super) fn fetch_page(&self, address: u64) {
+        let frame = self.frames.as_ptr().addr() + (address as usize).saturating_sub(HEADROOM / 2);
+        prefetch(frame..frame + 1);
     }
 
     /// Gives frames that have been read back to the kernel. The ring has room for them all.

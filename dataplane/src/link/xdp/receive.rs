@@ -24,6 +24,8 @@ const ARMED_FOR: u32 = 256;
 pub struct Receiver {
     ring: Ring,
     position: u32,
+    /// Where the next packet is likely to be.
+    expected: u64,
     queue: Arc<Queue>,
     shared: Arc<Shared>,
     udp: udp::Receiver,
@@ -47,6 +49,7 @@ impl Receiver {
         Ok(Self {
             ring: Ring::map(&socket, Which::Receive, queue.layout.receive_ring())?,
             position: 0,
+            expected: 0,
             queue: queue.clone(),
             shared: shared.clone(),
             udp,
@@ -67,6 +70,7 @@ impl Receiver {
     ) -> usize {
         let count = self.ring.produced().wrapping_sub(self.position).min(BATCH);
         for _ in 0..count {
+            self.queue.fetch_packet(self.expected);
             let address = self.queue.read(&self.ring, self.position, |bytes| {
                 // The program has written it over the Ethernet addresses.
                 let time = bytes.first_chunk().filter(|_| IS_STAMPED);
@@ -75,10 +79,12 @@ impl Receiver {
                 deliver(frame::datagram(bytes).unwrap_or_default(), stamp)
             });
             self.read.push(address);
+            self.expected = self.queue.successor(address);
             self.position = self.position.wrapping_add(1);
         }
         if count != 0 {
             self.ring.consume(self.position);
+            self.queue.fetch_page(self.expected);
             self.counters.add(Counter::XdpFramesReceived, count.into());
         } else if self.queue.needs_polling() {
             let _ = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);

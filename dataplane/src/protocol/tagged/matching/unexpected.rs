@@ -7,6 +7,8 @@ use super::{Class, Hasher, Key, Label, MAX_CLASSES, Pattern, SHORT};
 /// A class without an index takes over another's once scans have covered the queue this many
 /// times, which is about what building an index costs.
 const SCANS_PER_INDEX: usize = 8;
+/// After a look-up, this many messages are indexed as they arrive, so that no receive waits for that.
+const INDEXED_ON_ARRIVAL: u32 = 1024;
 
 /// Messages that wait for a receive.
 pub struct Unexpected<T> {
@@ -17,13 +19,15 @@ pub struct Unexpected<T> {
     indexed: usize,
     /// Entries scanned for want of an index, since one last changed hands.
     scanned: usize,
+    /// How many more arrivals go into the first index at once.
+    to_index: u32,
     hasher: Hasher,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         let (queue, classes, hasher) = Default::default();
-        Self { queue, classes, indexed: 0, scanned: 0, hasher }
+        Self { queue, classes, indexed: 0, scanned: 0, to_index: 0, hasher }
     }
 }
 
@@ -40,7 +44,12 @@ impl<T> Unexpected<T> {
 
     #[inline]
     pub fn insert(&mut self, label: Label, value: T) -> Key {
-        self.queue.push((label, value))
+        let key = self.queue.push((label, value));
+        if self.to_index != 0 && self.len() > SHORT {
+            self.to_index -= 1;
+            self.index_newcomers(0);
+        }
+        key
     }
 
     /// The oldest message that `pattern` accepts.
@@ -115,7 +124,10 @@ impl<T> Unexpected<T> {
 
     /// In an index of the pattern's class that holds every message.
     #[inline(always)]
-    fn look_up(&self, place: usize, pattern: &Pattern) -> Option<Key> {
+    fn look_up(&mut self, place: usize, pattern: &Pattern) -> Option<Key> {
+        if place == 0 {
+            self.to_index = INDEXED_ON_ARRIVAL;
+        }
         let hash = self.hasher.pattern(pattern.class(), pattern);
         self.classes[place].1.find(hash, |key| pattern.accepts(&self.queue.get(key).0))
     }
