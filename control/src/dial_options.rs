@@ -29,8 +29,8 @@ impl DialOptions {
         Self { redials, ..self }
     }
 
-    /// How long an address has to answer before the next is tried: 500 ms by default, and 10 ms at
-    /// least. It doubles with each pass over the list, until it reaches two seconds.
+    /// How long an address has to answer before the next is tried: 500 ms by default. Less than
+    /// 10 ms counts as that. It doubles with each pass over the list, until it reaches two seconds.
     pub fn attempt_timeout(self, attempt_timeout: Duration) -> Self {
         Self { attempt_timeout: attempt_timeout.max(Duration::from_millis(10)), ..self }
     }

@@ -414,7 +414,7 @@ typedef struct spinwire_journal_entry {
 typedef struct spinwire_dial_options {
   // Never give up, and start again from the first address whenever the connection ends.
   bool redial;
-  // How long an address has to answer before the next is tried: 500 ms by default, and 10 ms at least.
+  // How long an address has to answer before the next is tried: 500 ms by default. Less than 10 ms counts as that.
   // It doubles with each pass over the list, until it reaches two seconds.
   uint64_t attempt_timeout_ns;
   // For later versions. It must be zero.

@@ -25,6 +25,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -58,7 +59,8 @@ using Timing = spinwire_timing;
 
 enum class Clock { monotonic = SPINWIRE_CLOCK_MONOTONIC, realtime = SPINWIRE_CLOCK_REALTIME };
 
-using Timeout = std::chrono::nanoseconds;
+// Any duration converts to it without overflow.
+using Timeout = std::chrono::duration<double, std::nano>;
 inline constexpr Timeout forever = Timeout::max();
 
 // The text names the cause and the remedy.
@@ -175,7 +177,9 @@ inline void free_writer(spinwire_ring_writer *writer) noexcept { spinwire_ring_f
 inline void free_reader(spinwire_ring_reader *reader) noexcept { spinwire_ring_free(nullptr, reader); }
 
 // A deadline that has passed gives a negative duration, which C would take as for ever.
-inline int64_t nanoseconds(Timeout timeout) noexcept { return timeout.count() < 0 ? 0 : timeout.count(); }
+inline int64_t nanoseconds(Timeout timeout) noexcept {
+    return timeout.count() >= 0x1p63 ? INT64_MAX : timeout.count() > 0 ? static_cast<int64_t>(timeout.count()) : 0;
+}
 
 inline bool succeeded(spinwire_status status) { return status != SPINWIRE_BUSY && check(status) == SPINWIRE_OK; }
 
@@ -212,7 +216,9 @@ struct State {
     std::array<std::shared_ptr<void>, 256> handlers;
     // What a callback threw, until it can be thrown again outside the library.
     std::exception_ptr thrown;
-    std::atomic<bool> has_thrown{false};
+    std::atomic<bool> has_thrown{false}, is_stopping{false};
+    // A poll needs no interrupt, and taking one back could take the program's own with it.
+    bool is_polling = false, has_interrupted = false;
 
     ~State() {
         spinwire_worker_free(worker);
@@ -223,12 +229,13 @@ struct State {
     void keep_exception() noexcept {
         if (!thrown) thrown = std::current_exception();
         has_thrown.store(true, std::memory_order_relaxed);
-        spinwire_interrupt(interrupter);
+        has_interrupted = !is_polling;
+        if (has_interrupted) spinwire_interrupt(interrupter);
     }
 
     void throw_kept(spinwire_worker *current) {
         if (!thrown) return;
-        if (current) spinwire_check_interrupt(current);
+        if (current && has_interrupted) spinwire_check_interrupt(current);
         has_thrown.store(false, std::memory_order_relaxed);
         std::rethrow_exception(std::exchange(thrown, nullptr));
     }
@@ -433,16 +440,12 @@ public:
     // Driving. What a handler throws comes out of poll, arm or the wait in which it ran.
 
     int poll() {
-        int work = check(spinwire_poll(get()));
-        state_->throw_kept(get());
-        return work;
+        return check(polling([&] { return spinwire_poll(get()); }));
     }
     void idle(int work) { check(spinwire_idle(get(), work)); }
     int descriptor() { return detail::result<int>(spinwire_descriptor, get()); }
     [[nodiscard]] bool arm(int work) {
-        bool may_sleep = detail::succeeded(spinwire_arm(get(), work));
-        state_->throw_kept(get());
-        return may_sleep;
+        return detail::succeeded(polling([&] { return spinwire_arm(get(), work); }));
     }
     int pin(int core = -1) { return detail::result<int>(spinwire_pin, get(), core); }
     uint64_t counter(const std::string &name) { return detail::result<uint64_t>(spinwire_counter, get(), name.c_str()); }
@@ -615,6 +618,15 @@ private:
     friend class Poller;
     friend class Worker;
 
+    template <class Call> std::invoke_result_t<Call> polling(Call call) {
+        if (!state_) return call();
+        bool was_polling = std::exchange(state_->is_polling, true);
+        auto result = call();
+        state_->is_polling = was_polling;
+        if (result >= 0) state_->throw_kept(get());
+        return result;
+    }
+
     // A wait that has its result returns it, and the next wait or poll throws what was kept.
     void waited(spinwire_status status) {
         if (status == SPINWIRE_INTERRUPTED) state_->throw_kept(nullptr);
@@ -769,11 +781,17 @@ public:
 
 private:
     spinwire_status join() noexcept {
-        return spinwire_poller_stop(std::exchange(poller_, nullptr), state_ ? &state_->worker : nullptr);
+        if (!state_) return spinwire_poller_stop(nullptr, nullptr);
+        state_->is_stopping = true;
+        spinwire_status status = spinwire_poller_stop(std::exchange(poller_, nullptr), &state_->worker);
+        state_->is_stopping = false;
+        return status;
     }
 
     template <class Duty> static int run(void *context, spinwire_worker *lent) noexcept {
         auto &[state, duty] = *static_cast<detail::Callback<Duty> *>(context);
+        // Unpolled, the worker shows as stalled to its peers.
+        while (state->thrown && !state->is_stopping) std::this_thread::sleep_for(std::chrono::milliseconds(1));
         if (state->thrown) return 0;
         try {
             WorkerRef worker(lent, state);

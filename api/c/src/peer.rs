@@ -105,7 +105,7 @@ pub type spinwire_dial_id = u64;
 pub struct spinwire_dial_options {
     /// Never give up, and start again from the first address whenever the connection ends.
     pub redial: bool,
-    /// How long an address has to answer before the next is tried: 500 ms by default, and 10 ms at least.
+    /// How long an address has to answer before the next is tried: 500 ms by default. Less than 10 ms counts as that.
     /// It doubles with each pass over the list, until it reaches two seconds.
     pub attempt_timeout_ns: u64,
     /// For later versions. It must be zero.

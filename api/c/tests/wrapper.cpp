@@ -177,6 +177,21 @@ void exceptions() {
     EXPECT(thrown_by([&] { (void)failed(), throw Thrown{5}; }) == 5);
 }
 
+void an_exception_hides_nothing() {
+    Pair pair;
+    pair.far.on_message(0, [](Sender &, const Message &) { throw Thrown{1}; });
+    pair.far.interrupter().interrupt();
+    EXPECT(pair.near.send(pair.to_far, 0, {}).has_value());
+    EXPECT(thrown_by([&] { pair.until([] { return false; }); }) == 1);
+    EXPECT(fails(SPINWIRE_INTERRUPTED, "", [&] { pair.far.check_interrupt(); }));
+
+    while (pair.near.next_event()) continue;
+    pair.near.set_peer_timeout(pair.to_far, 3s);
+    Poller poller(std::move(pair.far), Poller::unpinned, [](WorkerRef &) -> int { throw Thrown{2}; });
+    EXPECT(pair.near.wait_event(std::chrono::hours::max()).kind == SPINWIRE_EVENT_STALLED);
+    EXPECT(thrown_by([&] { poller.stop(); }) == 2);
+}
+
 void ownership() {
     Pair pair;
     auto token = std::make_shared<int>();
@@ -271,6 +286,7 @@ int main() {
     dials();
     timed_messages();
     exceptions();
+    an_exception_hides_nothing();
     ownership();
     rings();
     job();

@@ -204,7 +204,7 @@ impl Ports {
         if values.link == Some(LinkKind::Xdp) && values.device.is_empty() {
             let reason = format!(
                 "it changes an interface, so it needs one by name; set device to one of {}",
-                list(interfaces::names()?)
+                list(interfaces::names()?.into_iter().filter(|name| name != "lo"))
             );
             return Err(Error::LinkUnavailable { link: LinkKind::Xdp, reason });
         }

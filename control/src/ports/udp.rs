@@ -267,7 +267,9 @@ impl UdpPort {
             remote.set_port(offer.port);
         }
         if local.is_ipv4() != remote.is_ipv4() && local.ip() != Ipv6Addr::UNSPECIFIED {
-            return Err(format!("{local} and {remote} are of different IP versions"));
+            return Err(format!(
+                "{local} and {remote} are of different IP versions, and `bind` chooses among a device's addresses"
+            ));
         }
         Ok(udp::Destination::new(remote).steered(offer.steering))
     }

@@ -130,11 +130,10 @@ fn bind_any(
         }
         std::thread::sleep(QUEUE_PATIENCE / 100);
     }
-    let name = &carrier.name;
+    let (name, more) = (&carrier.name, queues + 1);
     Err(Refusal::Other(format!(
-        "each worker needs a queue of {name}, and all {queues} are taken; add one with `ethtool -L {name} combined {}`, \
-         or use fewer workers",
-        queues + 1
+        "each worker needs a queue of {name}, and all {queues} are taken; add one with `ethtool -L {name} combined {more}` \
+         (on veth, `rx {more} tx {more}`), or use fewer workers"
     )))
 }
 
