@@ -13,7 +13,7 @@ use rustix::net::SendFlags;
 
 use super::frame::{Headers, LONGEST_HEADERS};
 use super::ring::{Ring, Which};
-use crate::base::{SharedRegion, prefetch};
+use crate::base::{SharedRegion, prefetch, prefetch_to_write};
 
 /// The kernel keeps the start of each frame that it fills.
 const HEADROOM: usize = 256;
@@ -130,8 +130,10 @@ impl Queue {
     /// Starts to fetch a small packet, so that it travels beside its entry in the ring and not after it.
     #[inline(always)]
     pub(super) fn fetch_packet(&self, address: u64) {
-        let start = self.frames.as_ptr().addr() + address as usize;
-        prefetch(start..start + 128);
+        // To write, as it is decrypted in place.
+        let start = self.frames.as_ptr().wrapping_add(address as usize);
+        prefetch_to_write(start);
+        prefetch_to_write(start.wrapping_add(64));
     }
 
     /// Has the page of a coming packet translated, by a line that the kernel will not need to take back.
