@@ -203,14 +203,10 @@ impl Driver {
     }
 
     /// Fetches what the next message through a ring needs and an empty poll does not touch: the
-    /// state of its peer, the handlers, and the code that is inlined round the loop at `polled_from`.
+    /// state of its peer, and the handlers.
     #[cold]
     #[inline(never)]
-    pub(super) fn stay_warm(&mut self, polled_from: usize, turn: usize) {
-        const CODE: usize = 32 << 10;
-        // A quarter each time, so that a message which arrives meanwhile waits little.
-        let code = polled_from.saturating_sub(CODE / 2) + turn % 4 * CODE / 4;
-        prefetch(code..code + CODE / 4);
+    pub(super) fn stay_warm(&mut self) {
         let handlers = self.handlers.as_ptr_range();
         prefetch(handlers.start.addr()..handlers.end.addr());
         self.engine.run(|engine| {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Core, Driver};
-use crate::base::code_address;
+use crate::base::{code_address, prefetch};
 
 /// Empty polls before a thread that may give way does so.
 const SPINS: u32 = 64;
@@ -13,6 +13,10 @@ const EAGER_POLLS: u32 = 32;
 const EAGER_POLLS_ON_INTEL: u32 = 4;
 /// Empty polls between the times that a spinning thread goes over the way of the next message.
 const WARM_EVERY: u32 = 1024;
+/// The code round a spinning loop that is kept in the cache, and how much of it each empty poll fetches.
+/// The processor drops much of a long burst of prefetches.
+const WARM_CODE: usize = 32 << 10;
+const CODE_STEP: usize = 128;
 /// How long a parking thread keeps its core, as a reply usually comes within this.
 pub(super) const AWAKE: Duration = Duration::from_micros(100);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -28,7 +32,6 @@ pub struct Idler {
     policy: IdlePolicy,
     empty_polls: u32,
     eager_for_rings: u32,
-    warmings: usize,
     idle_since: Option<Instant>,
     is_prepared_to_sleep: bool,
 }
@@ -40,7 +43,6 @@ impl Idler {
             policy,
             empty_polls: 0,
             eager_for_rings,
-            warmings: 0,
             idle_since: None,
             is_prepared_to_sleep: false,
         }
@@ -64,10 +66,12 @@ impl Idler {
         }
         // A reader that asks for its line without a break delays a distant writer that is taking it.
         std::hint::spin_loop();
+        let code = code_address().saturating_sub(WARM_CODE / 2)
+            + self.empty_polls as usize * CODE_STEP % WARM_CODE;
+        prefetch(code..code + CODE_STEP);
         if self.empty_polls == EAGER_POLLS + WARM_EVERY {
             self.empty_polls = EAGER_POLLS;
-            self.warmings = self.warmings.wrapping_add(1);
-            driver.stay_warm(code_address(), self.warmings);
+            driver.stay_warm();
         }
     }
 
