@@ -1,6 +1,7 @@
 //! Messages one way, as fast as they are taken.
 
 use anyhow::Result;
+use spinwire::Buffer;
 
 use super::outbox::{COPIED_UP_TO, Outbox};
 use super::{CHANNEL, envelope, selector, stock, take_buffer, window};
@@ -107,19 +108,20 @@ fn keep_active(session: &mut Session, payload: Payload, count: u64) -> Result<()
     bad.map_or(Ok(()), damaged)
 }
 
-/// Keeps a window of receives posted.
+/// Keeps a window of receives posted. Large ones can complete out of turn, so each carries its number.
 #[inline(never)]
 fn receive_tagged(session: &mut Session, payload: Payload, count: u64) -> Result<()> {
     let (selector, window) = (selector(session, 0), count.min(window(payload) as u64));
-    for _ in 0..window {
-        let buffer = take_buffer(session);
+    for number in 0..window {
+        let buffer = Buffer::from(take_buffer(session)).user_data(number);
         session.worker.post_receive(selector, buffer)?;
     }
     for received in 0..count {
         let completion = session.finish_next()?;
-        payload.check(completion.data(), received)?;
+        payload.check(completion.data(), completion.user_data)?;
         if received + window < count {
-            session.worker.post_receive(selector, completion.buffer)?;
+            let buffer = Buffer::from(completion.buffer).user_data(received + window);
+            session.worker.post_receive(selector, buffer)?;
         } else {
             session.buffers.push(completion.buffer);
         }
