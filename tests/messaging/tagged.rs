@@ -144,6 +144,20 @@ fn a_direct_copy_starts_at_its_threshold() {
 }
 
 #[test]
+fn an_awaited_send_goes_in_pieces_while_those_are_faster() {
+    let mut pair = Pair::new(with(settings("shm"), &[("direct_threshold", "0")]));
+    let (plain, awaited) = (Envelope::new(0), Envelope::new(0).awaited());
+    for (envelope, len, counts) in
+        [(awaited, 64 << 10, [0, 1]), (plain, 64 << 10, [1, 1]), (awaited, 192 << 10, [2, 1])]
+    {
+        pair.near.post_send(pair.to_far, envelope, pattern(0, len)).unwrap();
+        assert!(pair.receive(0, len).data() == pattern(0, len));
+        let names = ["transfers_direct", "transfers_pipelined"];
+        assert_eq!(names.map(|name| counter(&mut pair.far, name)), counts);
+    }
+}
+
+#[test]
 fn context_source_and_mask_select() {
     let mut pair = Pair::new(settings("shm"));
     let own = pair.far.address();

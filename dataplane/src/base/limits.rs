@@ -34,6 +34,8 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// On shared memory, while both ends poll.
+    pub const PIECES_ARE_FASTER_BELOW: usize = 192 << 10;
     pub const MAX_EAGER: usize = 32 << 10;
 }
 
@@ -47,7 +49,7 @@ impl Default for Limits {
             copy_bytes: 32 << 20,
             held_packets: 2048,
             direct_copy: true,
-            direct_threshold: 192 << 10,
+            direct_threshold: Self::PIECES_ARE_FASTER_BELOW,
             read_queue_pairs: 16,
             read_threshold: 1 << 20,
             mirror: false,

@@ -124,7 +124,7 @@ impl<'a> Sender<'a> {
         if let Some(number) = sent {
             return Ok(number);
         }
-        let Envelope { context, tag, immediate, synchronous } = envelope;
+        let Envelope { context, tag, immediate, synchronous, .. } = envelope;
         apart(send_tagged(
             self.core,
             peer,
@@ -355,7 +355,7 @@ fn try_send(
 fn try_send_tagged(
     core: &mut Core,
     peer: Peer,
-    Envelope { context, tag, immediate, synchronous }: Envelope,
+    Envelope { context, tag, immediate, synchronous, .. }: Envelope,
     len: usize,
     fill: impl FnOnce(&mut [u8]),
 ) -> Option<u64> {
@@ -400,7 +400,8 @@ fn send_tagged(
     (synchronous, is_reply): (bool, bool),
     data: &[u8],
 ) -> Result<u64, SendError> {
-    let outgoing = Outgoing::tagged(Envelope { context, tag, immediate, synchronous }, is_reply);
+    let envelope = Envelope { context, tag, immediate, synchronous, awaited: false };
+    let outgoing = Outgoing::tagged(envelope, is_reply);
     send_copy(core, peer, &outgoing, data.len(), &mut |room| copy_bytes(room, data))
 }
 

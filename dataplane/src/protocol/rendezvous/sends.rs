@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 use super::PER_CHANNEL;
-use crate::base::{Failure, MILLISECOND, Nanos, Peer};
+use crate::base::{Failure, Limits, MILLISECOND, Nanos, Peer};
 use crate::memory::{Buffer, Loan, Mover, Reach, SharedBuffer};
 use crate::protocol::{
     Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError, Unsent, unsent,
@@ -147,8 +147,11 @@ impl RendezvousSends {
         cx: &mut Context,
     ) -> Result<Operation, Rejected> {
         let drained_by = if outgoing.is_synchronous { Drain::Leaving } else { Drain::Closing };
+        let prefers_pieces = outgoing.is_awaited
+            && buffer.len() < Limits::PIECES_ARE_FASTER_BELOW
+            && endpoint.conduit.rings().is_some();
         let requested = match self.has_room(outgoing, endpoint) {
-            true => request(outgoing, (&buffer, true), drained_by, endpoint, cx),
+            true => request(outgoing, (&buffer, !prefers_pieces), drained_by, endpoint, cx),
             false => Err(cx.busy()),
         };
         let message = match requested {
