@@ -84,6 +84,15 @@ static void a_buffered_send_is_local_and_bounded(void) {
     if (!sends) MPI_Recv(in, MOST, MPI_INT, other, 1, WORLD, &status), CHECK(got(MOST, 1, &status));
 }
 
+/* Each answer comes while the sender computes, and shows that the attached buffer is free again. */
+static void a_buffered_send_finds_the_room_of_those_that_have_arrived(void) {
+    for (int i = 0; i < 4; i++) {
+        MPI_Status status;
+        if (sends) MPI_Bsend(out, MOST, MPI_INT, other, 1, WORLD), usleep(100000), MPI_Recv(in, 0, MPI_INT, other, 1, WORLD, IGNORE);
+        else MPI_Recv(in, MOST, MPI_INT, other, 1, WORLD, &status), CHECK(got(MOST, 1, &status)), MPI_Send(out, 0, MPI_INT, other, 1, WORLD);
+    }
+}
+
 /* Every other int, with a datatype that is freed while in use, and more room than the message needs. */
 static void datatypes(void) {
     int ints;
@@ -214,6 +223,38 @@ static void freeing_early(void) {
     MPI_Comm_free(&second);
 }
 
+/* Only a later message can tell the program so, and both come while it computes. */
+static void a_freed_receive_is_filled_before_a_later_message_is_seen(void) {
+    MPI_Datatype type;
+    MPI_Request request;
+    MPI_Type_vector(2, 1, 2, MPI_INT, &type), MPI_Type_commit(&type);
+    for (int is_probed = 0; is_probed < 2; is_probed++, clear()) {
+        if (!sends) MPI_Irecv(in, 1, type, other, 1, WORLD, &request), MPI_Request_free(&request);
+        MPI_Barrier(WORLD);
+        usleep(sends ? 20000 : 200000);
+        if (sends) {
+            MPI_Ssend(out + 1, 2, MPI_INT, other, 1, WORLD), MPI_Send(out, 0, MPI_INT, other, 2, WORLD);
+            continue;
+        }
+        if (is_probed) MPI_Probe(other, 2, WORLD, IGNORE), CHECK(in[2] == out[2]);
+        MPI_Recv(NULL, 0, MPI_INT, other, 2, WORLD, IGNORE);
+        CHECK(in[0] == out[1] && in[2] == out[2]);
+    }
+    MPI_Type_free(&type);
+}
+
+/* The second communicator has the id of the first. */
+static void a_message_that_is_left_goes_with_its_communicator(void) {
+    for (int round = 1; round <= 2; round++) {
+        MPI_Comm comm;
+        MPI_Comm_dup(WORLD, &comm);
+        if (sends) MPI_Send(&round, 1, MPI_INT, other, 1, comm);
+        else if (round == 1) MPI_Probe(other, 1, comm, IGNORE);
+        else MPI_Recv(in, 1, MPI_INT, other, 1, comm, IGNORE), CHECK(in[0] == 2);
+        MPI_Comm_free(&comm);
+    }
+}
+
 /* More than any queue holds, while the receiver is away. The blocking send must not overtake. */
 static void back_pressure(void) {
     enum { COUNT = 30000 };
@@ -227,6 +268,25 @@ static void back_pressure(void) {
         else MPI_Send(out, ints, MPI_INT, other, i, WORLD);
     }
     if (sends) MPI_Waitall(COUNT, requests, MPI_STATUSES_IGNORE);
+}
+
+/* The sender makes no other call until the receiver has said, by a file, that the burst is there. */
+static void later_sends_move_those_that_wait(void) {
+    enum { BURST = 2000, INTS = 250 };
+    char file[32];
+    int sent = 0;
+    snprintf(file, sizeof file, "arrived-%d-%d", rank / 2, has_threads);
+    if (!sends) usleep(200000);
+    for (MPI_Request request; sends && access(file, F_OK); sent++) {
+        MPI_Isend(out, INTS, MPI_INT, other, 1, WORLD, &request), MPI_Request_free(&request);
+        if (sent >= BURST) usleep(5000), CHECK(sent < BURST + 6000);
+    }
+    if (sends) return (void)MPI_Send(out, 0, MPI_INT, other, 2, WORLD);
+    for (MPI_Status status = {0}; status.MPI_TAG != 2;) {
+        MPI_Recv(in, INTS, MPI_INT, other, MPI_ANY_TAG, WORLD, &status);
+        if (++sent == BURST) fclose(fopen(file, "w"));
+    }
+    unlink(file);
 }
 
 /* Where Open MPI makes windows out of messages, it sends and receives from its requests' callbacks. */
@@ -308,8 +368,11 @@ static void dynamic_processes(void) {
 int main(int argc, char **argv) {
     static char attached[MOST * sizeof(int) * 3 / 2];
     void (*const tests[])(void) = {modes, a_synchronous_send_awaits_its_match, a_buffered_send_is_local_and_bounded,
+                                   a_buffered_send_finds_the_room_of_those_that_have_arrived,
                                    datatypes, truncation, persistent_requests, probes, cancelling, freeing_early,
-                                   back_pressure, windows, threads, dynamic_processes};
+                                   a_freed_receive_is_filled_before_a_later_message_is_seen,
+                                   a_message_that_is_left_goes_with_its_communicator,
+                                   back_pressure, later_sends_move_those_that_wait, windows, threads, dynamic_processes};
     int level, passed = 0;
     MPI_Comm parent;
     program = argv[0], has_threads = argc == 2 && strcmp(argv[1], "multiple") == 0;

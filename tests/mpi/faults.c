@@ -17,6 +17,11 @@ int main(int argc, char **argv) {
         /* The send returns before the refusal comes, and no receive names a peer. */
         if (rank == 0) MPI_Send(&rank, 1, MPI_INT, 1, 0, MPI_COMM_WORLD);
         MPI_Recv(&number, 1, MPI_INT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    } else if (strcmp(argv[1], "fails") == 0) {
+        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (rank == 1) exit(3);
+        MPI_Recv(&number, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     } else if (rank == 1) {
         int is_killed = strcmp(argv[1], "exits") != 0;
         for (int i = 0; i < COUNT; i++) (is_killed && i == COUNT - 1 ? MPI_Ssend : MPI_Send)(&i, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);

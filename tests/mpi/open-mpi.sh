@@ -28,11 +28,14 @@ suite_faults() {
     placement=(--enable-recovery)
     launch ./faults dies || true
     grep -x 'received 1000, then failed 1 1 1' job.log
-    said 1 .
+    said 1 'rank 1: '
     launch ./faults exits || true
     grep -x 'received 1000' job.log
     said 0 .
     placement=()
+    local status=0
+    launch ./faults fails || status=$?
+    ((status == 3))
     # shellcheck disable=SC2016
     ends_in_error launch sh -c '[ "$OMPI_COMM_WORLD_RANK" = 0 ] && link=shm || link=udp; SPINWIRE_LINK=$link exec ./faults refuses'
     said 1 link

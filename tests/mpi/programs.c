@@ -80,6 +80,17 @@ static void late(void) {
     }
 }
 
+/* Rank 0 takes no message until the job's log says that too many wait. */
+static void flood(void) {
+    shift(0, 1);
+    for (int is_there; rank == 0 && system("grep -q 'raise SPINWIRE_UNEXPECTED_MESSAGES' job.log") != 0;)
+        for (int i = 0; i < 1000; i++) MPI_Iprobe(1, 2, MPI_COMM_WORLD, &is_there, MPI_STATUS_IGNORE);
+    for (int i = 0, number = -1; i < 1000; i++) {
+        if (rank == 1) MPI_Send(&i, 1, MPI_INT, 0, 1, MPI_COMM_WORLD);
+        if (rank == 0) MPI_Recv(&number, 1, MPI_INT, 1, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE), CHECK(number == i);
+    }
+}
+
 /* On hosts with two ranks each, a rank shares memory with the other, and hears from the next host. */
 static void hosts(void) {
     MPI_Comm host;
@@ -124,7 +135,8 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late}, {"hosts", hosts}, {"passive", passive}};
+    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late},
+                    {"flood", flood}, {"hosts", hosts}, {"passive", passive}};
     int found = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

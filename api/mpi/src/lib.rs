@@ -62,6 +62,16 @@ pub fn fatal(text: impl Display) {
     }
 }
 
+/// For a cap on unexpected messages. A rank that wants a later message first would otherwise hang in silence.
+#[cold]
+pub fn report_full(setting: &str) {
+    fatal(format_args!(
+        "messages that no receive matches have reached this rank's limit, so their senders wait; \
+         if the job hangs, receive them sooner or raise SPINWIRE_{}",
+        setting.to_uppercase()
+    ));
+}
+
 /// Has a panic print such a line. Each library has a standard library of its own, so the hook is
 /// not the program's.
 pub fn report_panics() {

@@ -53,7 +53,7 @@ impl Endpoint {
                     self.unmatchable.push((completion.operation, active));
                     return None;
                 };
-                failed(Error::fatal(failure))
+                failed(self.peers.report(&failure))
             }
             _ => CANCELLED,
         };

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::Once;
+use std::time::Duration;
 
 use spinwire::{Address, Cause, Event, Failure, Peer, Selector, SendError, Worker};
 
@@ -11,6 +13,9 @@ use crate::{Error, Result, endpoint};
 
 /// No communicator has it.
 const UNUSED_CONTEXT: u32 = u32::MAX;
+/// A job's status is that of the first rank which its launcher sees fail. So a rank that learns of another's
+/// failure waits this long before it makes an error of that.
+const HEAD_START: Duration = Duration::from_secs(1);
 
 #[inline(always)]
 pub fn of_rank(communicator: Communicator, rank: c_int) -> Result<Peer> {
@@ -81,12 +86,13 @@ impl Peers {
                         && !(known.was_up || self.times_out)
                         && known.address.is_some_and(|address| !worker.has_died(&address));
                     known.is_orderly = is_absent || failure.cause() == Cause::Closed;
+                    known.failure = Some(failure.clone());
                     if handled < sent && failure.cause() != Cause::Closed {
-                        spinwire_mpi::fatal(&failure);
+                        self.report(&failure);
                         self.has_lost_messages = true;
                     }
-                    known.failure = Some(failure);
                 }
+                Event::UnexpectedFull { setting, .. } => spinwire_mpi::report_full(setting),
                 _ => {}
             }
         }
@@ -113,12 +119,31 @@ impl Peers {
             .failure
             .as_ref()
             .filter(|_| !known.is_orderly)
-            .map_or(Ok(()), |it| Err(Error::fatal(it)))
+            .cloned()
+            .map_or(Ok(()), |it| Err(self.report(&it)))
     }
 
     /// Why a send to `peer` was refused.
     pub fn explain(&self, peer: Peer, error: SendError) -> Error {
-        let failure = self.known.get(&peer).and_then(|known| known.failure.clone());
-        Error::fatal(failure.map_or(error, SendError::Failed))
+        match (self.known.get(&peer).and_then(|known| known.failure.as_ref()), &error) {
+            (Some(failure), _) | (None, SendError::Failed(failure)) => self.report(failure),
+            (None, _) => Error::fatal(error),
+        }
+    }
+
+    /// Prints why a connection has ended, for the error that a call is to return.
+    #[cold]
+    pub fn report(&self, failure: &Failure) -> Error {
+        static WAITED: Once = Once::new();
+        let has_it =
+            |peer| self.known.get(peer).is_some_and(|it| it.failure.as_ref() == Some(failure));
+        let error = match self.by_name.iter().find(|(_, peer)| has_it(*peer)) {
+            Some(((_, rank), _)) => Error::fatal(format_args!("rank {rank}: {failure}")),
+            None => Error::fatal(failure),
+        };
+        if matches!(failure.cause(), Cause::Dead | Cause::Dropped) {
+            WAITED.call_once(|| std::thread::sleep(HEAD_START));
+        }
+        error
     }
 }

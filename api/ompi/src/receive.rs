@@ -29,9 +29,11 @@ fn selector(communicator: Communicator, source: Option<Peer>, tag: c_int) -> Sel
     source.map_or(selector, |peer| selector.source(peer)).context(communicator.context())
 }
 
-/// The short way, for a message that is waiting already.
+/// The short way, for a message that is waiting already. It does not poll, though the message may tell
+/// the program that an earlier receive has ended.
 #[inline(always)]
 pub fn try_copy(Call { data, rank, tag, communicator }: Call) -> Option<Status> {
+    (!Staging::may_await_unpacking()).then_some(())?;
     let source = if rank == MPI_ANY_SOURCE { None } else { Some(communicator.peer(rank)?) };
     let (selector, mut span) = (selector(communicator, source, tag), data.span()?);
     endpoint::with(
@@ -130,6 +132,9 @@ pub fn probe<T>(
     let source = source(communicator, rank)?;
     let selector = selector(communicator, source, tag);
     if let found @ Some(_) = endpoint::with(|it| look(&mut it.worker, selector)) {
+        if Staging::may_await_unpacking() {
+            progress::poll();
+        }
         return Ok(found);
     }
     ffi::progress_all();
@@ -137,6 +142,12 @@ pub fn probe<T>(
         (None, Some(source)) => peers.watch(worker, source).map(|()| None),
         (found, _) => Ok(found),
     })
+}
+
+/// Drops the messages that a communicator never received, as the next one may have its context.
+pub fn discard_all(communicator: Communicator) {
+    let any = Selector::new(0).ignore(u64::MAX).context(communicator.context());
+    endpoint::if_open(|endpoint| while endpoint.worker.claim(any).is_some() {});
 }
 
 /// A send, or a receive that has its match, ends as it would have.

@@ -1,6 +1,7 @@
 //! Sends, in all of MPI's modes, and those that wait for room.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use spinwire::{Envelope, Peer, SendError, Worker};
 
@@ -9,12 +10,14 @@ use crate::ffi::sys::{
     MCA_PML_BASE_SEND_BUFFERED as BUFFERED, MCA_PML_BASE_SEND_SYNCHRONOUS as SYNCHRONOUS,
     mca_pml_base_send_mode_t as Mode,
 };
-use crate::ffi::{Active, Call, Request, Span, Staging};
+use crate::ffi::{self, Active, Call, Data, Request, Span, Staging};
 use crate::peers::{self, Peers};
 use crate::{Error, Result};
 
 /// Up to this size a message is copied whatever the worker's eager limit, and so needs no request.
 const SMALL: usize = 2048;
+/// How long a buffered send waits for room. Word that an earlier one has arrived may be on its way.
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(200);
 
 /// Gives a request, unless the send is over already.
 #[inline(always)]
@@ -69,11 +72,24 @@ fn try_copy(call: Call, mode: Mode) -> bool {
 /// Sends a copy from the attached buffer, under a request that the program never sees.
 fn buffer(call: Call) -> Result<()> {
     let peer = peers::of_rank(call.communicator, call.rank)?;
-    let staging =
-        (call.data.len() != 0).then(|| Staging::for_buffered_send(call.data)).transpose()?;
+    let staging = (call.data.len() != 0).then(|| copy_to_attached(call.data)).transpose()?;
     let (_, active) = Request::start_new(call.communicator);
     let span = staging.map_or(Span::EMPTY, |staging| active.keep(staging));
     submit(peer, Send { active, envelope: envelope(call), span })
+}
+
+/// Only a poll gives back the room of the sends that have ended.
+fn copy_to_attached(data: Data) -> Result<Box<Staging>> {
+    let (mut deadline, mut is_late) = (None, false);
+    loop {
+        match Staging::for_buffered_send(data) {
+            Err(_) if !is_late => {}
+            outcome => return outcome,
+        }
+        let now = Instant::now();
+        is_late = now >= *deadline.get_or_insert(now + WAIT_FOR_ROOM);
+        ffi::progress_all();
+    }
 }
 
 /// An error completes the request.
@@ -96,6 +112,10 @@ fn submit(peer: Peer, send: Send) -> Result<()> {
     let submitted = endpoint::with(|Endpoint { worker, peers, backlog, .. }| {
         if let Some(waiting) = backlog.0.get_mut(&peer) {
             waiting.push_back(send);
+            // The program may only send and compute. Any other error than `Busy` is left to a poll.
+            if let Some((refused, _)) = post_in_order(waiting, worker, peer) {
+                waiting.push_front(refused);
+            }
             return Ok(());
         }
         match send.post(worker, peer) {
@@ -129,6 +149,15 @@ impl Send {
     }
 }
 
+/// Stops at the first send that the worker does not take, and returns it.
+fn post_in_order(
+    waiting: &mut VecDeque<Send>,
+    worker: &mut Worker,
+    peer: Peer,
+) -> Option<(Send, SendError)> {
+    std::iter::from_fn(|| waiting.pop_front()).find_map(|send| send.post(worker, peer).err())
+}
+
 /// For each peer that has pushed back, its sends in order. `MPI_Isend` may neither wait nor refuse.
 #[derive(Default)]
 pub struct Backlog(HashMap<Peer, VecDeque<Send>>);
@@ -139,22 +168,21 @@ impl Backlog {
         self.0.is_empty()
     }
 
-    /// Returns how many sends the worker took, and those that it never will.
+    /// Returns how many sends have left the backlog, and those of them that the worker will never take.
     pub fn resend(&mut self, worker: &mut Worker, peers: &Peers) -> (usize, Vec<(Active, Error)>) {
-        let (mut taken, mut refused) = (0, Vec::new());
+        let (mut gone, mut refused) = (0, Vec::new());
         self.0.retain(|&peer, waiting| {
-            while let Some(send) = waiting.pop_front() {
-                match send.post(worker, peer) {
-                    Ok(()) => taken += 1,
-                    Err((send, SendError::Busy)) => {
-                        waiting.push_front(send);
-                        return true;
-                    }
-                    Err((send, error)) => refused.push((send.active, peers.explain(peer, error))),
+            let before = waiting.len();
+            while let Some((send, error)) = post_in_order(waiting, worker, peer) {
+                if error == SendError::Busy {
+                    waiting.push_front(send);
+                    break;
                 }
+                refused.push((send.active, peers.explain(peer, error)));
             }
-            false
+            gone += before - waiting.len();
+            !waiting.is_empty()
         });
-        (taken, refused)
+        (gone, refused)
     }
 }

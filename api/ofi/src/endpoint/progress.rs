@@ -138,6 +138,8 @@ impl Endpoint {
             let is_down = matches!(event, Event::Down { .. });
             if let Event::Down { peer, ref failure, untaken, .. } = event {
                 self.departed.note(&mut self.operations.worker, peer, failure.clone(), untaken);
+            } else if let Event::UnexpectedFull { setting, .. } = event {
+                spinwire_mpi::report_full(setting);
             }
             // An injected message has no operation to fail, so its loss is an entry without a context.
             if let Some(failure) = self.peers.note(event, &self.operations.worker) {

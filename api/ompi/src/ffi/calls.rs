@@ -110,6 +110,7 @@ unsafe extern "C" fn add_comm(comm: Comm) -> c_int {
 }
 
 unsafe extern "C" fn del_comm(comm: Comm) -> c_int {
+    receive::discard_all(Communicator(comm));
     // SAFETY: it is being deleted.
     unsafe { Communicator(comm).drop_table() };
     SUCCESS

@@ -1,12 +1,16 @@
 //! The program's data as a call describes it, and the copies made of data that cannot be used in place.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use spinwire::Buffer;
 
 use super::object::{release, retain};
 use super::sys::*;
 use crate::{Error, Result};
+
+/// How many [`Staging`]s of receives there are.
+static STAGED_RECEIVES: AtomicUsize = AtomicUsize::new(0);
 
 /// `count` items of a datatype. MPI has the program leave them alone until the call or its request ends.
 #[derive(Clone, Copy)]
@@ -105,6 +109,12 @@ impl Staging {
         Self::new(data, Purpose::Receive)
     }
 
+    /// Whether a receive may have ended, by rescue, whose data only a poll gives to the program.
+    #[inline(always)]
+    pub fn may_await_unpacking() -> bool {
+        STAGED_RECEIVES.load(Relaxed) != 0
+    }
+
     fn new(data: Data, purpose: Purpose) -> Result<Box<Self>> {
         let len = data.len();
         // SAFETY: the datatype is live, and `len` bytes are packed into as many.
@@ -118,7 +128,9 @@ impl Staging {
             };
             if start.is_null() {
                 return Err(Error(class));
-            } else if purpose != Purpose::Receive {
+            } else if purpose == Purpose::Receive {
+                STAGED_RECEIVES.fetch_add(1, Relaxed);
+            } else {
                 spinwire_pack(data.start, data.count, data.datatype, start, len);
             }
             retain(data.datatype.cast());
@@ -142,6 +154,9 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
+        if self.purpose == Purpose::Receive {
+            STAGED_RECEIVES.fetch_sub(1, Relaxed);
+        }
         // SAFETY: what `new` took.
         unsafe {
             match self.purpose {
