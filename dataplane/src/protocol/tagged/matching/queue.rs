@@ -90,7 +90,7 @@ impl<E> Queue<E> {
         entry
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key) -> &E {
         self.slots[key.slot()].entry.as_ref().expect(STALE)
     }

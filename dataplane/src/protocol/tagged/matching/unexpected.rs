@@ -129,7 +129,11 @@ impl<T> Unexpected<T> {
             self.to_index = INDEXED_ON_ARRIVAL;
         }
         let hash = self.hasher.pattern(pattern.class(), pattern);
-        self.classes[place].1.find(hash, |key| pattern.accepts(&self.queue.get(key).0))
+        self.classes[place].1.find(
+            hash,
+            #[inline(always)]
+            |key| pattern.accepts(&self.queue.get(key).0),
+        )
     }
 
     /// The depth and key of the oldest message that `pattern` accepts.
