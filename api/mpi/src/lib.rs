@@ -62,14 +62,16 @@ pub fn fatal(text: impl Display) {
     }
 }
 
-/// For a cap on unexpected messages. A rank that wants a later message first would otherwise hang in silence.
+/// At the cap on unexpected messages, a rank that wants a later one first would hang in silence. The cap on
+/// their bytes lets headers pass, and a sender that closes reaches it with no harm.
 #[cold]
 pub fn report_full(setting: &str) {
-    fatal(format_args!(
-        "messages that no receive matches have reached this rank's limit, so their senders wait; \
-         if the job hangs, receive them sooner or raise SPINWIRE_{}",
-        setting.to_uppercase()
-    ));
+    if setting == "unexpected_messages" {
+        fatal(
+            "messages that no receive matches have reached this rank's limit, so their senders wait; \
+             if the job hangs, receive them sooner or raise SPINWIRE_UNEXPECTED_MESSAGES",
+        );
+    }
 }
 
 /// Has a panic print such a line. Each library has a standard library of its own, so the hook is
