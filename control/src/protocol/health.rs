@@ -11,8 +11,8 @@ use spinwire_dataplane::worker::{Blockage, Vitals};
 use super::message::Heartbeat;
 
 const LOOKS: Nanos = 10;
-/// NAT and firewalls forget a flow of UDP after as little as 30 s.
-const LONGEST_STEP: Nanos = 10_000 * MILLISECOND;
+/// NAT and firewalls forget a flow of UDP after as little as 30 s, and their clocks run while ours is stopped.
+const LONGEST_STEP: Nanos = 3000 * MILLISECOND;
 /// For how many looks a peer may yet answer after a sign that it has gone. A firewall on one rail
 /// sends the same ICMP error.
 const LOOKS_AFTER_SIGN: Nanos = 2;

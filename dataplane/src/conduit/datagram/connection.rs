@@ -27,8 +27,7 @@ use crate::wire::{
 /// A datagram overtaken by this many is dropped, since its sequence may have come round again.
 const OLDEST: u32 = 1 << 14;
 
-/// Linux forgets a flow of UDP after as little as 30 s. This is half of the longest time between checks,
-/// so that one which comes late does not make the next seem too early.
+/// Linux forgets a flow of UDP after as little as 30 s. The ping waits for the next check, up to 3 s more.
 const KEEP_ALIVE: Nanos = 5000 * MILLISECOND;
 
 pub struct Connection {
