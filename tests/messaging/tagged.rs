@@ -5,7 +5,7 @@ use spinwire::{
 };
 
 use crate::every_path;
-use crate::support::{PATIENCE, Pair, accepted, counter, pattern, settings, with, worker};
+use crate::support::{PATIENCE, Pair, accepted, counter, pattern, settings, until, with, worker};
 
 impl Pair {
     /// The completion of one of `far`'s operations.
@@ -320,6 +320,66 @@ fn at_the_cap_on_headers_the_heaviest_sender_is_named_and_others_go_on() {
         assert_eq!(pair.far_end_of(operation).data(), b"other");
         (0..sent).for_each(|tag| assert_eq!(status(&pair.receive(Selector::any(), 8)).tag, tag));
     }
+}
+
+/// Sends each when the one before has completed, as `MPI_Send` does, and says how many did before `ends`.
+fn send_in_turn(pair: &mut Pair, count: u64, len: usize, ends: fn(&mut Pair) -> bool) -> u64 {
+    let (mut done, mut pending) = (0, None);
+    pair.until(|pair| {
+        pending = pending
+            .or_else(|| pair.near.post_send(pair.to_far, done, pattern(done as usize, len)).ok());
+        done += u64::from(pending.take_if(|it| pair.near.completion_of(*it).is_some()).is_some());
+        done == count || ends(pair)
+    });
+    done
+}
+
+#[test]
+fn with_overflow_a_receive_reaches_the_message_behind_either_cap() {
+    let caps = [(("unexpected_messages", "1024"), 8), (("unexpected_bytes", "2MiB"), 1024)];
+    for (settings, (cap, len)) in
+        every_path().into_iter().flat_map(|it| caps.map(|cap| (it.clone(), cap)))
+    {
+        let mut pair = Pair::new(with(settings, &[cap, ("unexpected_overflow", "16MiB")]));
+        send_in_turn(&mut pair, 5000, len, |_| false);
+        for tag in (0..5000).rev() {
+            assert!(pair.receive(tag, len).data() == pattern(tag as usize, len));
+        }
+        assert!(
+            !std::iter::from_fn(|| pair.far.next_event())
+                .any(|it| matches!(it, Event::UnexpectedFull { .. }))
+        );
+    }
+}
+
+#[test]
+fn overflow_ends_at_its_limit_and_names_it() {
+    for settings in every_path() {
+        let limits = [("unexpected_bytes", "2MiB"), ("unexpected_overflow", "4MiB")];
+        let mut pair = Pair::new(with(settings, &limits));
+        let sent = send_in_turn(&mut pair, u64::MAX, 1024, |pair| {
+            matches!(
+                pair.far.next_event(),
+                Some(Event::UnexpectedFull { setting: "unexpected_overflow", .. })
+            )
+        });
+        assert!((3 << 20..=6 << 20).contains(&counter(&mut pair.far, "unexpected_bytes")));
+        (0..=sent)
+            .for_each(|tag| assert_eq!(status(&pair.receive(Selector::any(), 1024)).tag, tag));
+    }
+}
+
+#[test]
+fn a_program_that_is_not_polling_gets_no_overflow() {
+    let limits = [("unexpected_messages", "1024"), ("unexpected_overflow", "16MiB")];
+    let mut pair = Pair::new(with(settings("shm"), &limits));
+    (0..2000).for_each(|tag| _ = pair.near.send_tagged(pair.to_far, tag, b"flood").unwrap());
+    let rescues = counter(&mut pair.far, "rescues");
+    until(|| pair.near.poll() == 0 && pair.near.progress(pair.to_far).handled >= 960);
+    std::thread::sleep(Duration::from_millis(300));
+    assert_eq!(pair.near.progress(pair.to_far).handled, 960);
+    assert!(counter(&mut pair.far, "rescues") > rescues);
+    assert_eq!(pair.receive(1999, 8).data(), b"flood");
 }
 
 #[test]

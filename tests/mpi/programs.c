@@ -80,10 +80,33 @@ static void late(void) {
     }
 }
 
-/* Rank 0 takes no message until the job's log says that too many wait. */
+/* A barrier comes behind more messages than the default cap on their number, and then behind more than that
+ * on their bytes. Only the first part is safe in MPI's sense, but other transports buffer the rest too. */
 static void flood(void) {
+    enum { SENDS = 2200000, INTS = 4096 };
+    static int numbers[SENDS], message[INTS];
+    const struct { int count, ints; } parts[] = {{SENDS, 1}, {60000, 512}, {6000, INTS}};
+    for (int part = 0; part < 3; part++) {
+        const int count = parts[part].count, ints = parts[part].ints;
+        for (int i = 0; rank == 1 && i < count; i++) {
+            MPI_Request request;
+            numbers[i] = message[ints - 1] = i;
+            if (part == 0) MPI_Isend(&numbers[i], 1, MPI_INT, 0, 1, MPI_COMM_WORLD, &request), MPI_Request_free(&request);
+            else MPI_Send(message, ints, MPI_INT, 0, 1, MPI_COMM_WORLD);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+        for (int i = 0; rank == 0 && i < count; i++) {
+            MPI_Recv(message, ints, MPI_INT, 1, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            CHECK(message[ints - 1] == i);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+}
+
+/* Rank 0 takes no message until the job's log says that too many wait. */
+static void limit(void) {
     shift(0, 1);
-    for (int is_there; rank == 0 && system("grep -q 'raise SPINWIRE_UNEXPECTED_MESSAGES' job.log") != 0;)
+    for (int is_there; rank == 0 && system("grep -q 'raise SPINWIRE_UNEXPECTED_OVERFLOW' job.log") != 0;)
         for (int i = 0; i < 1000; i++) MPI_Iprobe(1, 2, MPI_COMM_WORLD, &is_there, MPI_STATUS_IGNORE);
     for (int i = 0, number = -1; i < 1000; i++) {
         if (rank == 1) MPI_Send(&i, 1, MPI_INT, 0, 1, MPI_COMM_WORLD);
@@ -135,8 +158,8 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late},
-                    {"flood", flood}, {"hosts", hosts}, {"passive", passive}};
+    } programs[] = {{"cancel", cancel}, {"paused", paused}, {"late", late},   {"flood", flood},
+                    {"limit", limit},   {"hosts", hosts}, {"passive", passive}};
     int found = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

@@ -16,6 +16,8 @@ use spinwire::{Error, Node, Origin, Settings, Worker};
 /// Below the usual one, as ranks compute between `MPI_Isend` and `MPI_Wait`, and a direct copy does not
 /// need its sender to poll.
 const DIRECT_THRESHOLD: usize = 32 << 10;
+/// A correct program may want its last message first, so a rank can keep this part of the host's memory.
+const OVERFLOW_SHARE: u64 = 8;
 /// Printed lines that are remembered, so as not to repeat them.
 const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -34,8 +36,14 @@ pub fn start_node_at(bind: Option<IpAddr>) -> Result<(Node, bool), Error> {
     // A rank that is held in a debugger is silent too, so only the user can make silence fatal.
     let times_out = setting("fail_on_timeout")
         .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
-    if setting("direct_threshold").is_none() {
+    let [has_threshold, has_overflow] =
+        ["direct_threshold", "unexpected_overflow"].map(|name| setting(name).is_some());
+    if !has_threshold {
         settings = settings.direct_threshold(DIRECT_THRESHOLD);
+    }
+    if !has_overflow {
+        let memory = nix::sys::sysinfo::sysinfo().map_or(0, |host| host.ram_total());
+        settings = settings.unexpected_overflow((memory / OVERFLOW_SHARE).min(1 << 40) as usize);
     }
     Ok((Node::start(settings.fail_on_timeout(times_out))?, times_out))
 }
@@ -62,16 +70,14 @@ pub fn fatal(text: impl Display) {
     }
 }
 
-/// At the cap on unexpected messages, a rank that wants a later one first would hang in silence. The cap on
-/// their bytes lets headers pass, and a sender that closes reaches it with no harm.
+/// MPI has no call that could return this.
 #[cold]
 pub fn report_full(setting: &str) {
-    if setting == "unexpected_messages" {
-        fatal(
-            "messages that no receive matches have reached this rank's limit, so their senders wait; \
-             if the job hangs, receive them sooner or raise SPINWIRE_UNEXPECTED_MESSAGES",
-        );
-    }
+    fatal(format_args!(
+        "messages that no receive matches have reached this rank's limit, so their senders wait; \
+         receive them sooner, or raise SPINWIRE_{}",
+        setting.to_uppercase()
+    ));
 }
 
 /// Has a panic print such a line. Each library has a standard library of its own, so the hook is

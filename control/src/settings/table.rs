@@ -194,6 +194,10 @@ settings! {
     /// The tagged messages that may wait for a receive. Past it senders get back-pressure.
     unexpected_messages: usize [usize => same]
         = Limits::default().unexpected_messages, Number(1..=1 << 30);
+    /// The memory that tagged messages may take beyond those two caps. It is used step by step, while the
+    /// program polls and takes none of a waiting sender's messages. MPI ranks have an eighth of the host's.
+    unexpected_overflow: usize [usize => same]
+        = Limits::default().unexpected_overflow, Size(0..=TEBIBYTE);
     /// The bytes held for copies of messages that cannot leave at once, and again for large active
     /// messages that are arriving. One peer gets half at most.
     copy_bytes: usize [usize => same] = Limits::default().copy_bytes, Size(64 << 10..=TEBIBYTE);
@@ -266,6 +270,7 @@ impl Values {
             max_message: self.max_message,
             unexpected_bytes: self.unexpected_bytes,
             unexpected_messages: self.unexpected_messages,
+            unexpected_overflow: self.unexpected_overflow,
             copy_bytes: self.copy_bytes,
             held_packets: self.held_packets,
             direct_copy: self.direct_copy,

@@ -12,6 +12,8 @@ pub struct Limits {
     pub unexpected_bytes: usize,
     /// Tagged messages that may wait for a receive; past it senders get back-pressure.
     pub unexpected_messages: usize,
+    /// Memory that tagged messages may take beyond those caps, while their senders wait in vain.
+    pub unexpected_overflow: usize,
     /// Bytes held for copies of messages that cannot leave at once, and again for large active
     /// messages that are arriving. A peer gets half at most.
     pub copy_bytes: usize,
@@ -46,6 +48,7 @@ impl Default for Limits {
             max_message: 1 << 30,
             unexpected_bytes: 64 << 20,
             unexpected_messages: 1 << 21,
+            unexpected_overflow: 0,
             copy_bytes: 32 << 20,
             held_packets: 2048,
             direct_copy: true,

@@ -50,6 +50,9 @@ impl Upkeep {
         if now >= self.next_review && !core.cx.io.is_rescue() {
             self.next_review = now + REVIEW_EVERY;
             (0..core.busy.len()).for_each(|index| look_for_cycle(core, core.busy[index]));
+            if core.tagged.unexpected.overflow.is_allowed() {
+                review_overflow(core);
+            }
         }
         if now >= self.next_trim {
             self.next_trim = now + TRIM_EVERY;
@@ -83,6 +86,17 @@ pub fn heed_signals(core: &mut Core, peer: Peer) {
     match core.peers.session(peer).map(|it| it.heed_signals(&mut core.tagged, &mut core.cx)) {
         Some(Err(violation)) => cut_off(core, peer, violation),
         _ => core.schedule(peer),
+    }
+}
+
+fn review_overflow(core: &mut Core) {
+    let is_alive = |peer| core.peers.failure(peer).is_none();
+    for (peer, transfer) in core.tagged.review_overflow(is_alive, &mut core.cx) {
+        core.start_transfer(peer, transfer);
+        // Before the sender's next message, or that would be a request again.
+        if let Some(session) = core.peers.session(peer) {
+            session.review_headers_only(&mut core.tagged, &mut core.cx);
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod envelope;
 pub mod matching;
+mod overflow;
 mod requests;
 mod unexpected;
 
@@ -65,7 +66,7 @@ impl Tagged {
         let label = Label { context, source, tag: header.tag.get() };
         self.match_eager((source, context), header, data, &mut cx.operations) || {
             let kept = self.unexpected.keep(label, header.immediate.get(), data);
-            kept.map_err(|setting| self.report_full(setting, cx)).is_ok()
+            kept.map_err(|cap| self.on_refused(cap, cx)).is_ok()
         }
     }
 
@@ -81,7 +82,7 @@ impl Tagged {
         let (label, len) = (Label { context, source, tag }, request.len.get() as usize);
         let receive = self.posted.take_match(&label);
         if receive.is_none() {
-            self.unexpected.check_count(source).map_err(|cap| self.report_full(cap, cx)).ok()?;
+            self.unexpected.check_count(source).map_err(|cap| self.on_refused(cap, cx)).ok()?;
         }
         let requests = &mut self.unexpected.requests(source).0;
         requests.push_back(Request {
@@ -119,7 +120,38 @@ impl Tagged {
         }
     }
 
-    /// The same for one request. Nothing if the cap is reached.
+    /// Makes room for senders that the caps have held up for long, and returns the transfers that release them.
+    pub fn review_overflow(
+        &mut self,
+        mut is_alive: impl FnMut(Peer) -> bool,
+        cx: &mut Context,
+    ) -> Vec<(Peer, Transfer)> {
+        let (counters, eager_limit) = (&cx.io.counters, cx.io.limits.eager_limit);
+        let traffic = counters.get(Counter::MessagesSent) + counters.get(Counter::MessagesReceived);
+        let is_held_back = |it: &Request| it.is_held_back(eager_limit) && is_alive(it.peer);
+        let mut transfers = Vec::new();
+        let Some(senders) = self.unexpected.overdue_senders(traffic, is_held_back) else {
+            return transfers;
+        };
+        let (messages, bytes) = (self.unexpected.len(), self.unexpected.bytes());
+        if !self.unexpected.overflow.extend(messages, bytes) {
+            self.report_full("unexpected_overflow", cx);
+            return transfers;
+        }
+        for peer in senders {
+            for place in 0..self.unexpected.requests(peer).0.len() {
+                if self.unexpected.requests(peer).0[place].is_held_back(eager_limit) {
+                    let Some(transfer) = self.buffer(peer, place, Drain::Closing, cx) else {
+                        break;
+                    };
+                    transfers.extend(transfer.map(|it| (peer, it)));
+                }
+            }
+        }
+        transfers
+    }
+
+    /// Has the bytes of one request come, if `drain` covers it. Nothing if the cap is reached.
     fn buffer(
         &mut self,
         peer: Peer,
@@ -136,7 +168,7 @@ impl Tagged {
             return Some(None);
         }
         let room = self.unexpected.lend(peer, len, true);
-        let mut room = room.map_err(|setting| self.report_full(setting, cx)).ok()?;
+        let mut room = room.map_err(|cap| self.on_refused(cap, cx)).ok()?;
         room.resize(len, 0);
         self.unexpected.requests(peer).0[place].state = State::Buffering;
         Some(Some(Transfer::new(message, address, len, room.into())))
@@ -317,6 +349,12 @@ impl Tagged {
     }
 
     #[cold]
+    fn on_refused(&mut self, cap: &'static str, cx: &mut Context) {
+        if !self.unexpected.overflow.is_allowed() {
+            self.report_full(cap, cx);
+        }
+    }
+
     fn report_full(&mut self, setting: &'static str, cx: &mut Context) {
         if self.unexpected.reported_full.replace(setting).is_none()
             && let Some((heaviest, count)) = self.note_heaviest(cx)

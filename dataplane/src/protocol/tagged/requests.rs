@@ -16,6 +16,14 @@ pub struct Request {
     pub state: State,
 }
 
+impl Request {
+    /// Whether its bytes are at the sender only because that was told to send headers.
+    pub fn is_held_back(&self, eager_limit: usize) -> bool {
+        let is_synchronous = self.drained_by == Drain::Leaving;
+        matches!(self.state, State::AtSender) && self.len <= eager_limit && !is_synchronous
+    }
+}
+
 /// Where the bytes are.
 pub enum State {
     AtSender,

@@ -5,7 +5,8 @@
 
 use super::Status;
 use super::matching::{Key, Label, Pattern, Unexpected};
-use super::requests::{Requests, State};
+use super::overflow::Overflow;
+use super::requests::{Request, Requests, State};
 use crate::base::{Limits, Peer};
 use crate::memory::{BouncePool, charge};
 use crate::wire::copy_bytes;
@@ -49,6 +50,10 @@ struct Account {
     messages: usize,
     bytes: usize,
     requests: Requests,
+    /// Whether a cap has refused it something since the last review.
+    is_refused: bool,
+    /// For how long it has been held up with none of its messages taken, as [`Overflow`] counts that.
+    wait: u32,
 }
 
 pub struct UnexpectedMessages {
@@ -60,6 +65,7 @@ pub struct UnexpectedMessages {
     bytes: usize,
     max_messages: usize,
     max_bytes: usize,
+    pub overflow: Overflow,
     /// The cap that the program has been told is reached.
     pub reported_full: Option<&'static str>,
 }
@@ -79,6 +85,7 @@ impl UnexpectedMessages {
             bytes: 0,
             max_messages: limits.unexpected_messages,
             max_bytes: limits.unexpected_bytes,
+            overflow: Overflow::new(limits.unexpected_overflow),
             reported_full: None,
         }
     }
@@ -95,6 +102,11 @@ impl UnexpectedMessages {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    #[inline]
+    fn capped_bytes(&self) -> usize {
+        self.bytes.saturating_sub(self.overflow.bytes)
     }
 
     #[inline]
@@ -116,10 +128,33 @@ impl UnexpectedMessages {
     /// Whether `peer` should send only requests. That comes back off well below where it went on.
     #[inline]
     pub fn wants_headers_only(&mut self, peer: Peer, is_on: bool) -> bool {
-        let (all, cap) = (self.bytes << u8::from(is_on), self.max_bytes);
-        all >= cap / 2
-            && (self.bytes >= cap - cap / 4
-                || self.account(peer).bytes << u8::from(is_on) > cap / HEAVY)
+        let (all, cap) = (self.capped_bytes(), self.max_bytes);
+        all << u8::from(is_on) >= cap / 2
+            && (all >= cap - cap / 4 || self.account(peer).bytes << u8::from(is_on) > cap / HEAVY)
+    }
+
+    /// Counts how long the caps have held up each sender. Once one has waited long enough, all start
+    /// again, and this returns those that have a newest request that `is_held_back`.
+    pub fn overdue_senders(
+        &mut self,
+        traffic: u64,
+        mut is_held_back: impl FnMut(&Request) -> bool,
+    ) -> Option<Vec<Peer>> {
+        let step = self.overflow.review(self.len(), self.bytes, traffic);
+        let mut longest = 0;
+        for account in self.accounts.iter_mut().flatten() {
+            let is_held_up = std::mem::take(&mut account.is_refused)
+                || account.requests.0.back().is_some_and(&mut is_held_back);
+            account.wait = if is_held_up { account.wait.saturating_add(step) } else { 0 };
+            longest = longest.max(account.wait);
+        }
+        self.overflow.is_due(longest).then(|| {
+            let newest = self.accounts.iter_mut().flatten().filter_map(|account| {
+                account.wait = 0;
+                account.requests.0.back()
+            });
+            newest.filter(|it| is_held_back(it)).map(|it| it.peer).collect()
+        })
     }
 
     /// A vector with capacity for `len` bytes. One for a message that could stay with its sender leaves
@@ -134,8 +169,9 @@ impl UnexpectedMessages {
             true => self.max_bytes - self.max_bytes / KEPT_FREE,
             false => self.max_bytes.max(self.max_bytes / 2 + ON_ITS_WAY),
         };
-        let (all, account) = (self.bytes, self.account(peer));
+        let (all, account) = (self.capped_bytes(), self.account(peer));
         if !fits(charge(len), account.bytes, all, cap) {
+            account.is_refused = true;
             return Err("unexpected_bytes");
         }
         account.bytes += charge(len);
@@ -170,9 +206,15 @@ impl UnexpectedMessages {
 
     #[inline]
     pub fn check_count(&mut self, peer: Peer) -> Result<(), &'static str> {
-        let (all, cap) = (self.len(), self.max_messages);
-        let has_room = all < cap / 2 || fits(1, self.account(peer).messages, all, cap);
-        if has_room { Ok(()) } else { Err("unexpected_messages") }
+        if self.len() >= self.max_messages / 2 {
+            let (all, cap) = (self.len().saturating_sub(self.overflow.messages), self.max_messages);
+            let account = self.account(peer);
+            if !fits(1, account.messages, all, cap) {
+                account.is_refused = true;
+                return Err("unexpected_messages");
+            }
+        }
+        Ok(())
     }
 
     #[inline]
@@ -238,7 +280,8 @@ impl UnexpectedMessages {
 
     #[inline(always)]
     fn on_removed(&mut self, source: Peer) {
-        self.accounts[source.index()].as_mut().expect("its message was counted").messages -= 1;
+        let account = self.accounts[source.index()].as_mut().expect("its message was counted");
+        (account.messages, account.wait) = (account.messages - 1, 0);
         self.review_report();
     }
 
