@@ -1,7 +1,7 @@
 # Builds with the verbs link, which takes these Debian packages or their like:
 #     pkg-config libclang-dev libibverbs-dev librdmacm-dev libfabric-dev
 # What is installed needs none of them to start. The Open MPI component is built if MPICC, or the mpicc
-# on the PATH, is of an Open MPI 4.1 with its internal headers, as in libopenmpi-dev.
+# on the PATH, is of an Open MPI 4.1 or 5.0 with its internal headers, as in libopenmpi-dev.
 
 PREFIX ?= /usr/local
 PROFILE ?= release

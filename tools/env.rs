@@ -14,7 +14,10 @@ use crate::exit::{bad_input, note, print};
 /// The provider as `make install` names it, and as cargo does. libfabric loads either.
 const PROVIDER_FILES: [&str; 2] = ["libspinwire-fi.so", "libspinwire_fi.so"];
 const COMPONENT_FILE: &str = "mca_pml_spinwire.so";
-const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
+/// Two names of one parameter, of which the first wins. Open MPI 5 gives the second to PMIx too, which
+/// complains of our folder.
+const COMPONENT_PATH: [&str; 2] =
+    ["OMPI_MCA_opal_mca_base_component_path", "OMPI_MCA_mca_base_component_path"];
 
 #[derive(Args)]
 #[command(after_help = "To use them: eval \"$(spinwire env openmpi)\"")]
@@ -82,10 +85,11 @@ impl OpenMpi {
     fn selection(&self, folder: Option<String>) -> Vec<(&'static str, String)> {
         if let Some(folder) = folder {
             // By these names, and not as folders, which another Open MPI would load from too.
-            let others = self.value(COMPONENT_PATH).unwrap_or("SYSTEM_DEFAULT:USER_DEFAULT".into());
+            let others = COMPONENT_PATH.iter().find_map(|name| self.value(name));
+            let others = others.unwrap_or("SYSTEM_DEFAULT:USER_DEFAULT".into());
             // Ours is first, as Open MPI stops at a folder that does not exist.
             let path = [folder.as_str()].into_iter().chain(others.split(':')).unique().join(":");
-            let selection = vec![("OMPI_MCA_pml", "spinwire".into()), (COMPONENT_PATH, path)];
+            let selection = vec![("OMPI_MCA_pml", "spinwire".into()), (COMPONENT_PATH[0], path)];
             // The component itself refuses any build but its own, and is then not listed.
             let mut command = Command::new("ompi_info");
             command.args(["--param", "pml", "spinwire"]).envs(selection.clone());

@@ -17,7 +17,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-check-cfg=cfg(open_mpi)");
     println!("cargo::rerun-if-env-changed=MPICC");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let OpenMpi { version, includes, library } = match find() {
+    let compiled = find().and_then(|found| match compile(&found.includes, &out) {
+        Ok(()) => Ok(found),
+        Err(error) => {
+            Err(format!("the headers of Open MPI {} do not compile: {error}", found.version))
+        }
+    });
+    let OpenMpi { version, library, .. } = match compiled {
         Ok(found) => found,
         Err(why) => {
             println!("cargo::warning=the Open MPI component is not built, as {why}");
@@ -32,9 +38,25 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-env=OPEN_MPI_DIGEST={:x}", digest.finish());
     println!("cargo::rustc-env=OPEN_MPI_NAME={version} of {}", library.canonicalize()?.display());
     println!("cargo::rerun-if-changed={}", library.display());
-    println!("cargo::rerun-if-changed=src/ffi/macros.c");
+    // By its soname this is whichever libmpi has loaded us, and the rest of Open MPI comes with it.
+    println!("cargo::rustc-cdylib-link-arg={}", library.display());
+    // Open MPI unloads its components, but the handler that ends workers at exit stays registered.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    Ok(())
+}
 
-    let flags = || includes.iter().map(|folder| format!("-isystem{}", folder.display()));
+fn compile(includes: &[PathBuf], out: &Path) -> Result<(), Box<dyn Error>> {
+    for file in ["macros.c", "macros.h", "pthreads.h"] {
+        println!("cargo::rerun-if-changed=src/ffi/{file}");
+    }
+    let stand_ins = out.join("opal/mca/threads/pthreads");
+    std::fs::create_dir_all(&stand_ins)?;
+    for part in ["threads", "mutex", "tsd"] {
+        let header = stand_ins.join(format!("threads_pthreads_{part}.h"));
+        std::fs::copy("src/ffi/pthreads.h", header)?;
+    }
+    let folders = || includes.iter().map(PathBuf::as_path).chain([out]);
+    let flags = || folders().map(|folder| format!("-isystem{}", folder.display()));
     bindgen::builder()
         .header("src/ffi/macros.h")
         .clang_args(flags())
@@ -47,7 +69,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .prepend_enum_name(false)
         .derive_debug(false)
         .generate_comments(false)
-        .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
         .generate()?
         .write_to_file(out.join("open_mpi.rs"))?;
     cc::Build::new()
@@ -57,11 +78,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .flag_if_supported("-mcx16")
         .warnings_into_errors(true)
         .try_compile("macros")?;
-
-    // By its soname this is whichever libmpi has loaded us, and the rest of Open MPI comes with it.
-    println!("cargo::rustc-cdylib-link-arg={}", library.display());
-    // Open MPI unloads its components, but the handler that ends workers at exit stays registered.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     Ok(())
 }
 
@@ -80,8 +96,8 @@ fn find() -> Result<OpenMpi, String> {
     };
     let said = ask("version")?;
     let version = said.split("Open MPI ").nth(1).and_then(|it| it.split(' ').next()).unwrap_or("");
-    if !version.starts_with("4.1.") {
-        return Err(format!("it is for Open MPI 4.1, and {mpicc} is of {version}"));
+    if !(version.starts_with("4.1.") || version.starts_with("5.0.")) {
+        return Err(format!("it is for Open MPI 4.1 and 5.0, and {mpicc} is of {version}"));
     }
     let mut includes: Vec<_> = ask("incdirs")?.split_whitespace().map(PathBuf::from).collect();
     let mut candidates = includes.iter().map(|folder| folder.join("openmpi"));
@@ -90,6 +106,8 @@ fn find() -> Result<OpenMpi, String> {
             format!("the Open MPI of {mpicc} was installed without --with-devel-headers")
         })?;
     includes.push(internal);
+    // Version 5 includes PMIx's headers, which are among its own unless it uses the system's.
+    includes.extend(pkg_config::get_variable("pmix", "includedir").map(PathBuf::from));
     let folders = ask("libdirs")?;
     let mut libraries =
         folders.split_whitespace().map(|folder| Path::new(folder).join("libmpi.so"));

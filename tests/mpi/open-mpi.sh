@@ -3,17 +3,19 @@
 
 compile() { mpicc.openmpi -std=gnu11 -Wall -Wextra -Werror -g -pthread -o "$1" "$sources/$1.c"; }
 
+is_version_4() { [[ $(ompi_info -V) == *'MPI v4.'* ]]; }
+
 suite_interface() {
     compile component
-    # Windows are then made of messages, as between hosts. Open MPI 4 cannot do that among threads.
-    OMPI_MCA_osc=pt2pt launch ./component single
+    # Windows are then made of messages, as between hosts. Open MPI 4 cannot do that among threads, nor 5 at all.
+    (if is_version_4; then export OMPI_MCA_osc=pt2pt; fi && launch ./component single)
     grep 'tests passed' job.log
     launch ./component multiple
     grep 'tests passed' job.log
 }
 
 # said COUNT PATTERN: the job has printed so many lines of ours, which match, and no rank has crashed.
-said() { [[ $(grep -c '^spinwire: ' job.log) == "$1" && $(grep -c "^spinwire: .*$2" job.log) == "$1" ]] && ! grep 'Signal:' job.log; }
+said() { [[ $(grep -ac '^spinwire: ' job.log) == "$1" && $(grep -ac "^spinwire: .*$2" job.log) == "$1" ]] && ! grep 'Signal:' job.log; }
 
 # ends_in_error COMMAND...: and not at its time limit.
 ends_in_error() {
@@ -25,7 +27,7 @@ ends_in_error() {
 suite_faults() {
     compile faults
     # mpirun would otherwise end the job before rank 0 has noticed.
-    placement=(--enable-recovery)
+    if is_version_4; then placement=(--enable-recovery); else placement=(--runtime-options recoverable); fi
     launch ./faults dies || true
     grep -x 'received 1000, then failed 1 1 1' job.log
     said 1 'rank 1: '
@@ -44,9 +46,19 @@ suite_faults() {
     program cancel
 }
 
+suite_sessions() {
+    compile sessions
+    launch ./sessions world
+    launch ./sessions alone
+    placement=(--with-ft ulfm)
+    # With that flag, mpirun's status is 0 though every rank fails.
+    ranks=1 launch ./sessions world
+    said 1 'fault tolerance'
+}
+
 # Under another Open MPI, the component is not selected; and if the user insists, it refuses in a line.
 suite_foreign() {
-    local insisting=(OMPI_MCA_pml=spinwire OMPI_MCA_mca_base_component_path="$component:SYSTEM_DEFAULT")
+    local insisting=(OMPI_MCA_pml=spinwire OMPI_MCA_opal_mca_base_component_path="$component:SYSTEM_DEFAULT")
     selection=$("$built/spinwire" env openmpi --provider-dir "$built" --component-dir "$component" 2>note.log)
     grep -q 'does not fit' note.log
     eval "$selection"

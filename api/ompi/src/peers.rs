@@ -12,7 +12,7 @@ use crate::ffi::{Communicator, Process};
 use crate::{Error, Result, endpoint};
 
 /// No communicator has it.
-const UNUSED_CONTEXT: u32 = u32::MAX;
+const UNUSED_CONTEXT: u32 = i32::MAX as u32;
 /// A job's status is that of the first rank which its launcher sees fail. So a rank that learns of another's
 /// failure waits this long before it makes an error of that.
 const HEAD_START: Duration = Duration::from_secs(1);

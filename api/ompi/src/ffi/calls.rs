@@ -38,10 +38,11 @@ pub const MODULE: mca_pml_base_module_t = mca_pml_base_module_t {
     pml_imrecv: Some(imrecv),
     pml_mrecv: Some(mrecv),
     pml_dump: Some(dump),
-    pml_ft_event: None,
     pml_max_contextid: i32::MAX as u32,
     pml_max_tag: i32::MAX,
-    pml_flags: 0,
+    pml_flags: PML_FLAGS as c_int,
+    // SAFETY: the rest are optional functions, which differ between the versions.
+    ..unsafe { std::mem::zeroed() }
 };
 
 #[inline(always)]

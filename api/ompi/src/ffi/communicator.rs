@@ -11,8 +11,11 @@ use super::sys::*;
 #[derive(Clone, Copy)]
 pub struct Communicator(pub(super) *mut ompi_communicator_t);
 
-/// The bits of each rank's peer, or zero until it is first named.
-type Table = Box<[AtomicU64]>;
+struct Table {
+    context: u32,
+    /// The bits of each rank's peer, or zero until it is first named.
+    peers: Box<[AtomicU64]>,
+}
 
 impl Communicator {
     /// # Safety
@@ -22,7 +25,8 @@ impl Communicator {
         // SAFETY: the field is the component's, and the remote group is the local one unless there are two.
         unsafe {
             let ranks = 0..(*(*self.0).c_remote_group).grp_proc_count;
-            let table: Table = ranks.map(|_| AtomicU64::new(0)).collect();
+            let peers = ranks.map(|_| AtomicU64::new(0)).collect();
+            let table = Table { context: spinwire_context(self.0), peers };
             (*self.0).c_pml_comm = Box::into_raw(Box::new(table)).cast();
         }
     }
@@ -36,9 +40,14 @@ impl Communicator {
     }
 
     #[inline(always)]
+    fn table(&self) -> &Table {
+        // SAFETY: Open MPI adds a communicator before it is used.
+        unsafe { &*(*self.0).c_pml_comm.cast() }
+    }
+
+    #[inline(always)]
     pub fn context(self) -> u32 {
-        // SAFETY: it is live.
-        unsafe { (*self.0).c_contextid }
+        self.table().context
     }
 
     #[inline(always)]
@@ -49,8 +58,7 @@ impl Communicator {
 
     #[inline(always)]
     fn place(&self, rank: c_int) -> Option<&AtomicU64> {
-        // SAFETY: Open MPI adds a communicator before it is used.
-        unsafe { &*(*self.0).c_pml_comm.cast::<Table>() }.get(rank as usize)
+        self.table().peers.get(rank as usize)
     }
 
     /// The peer of `rank`, if it has been [noted](Self::note_peer).

@@ -30,7 +30,7 @@ static mut mca_pml_spinwire_component: mca_pml_base_component_t = mca_pml_base_c
         mca_project_release_version: OMPI_RELEASE_VERSION,
         mca_type_name: padded(c"pml"),
         mca_type_major_version: 2,
-        mca_type_minor_version: 0,
+        mca_type_minor_version: PML_MINOR_VERSION as c_int,
         mca_type_release_version: 0,
         mca_component_name: padded(NAME),
         mca_component_major_version: number(env!("CARGO_PKG_VERSION_MAJOR")),
@@ -116,8 +116,20 @@ unsafe fn path<'a>(name: *const c_char) -> Option<&'a Path> {
     (!name.is_empty()).then(|| OsStr::from_bytes(name.to_bytes()).as_ref())
 }
 
-unsafe extern "C" fn init(priority: *mut c_int, _: bool, _: bool) -> *mut mca_pml_base_module_t {
+unsafe extern "C" fn init(
+    priority: *mut c_int,
+    has_progress_threads: bool,
+    has_threads: bool,
+) -> *mut mca_pml_base_module_t {
     spinwire_mpi::report_panics();
+    // SAFETY: it reads a parameter.
+    if unsafe { spinwire_tolerates_faults() } {
+        // Open MPI would read our requests as those of its own pml.
+        Error::fatal(
+            "the component has no MPI fault tolerance; leave out --with-ft, or set OMPI_MCA_pml=ob1",
+        );
+        return null_mut();
+    }
     let Ok(endpoint) = Endpoint::open().map_err(Error::fatal) else { return null_mut() };
     let address = endpoint.worker.address().to_bytes();
     // SAFETY: the bytes are copied, and Open MPI gave the pointer to be written.
@@ -126,6 +138,8 @@ unsafe extern "C" fn init(priority: *mut c_int, _: bool, _: bool) -> *mut mca_pm
             Error::fatal("the launcher did not take this rank's address");
             return null_mut();
         }
+        // Without them messages still go, and Open MPI refuses a window.
+        spinwire_start_transports(has_progress_threads, has_threads);
         *priority = PRIORITY;
     }
     endpoint::install(Some(endpoint));

@@ -1,12 +1,39 @@
 #include "macros.h"
 
-#include "opal/mca/pmix/pmix.h"
+#include "ompi/mca/bml/base/base.h"
 
-/* Open MPI 5 has neither, and must be able to load the component to be told that it does not fit. */
+/* The other version lacks the weak symbols, and must be able to load the component to be told that it does not fit. */
+#if OMPI_MAJOR_VERSION >= 5
+#include "opal/mca/pmix/pmix-internal.h"
+#define OPAL_PMIX_GLOBAL PMIX_GLOBAL
+#pragma weak PMIx_Get
+#pragma weak PMIx_Put
+#pragma weak PMIx_Value_free
+#pragma weak opal_pmix_convert_jobid
+#pragma weak opal_output_check_verbosity
+#pragma weak opal_threads_base_wait_sync_list
+#pragma weak ompi_ftmpi_enabled
+#pragma weak ompi_ftmpi_output_handle
+#pragma weak ompi_request_is_failed_fn
+#else
+#include "opal/mca/pmix/pmix.h"
 #pragma weak opal_pmix
 #pragma weak opal_value_t_class
+#endif
 
 static char address_key[] = "pml.spinwire";
+
+bool spinwire_tolerates_faults(void) {
+#if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
+    return ompi_ftmpi_enabled;
+#else
+    return false;
+#endif
+}
+
+int spinwire_start_transports(bool has_progress_threads, bool has_threads) {
+    return OMPI_MAJOR_VERSION >= 5 ? mca_bml_base_init(has_progress_threads, has_threads) : OMPI_SUCCESS;
+}
 
 void spinwire_retain(opal_object_t *object) {
     OBJ_RETAIN(object);
@@ -38,6 +65,17 @@ ompi_message_t *spinwire_message_alloc(void) {
 
 void spinwire_message_return(ompi_message_t *message) {
     ompi_message_return(message);
+}
+
+uint32_t spinwire_context(ompi_communicator_t *communicator) {
+#if OMPI_MAJOR_VERSION >= 5
+    if (OMPI_COMM_IS_GLOBAL_INDEX(communicator)) return communicator->c_index;
+    /* It was made from a group, and the launcher has counted out its base. At most one other shares that. */
+    ompi_comm_extended_cid_t id = communicator->c_contextid;
+    return 1u << 31 | (uint32_t)id.cid_base << 1 | (id.cid_sub.u64 != 0);
+#else
+    return communicator->c_contextid;
+#endif
 }
 
 ompi_proc_t *spinwire_peer_lookup(ompi_communicator_t *communicator, int rank) {

@@ -1,4 +1,4 @@
-/* What Open MPI offers only as macros and inline functions, as functions that Rust can call. */
+/* What Open MPI offers only as macros and inline functions, or differently in 4.1 and 5.0, in a form that Rust can use. */
 #include "ompi_config.h"
 
 #include "ompi/communicator/communicator.h"
@@ -17,6 +17,21 @@ enum spinwire_result {
     UNREACHABLE = OMPI_ERR_UNREACH,
 };
 
+enum spinwire_version {
+#if OMPI_MAJOR_VERSION >= 5
+    PML_MINOR_VERSION = 1,
+    PML_FLAGS = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID,
+#else
+    PML_MINOR_VERSION = 0,
+    PML_FLAGS = 0,
+#endif
+};
+
+/* Whether the job was started `--with-ft`. */
+bool spinwire_tolerates_faults(void);
+/* Starts the transports that windows use, unless they have been. Some releases of 5.0 leave that to their own pml. */
+int spinwire_start_transports(bool has_progress_threads, bool has_threads);
+
 void spinwire_retain(opal_object_t *object);
 void spinwire_release(opal_object_t *object);
 
@@ -28,6 +43,8 @@ void spinwire_request_fini(ompi_request_t *request);
 ompi_message_t *spinwire_message_alloc(void);
 void spinwire_message_return(ompi_message_t *message);
 
+/* A number that all of its ranks agree on, and that none of their other communicators has. Never INT32_MAX. */
+uint32_t spinwire_context(ompi_communicator_t *communicator);
 ompi_proc_t *spinwire_peer_lookup(ompi_communicator_t *communicator, int rank);
 int spinwire_modex_send(const void *bytes, size_t len);
 /* False unless `process` has sent just `len` bytes. */

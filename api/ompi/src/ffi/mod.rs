@@ -25,7 +25,7 @@ pub mod sys {
 /// Polls all of Open MPI, and so this component too.
 pub fn progress_all() {
     // SAFETY: it may be called at any time.
-    unsafe { sys::opal_progress() }
+    unsafe { sys::opal_progress() };
 }
 
 /// Ends the job, for an error that no call can return.
