@@ -40,8 +40,7 @@ pub const MODULE: mca_pml_base_module_t = mca_pml_base_module_t {
     pml_dump: Some(dump),
     pml_max_contextid: i32::MAX as u32,
     pml_max_tag: i32::MAX,
-    pml_flags: PML_FLAGS as c_int,
-    // SAFETY: the rest are optional functions, which differ between the versions.
+    // SAFETY: the rest are flags and optional functions, which differ between the versions.
     ..unsafe { std::mem::zeroed() }
 };
 

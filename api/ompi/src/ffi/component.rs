@@ -138,8 +138,7 @@ unsafe extern "C" fn init(
             Error::fatal("the launcher did not take this rank's address");
             return null_mut();
         }
-        // Without them messages still go, and Open MPI refuses a window.
-        spinwire_start_transports(has_progress_threads, has_threads);
+        spinwire_prepare(&raw mut MODULE, has_progress_threads, has_threads);
         *priority = PRIORITY;
     }
     endpoint::install(Some(endpoint));

@@ -23,16 +23,32 @@
 
 static char address_key[] = "pml.spinwire";
 
-bool spinwire_tolerates_faults(void) {
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
+bool spinwire_tolerates_faults(void) {
     return ompi_ftmpi_enabled;
-#else
-    return false;
-#endif
 }
 
-int spinwire_start_transports(bool has_progress_threads, bool has_threads) {
-    return OMPI_MAJOR_VERSION >= 5 ? mca_bml_base_init(has_progress_threads, has_threads) : OMPI_SUCCESS;
+/* Open MPI then fails each new call on it. Only in a job with fault tolerance would it also end pending ones. */
+static int revoke_communicator(ompi_communicator_t *communicator, bool only_collectives) {
+    *(only_collectives ? &communicator->coll_revoked : &communicator->comm_revoked) = true;
+    return OMPI_SUCCESS;
+}
+#else
+bool spinwire_tolerates_faults(void) {
+    return false;
+}
+#define revoke_communicator NULL
+#endif
+
+void spinwire_prepare(mca_pml_base_module_t *module, bool has_progress_threads, bool has_threads) {
+#if OMPI_MAJOR_VERSION >= 5
+    module->pml_flags = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID;
+    module->pml_revoke_comm = revoke_communicator;
+    /* Windows need these transports, which before 5.0.9 only its own pml starts. Messages go without them. */
+    mca_bml_base_init(has_progress_threads, has_threads);
+#else
+    (void)module, (void)has_progress_threads, (void)has_threads;
+#endif
 }
 
 void spinwire_retain(opal_object_t *object) {

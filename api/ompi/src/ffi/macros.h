@@ -17,20 +17,12 @@ enum spinwire_result {
     UNREACHABLE = OMPI_ERR_UNREACH,
 };
 
-enum spinwire_version {
-#if OMPI_MAJOR_VERSION >= 5
-    PML_MINOR_VERSION = 1,
-    PML_FLAGS = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID,
-#else
-    PML_MINOR_VERSION = 0,
-    PML_FLAGS = 0,
-#endif
-};
+enum spinwire_version { PML_MINOR_VERSION = OMPI_MAJOR_VERSION >= 5 ? 1 : 0 };
 
 /* Whether the job was started `--with-ft`. */
 bool spinwire_tolerates_faults(void);
-/* Starts the transports that windows use, unless they have been. Some releases of 5.0 leave that to their own pml. */
-int spinwire_start_transports(bool has_progress_threads, bool has_threads);
+/* Does what version 5 wants of a module beyond version 4. */
+void spinwire_prepare(mca_pml_base_module_t *module, bool has_progress_threads, bool has_threads);
 
 void spinwire_retain(opal_object_t *object);
 void spinwire_release(opal_object_t *object);
