@@ -1,14 +1,13 @@
 //! Packing an idle connection into its directory slot, where no timer or index holds it.
 
-use std::sync::Arc;
-
 use smol_str::SmolStr;
-use spinwire_dataplane::base::{Peer, Vitals};
+use spinwire_dataplane::base::Peer;
 
+use super::Path;
 use super::connection::{Connection, Credentials, Key, State, Watch};
+use super::context::Context;
 use super::health::{Action, Health};
 use super::session::{Session, label};
-use super::{Engine, Host, Path};
 use crate::address::{Identity, Locator, NodeId, WorkerId};
 use crate::key::Secret;
 
@@ -74,86 +73,57 @@ impl Dormant {
     }
 }
 
-impl<H: Host> Engine<H> {
-    /// The worker has packed `peer` away.
-    pub fn dormant(&mut self, worker: WorkerId, peer: Peer) {
-        match self.connections.take_peer(worker, peer) {
-            Some((connection, State::Session(mut session))) => {
-                session.worker_packed();
-                self.pack_or_keep(connection, session);
-            }
-            Some((connection, state)) => self.connections.keep(connection, state),
-            None => {}
-        }
-    }
+pub fn pack_or_keep(cx: &mut Context, connection: Connection, session: Box<Session>) {
+    let may_pack = session.is_dormant && connection.watch == Watch::Nobody;
+    let Some(dormant) = may_pack.then(|| Dormant::of(&connection, &session)).flatten() else {
+        return cx.connections.keep(connection, State::Session(session));
+    };
+    cx.dormant_pings = cx.dormant_pings.max(session.health.sequence());
+    cx.workers.directory(connection.worker).store(connection.peer, dormant);
+    cx.connections.shrink();
+}
 
-    /// The worker uses `peer` again, over `link`.
-    pub fn awake(&mut self, worker: WorkerId, peer: Peer, vitals: Arc<Vitals>, link: String) {
-        let Some((connection, mut state)) =
-            (self.connections.take_peer(worker, peer)).or_else(|| self.unpack(worker, peer))
-        else {
-            return;
-        };
-        if let State::Session(session) = &mut state {
-            vitals.set_watched(connection.watch != Watch::Nobody);
-            session.worker_unpacked(vitals, link);
-        }
-        self.connections.keep(connection, state);
+/// Brings the connection of `peer` back, if it is dormant.
+pub fn reactivate(cx: &mut Context, worker: WorkerId, peer: Peer) {
+    if let Some((connection, state)) = unpack(cx, worker, peer) {
+        cx.connections.keep(connection, state);
     }
+}
 
-    pub(super) fn pack_or_keep(&mut self, connection: Connection, session: Box<Session>) {
-        let may_pack = session.is_dormant && connection.watch == Watch::Nobody;
-        let Some(dormant) = may_pack.then(|| Dormant::of(&connection, &session)).flatten() else {
-            return self.connections.keep(connection, State::Session(session));
-        };
-        self.dormant_pings = self.dormant_pings.max(session.health.sequence());
-        self.workers.directory(connection.worker).store(connection.peer, dormant);
-        self.connections.shrink();
+pub fn reactivate_by_key(cx: &mut Context, key: Key) {
+    if cx.connections.get(key).is_none()
+        && let Some((worker, peer)) = cx.workers.find_dormant(key)
+    {
+        reactivate(cx, worker, peer);
     }
+}
 
-    /// Brings the connection of `peer` back, if it is dormant.
-    pub(super) fn reactivate(&mut self, worker: WorkerId, peer: Peer) {
-        if let Some((connection, state)) = self.unpack(worker, peer) {
-            self.connections.keep(connection, state);
-        }
-    }
+pub fn reactivate_by_identity(cx: &mut Context, worker: WorkerId, remote: Identity) {
+    let peer = cx.workers.directory_if_open(worker).and_then(|it| it.find(remote));
+    peer.into_iter().for_each(|peer| reactivate(cx, worker, peer));
+}
 
-    pub(super) fn reactivate_by_key(&mut self, key: Key) {
-        if self.connections.get(key).is_none()
-            && let Some((worker, peer)) = self.workers.find_dormant(key)
-        {
-            self.reactivate(worker, peer);
-        }
-    }
+pub fn reactivate_all(cx: &mut Context, worker: WorkerId) {
+    let peers = cx.workers.directory_if_open(worker).map(|it| it.dormant_peers());
+    peers.into_iter().flatten().for_each(|peer| reactivate(cx, worker, peer));
+}
 
-    pub(super) fn reactivate_by_identity(&mut self, worker: WorkerId, remote: Identity) {
-        let peer = self.workers.directory_if_open(worker).and_then(|it| it.find(remote));
-        peer.into_iter().for_each(|peer| self.reactivate(worker, peer));
-    }
-
-    pub(super) fn reactivate_all(&mut self, worker: WorkerId) {
-        let peers = self.workers.directory_if_open(worker).map(|it| it.dormant_peers());
-        peers.into_iter().flatten().for_each(|peer| self.reactivate(worker, peer));
-    }
-
-    fn unpack(&mut self, worker: WorkerId, peer: Peer) -> Option<(Connection, State)> {
-        let dormant = self.workers.directory_if_open(worker)?.take_dormant(peer)?;
-        let theirs = dormant.secret.map(|secret| Secret::new(&secret));
-        let credentials = Credentials {
-            key: dormant.key(),
-            node: dormant.node,
-            by_key: false,
-            name: SmolStr::default(),
-            secret: theirs.unwrap_or_else(|| self.profile.secret.clone()),
-            version: dormant.version,
-        };
-        let mut connection = self.new_connection(credentials, worker, peer, dormant.worker);
-        connection.heard_on = dormant.heard_on();
-        connection.endpoints.extend(dormant.locator.endpoints());
-        let health = Health::resumed(self.now(), self.dormant_pings, dormant.last_ping.into());
-        connection.timer = health.next_look(self.timeout(&connection), &Action::Rest);
-        let session =
-            Session::resumed(self.now(), dormant.name, dormant.remote_serial.into(), health);
-        Some((connection, State::Session(session)))
-    }
+pub fn unpack(cx: &mut Context, worker: WorkerId, peer: Peer) -> Option<(Connection, State)> {
+    let dormant = cx.workers.directory_if_open(worker)?.take_dormant(peer)?;
+    let theirs = dormant.secret.map(|secret| Secret::new(&secret));
+    let credentials = Credentials {
+        key: dormant.key(),
+        node: dormant.node,
+        by_key: false,
+        name: SmolStr::default(),
+        secret: theirs.unwrap_or_else(|| cx.profile.secret.clone()),
+        version: dormant.version,
+    };
+    let mut connection = cx.new_connection(credentials, worker, peer, dormant.worker);
+    connection.heard_on = dormant.heard_on();
+    connection.endpoints.extend(dormant.locator.endpoints());
+    let health = Health::resumed(cx.now(), cx.dormant_pings, dormant.last_ping.into());
+    connection.timer = health.next_look(cx.timeout(&connection), &Action::Rest);
+    let session = Session::resumed(cx.now(), dormant.name, dormant.remote_serial.into(), health);
+    Some((connection, State::Session(session)))
 }

@@ -9,6 +9,9 @@ use crate::address::Locator;
 use crate::settings::format_nanos;
 use crate::text::list;
 
+pub const RECONNECTED: &str = "dropped this connection and has made a new one; use the new handle";
+pub const FORGOTTEN: &str = "no longer has this connection; connect again";
+pub const RESTARTED: &str = "has gone, and another process has its address; connect to that one";
 pub const ENDED: &str = "ended while connecting; start it again";
 pub const NOT_ON_SHM: &str = "cannot be reached by shm: it has ended, or is on another host or in \
                               another network namespace; set link to auto to use the network";
@@ -96,4 +99,12 @@ pub fn wrong_key(credentials: &Credentials, source: &str) -> String {
 
 pub fn no_key_left(source: &str) -> String {
     format!("has none of the keys that {source} holds now; give it the new key, and connect again")
+}
+
+pub fn port_closed(path: Option<Path>) -> String {
+    format!(
+        "is dead: its host says that nothing listens at {}; see why its process ended, or whether \
+         a firewall rejects UDP",
+        list(path)
+    )
 }

@@ -122,7 +122,7 @@ impl Dialler {
             target.endpoints = vec![canonical(endpoint)];
         } else if !target.is_being_looked_up {
             // A name server may take many seconds, so each look-up has a thread that nobody waits for.
-            let (name, inbox) = (target.name.clone(), engine.host.inbox.clone());
+            let (name, inbox) = (target.name.clone(), engine.cx.host.inbox.clone());
             let started =
                 std::thread::Builder::new().name("spinwire-name".into()).spawn(move || {
                     let found = name.to_socket_addrs().map(|all| all.map(canonical).collect());
@@ -173,7 +173,7 @@ impl Dialler {
         let key = keys.current().ok_or(Error::Stopped).and_then(|keys| keys.dialling_key());
         match key.and_then(|key| Ok((key, engine.admit_call(self.worker, &endpoints)?))) {
             Ok(((name, key), peer)) => {
-                engine.host.attempts.unheard.insert(peer, (self.dial, self.at));
+                engine.cx.host.attempts.unheard.insert(peer, (self.dial, self.at));
                 self.stage = Stage::Calling(peer);
                 self.start_timer(engine.now());
                 engine.dial(self.worker, peer, endpoints, (&name, key));
@@ -185,14 +185,14 @@ impl Dialler {
     fn fail(&mut self, cause: Cause, text: String, engine: &mut Engine) {
         self.hang_up(engine);
         let outcome = Outcome::Failed(new_failure(cause, text));
-        engine.host.attempts.outcomes.push_back((self.dial, outcome));
+        engine.cx.host.attempts.outcomes.push_back((self.dial, outcome));
     }
 
     /// Ends the attempt, unless the worker has its connection by now.
     fn hang_up(&mut self, engine: &mut Engine) {
         self.due = NEVER;
         if let Stage::Calling(peer) = std::mem::replace(&mut self.stage, Stage::Waiting)
-            && engine.host.attempts.unheard.remove(&peer).is_some()
+            && engine.cx.host.attempts.unheard.remove(&peer).is_some()
         {
             engine.release(self.worker, peer, Cause::Aborted, 0);
         }
@@ -217,7 +217,10 @@ impl Dialler {
                 let failure = self.failure();
                 if failure.cause() == Cause::Refused || now >= self.deadline {
                     let (dial, is_final) = (self.dial, !self.redials);
-                    engine.host.post(self.worker, Command::DialFailed { dial, failure, is_final });
+                    engine
+                        .cx
+                        .host
+                        .post(self.worker, Command::DialFailed { dial, failure, is_final });
                     if is_final {
                         return false;
                     }
@@ -308,7 +311,7 @@ impl ControlThread {
     }
 
     fn take_outcomes(&mut self) {
-        while let Some((dial, outcome)) = self.engine.host.attempts.outcomes.pop_front() {
+        while let Some((dial, outcome)) = self.engine.cx.host.attempts.outcomes.pop_front() {
             let Some(dialler) = self.dials.all.get_mut(&dial) else { continue };
             if dialler.on_outcome(outcome, &mut self.engine, &self.keys) {
                 self.dials.next_due = self.dials.next_due.min(dialler.due);

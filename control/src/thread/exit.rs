@@ -49,7 +49,7 @@ pub extern "C" fn at_exit() {
         let _ = inbox.run(move |thread| {
             left.into_iter().for_each(|worker| thread.detach(worker));
             // A record that is left behind says that its node has died.
-            thread.engine.host.recorder.take_if(|_| is_orderly);
+            thread.engine.cx.host.recorder.take_if(|_| is_orderly);
             thread.goodbye_waiters.push(waiter);
             thread.detect_closed_ports();
         });
@@ -73,7 +73,7 @@ fn wind_up(workers: &mut [Vec<(WorkerId, Departure)>]) {
 
 impl ControlThread {
     fn seize_workers(&mut self) -> Vec<(WorkerId, Departure)> {
-        let monitors = self.engine.host.monitors.iter_mut();
+        let monitors = self.engine.cx.host.monitors.iter_mut();
         let has_failed = HAS_FAILED.load(Relaxed);
         let seized =
             monitors.filter_map(|(&id, it)| Some((id, it.rescue.as_mut()?.seize(has_failed)?)));

@@ -65,7 +65,7 @@ impl SystemHost {
         let inbox = self.inbox.clone();
         self.blocking.run(move || {
             let outcome = (job.key, ports.prepare(&job));
-            let _ = inbox.run(move |thread| thread.engine.host.finished.push_back(outcome));
+            let _ = inbox.run(move |thread| thread.engine.cx.host.finished.push_back(outcome));
         });
     }
 }
@@ -79,7 +79,7 @@ struct DeferredJob {
 impl Drop for DeferredJob {
     fn drop(&mut self) {
         if let Some(job) = self.job.take() {
-            let _ = self.inbox.run(move |thread| thread.engine.host.carry_out(job));
+            let _ = self.inbox.run(move |thread| thread.engine.cx.host.carry_out(job));
         }
     }
 }

@@ -117,7 +117,7 @@ impl ControlThread {
     ) -> Result<JoinHandle<()>, Error> {
         let groups = GroupReactor::new().map_err(Error::system("make an epoll set"))?;
         let watch_all = || {
-            let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.host);
+            let (epoll, host) = (epoll::create(CreateFlags::CLOEXEC)?, &engine.cx.host);
             let local = host.sockets.local.as_ref().map(|local| (local.as_fd(), Source::Local));
             let udp = host.sockets.udp.iter().map(|udp| (udp.as_fd(), Source::Udp));
             let shared = host.sockets.shared.upgrade();
@@ -130,7 +130,7 @@ impl ControlThread {
             rustix::io::Result::Ok(epoll)
         };
         let epoll = watch_all().map_err(Error::system("make an epoll set"))?;
-        exit::register(&engine.host.inbox);
+        exit::register(&engine.cx.host.inbox);
         let thread = Self {
             engine,
             affinity: Affinity::of_process(),
@@ -150,15 +150,16 @@ impl ControlThread {
     }
 
     fn run(mut self) {
-        self.engine.host.inbox.claim();
+        self.engine.cx.host.inbox.claim();
         self.affinity.apply();
         self.take_up_keys();
         let started = Instant::now();
         let mut space = [MaybeUninit::uninit(); 32];
         let mut has_backlog = false;
         while !(self.is_stopping && self.engine.is_quiet()) {
-            let looks = self.engine.host.monitors.values().map(|monitor| monitor.next_look);
-            let looks = looks.chain(self.engine.host.recorder.as_ref().map(Recorder::next_writing));
+            let looks = self.engine.cx.host.monitors.values().map(|monitor| monitor.next_look);
+            let looks =
+                looks.chain(self.engine.cx.host.recorder.as_ref().map(Recorder::next_writing));
             let looks = looks.chain([
                 self.groups.next_scan(),
                 self.old_version.next_probe(),
@@ -177,8 +178,8 @@ impl ControlThread {
             events.iter().for_each(|event| self.serve(Source::from_code(event.data.u64())));
             has_backlog = self.drain_inbox();
             self.look_at_workers();
-            if self.devices.tidy(self.engine.now(), &mut self.engine.host) {
-                let monitors = self.engine.host.monitors.values();
+            if self.devices.tidy(self.engine.now(), &mut self.engine.cx.host) {
+                let monitors = self.engine.cx.host.monitors.values();
                 monitors.flat_map(|it| it.ports.network()).for_each(|port| port.tidy());
                 self.groups.tidy();
             }
@@ -191,7 +192,7 @@ impl ControlThread {
                 self.goodbye_waiters.clear();
             }
             let now = self.engine.now();
-            self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.tend(now));
+            self.engine.cx.host.recorder.iter_mut().for_each(|recorder| recorder.tend(now));
         }
     }
 
@@ -199,10 +200,10 @@ impl ControlThread {
         // One byte more, so that a datagram that is too long does not pass for one that fits.
         let mut buffer = [0; LONGEST_MESSAGE + 1];
         match source {
-            Source::Inbox => self.engine.host.inbox.silence(),
+            Source::Inbox => self.engine.cx.host.inbox.silence(),
             Source::Udp => {
                 for _ in 0..BATCH {
-                    let Some((len, source)) = self.engine.host.sockets.receive_udp(&mut buffer)
+                    let Some((len, source)) = self.engine.cx.host.sockets.receive_udp(&mut buffer)
                     else {
                         break;
                     };
@@ -211,7 +212,7 @@ impl ControlThread {
                 }
                 // After the datagrams, as a peer's goodbye comes before its port closes.
                 for _ in 0..BATCH {
-                    match self.engine.host.sockets.receive_icmp(&mut buffer) {
+                    match self.engine.cx.host.sockets.receive_icmp(&mut buffer) {
                         Some(Icmp::PortUnreachable(to, len)) => {
                             self.engine.port_unreachable(to, &buffer[..len]);
                         }
@@ -222,7 +223,7 @@ impl ControlThread {
             }
             Source::Local => {
                 for _ in 0..BATCH {
-                    let local = self.engine.host.sockets.local.as_ref();
+                    let local = self.engine.cx.host.sockets.local.as_ref();
                     let Some((len, enclosure)) = local.and_then(|it| it.receive(&mut buffer))
                     else {
                         break;
@@ -234,14 +235,25 @@ impl ControlThread {
             Source::Groups => self.groups.serve(self.engine.now()),
             Source::Device(index) => {
                 if self.devices.take_events(index, self.epoll.as_fd()) {
-                    self.engine.host.monitors.values_mut().for_each(WorkerMonitor::ring_for_verbs);
+                    self.engine
+                        .cx
+                        .host
+                        .monitors
+                        .values_mut()
+                        .for_each(WorkerMonitor::ring_for_verbs);
                 }
             }
             Source::Alarm(worker) => {
-                self.engine.host.monitors.get_mut(&worker).into_iter().for_each(|it| it.on_alarm());
+                self.engine
+                    .cx
+                    .host
+                    .monitors
+                    .get_mut(&worker)
+                    .into_iter()
+                    .for_each(|it| it.on_alarm());
             }
             Source::Port(worker, port) => {
-                if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+                if let Some(monitor) = self.engine.cx.host.monitors.get_mut(&worker) {
                     monitor.port_is_readable(port, self.epoll.as_fd());
                 }
             }
@@ -255,10 +267,10 @@ impl ControlThread {
             self.groups.set_keys(keys);
         }
         if self.key_watcher.is_none() && self.keys.has_file() {
-            let inbox = self.engine.host.inbox.clone();
+            let inbox = self.engine.cx.host.inbox.clone();
             match KeyWatcher::start(self.keys.clone(), move || _ = inbox.run(Self::take_up_keys)) {
                 Ok(watcher) => self.key_watcher = Some(watcher),
-                Err(error) => self.engine.host.notice(format!(
+                Err(error) => self.engine.cx.host.notice(format!(
                     "changes to the key file are not taken up, as no thread can be started: {error}"
                 )),
             }
@@ -266,7 +278,7 @@ impl ControlThread {
     }
 
     fn finish_jobs(&mut self) {
-        while let Some((key, outcome)) = self.engine.host.finished.pop_front() {
+        while let Some((key, outcome)) = self.engine.cx.host.finished.pop_front() {
             self.engine.prepared(key, outcome);
         }
     }
@@ -274,7 +286,7 @@ impl ControlThread {
     /// Returns whether more may be waiting.
     fn drain_inbox(&mut self) -> bool {
         for _ in 0..BATCH {
-            match self.engine.host.inbox.take() {
+            match self.engine.cx.host.inbox.take() {
                 Some(Message::Request(worker, request)) => self.handle_request(worker, request),
                 Some(Message::Run(task)) => task(self),
                 None => return false,
@@ -287,35 +299,35 @@ impl ControlThread {
         match request {
             Request::Contact { peer } => self.engine.contact(worker, peer),
             Request::Release { peer, failure, handled } => {
-                if let Some(recorder) = &mut self.engine.host.recorder {
+                if let Some(recorder) = &mut self.engine.cx.host.recorder {
                     recorder.released(worker, peer, &failure);
                 }
                 self.engine.release(worker, peer, failure.cause(), handled)
             }
-            Request::Redial { dial, failure } => self.engine.host.attempts.redial(dial, failure),
+            Request::Redial { dial, failure } => self.engine.cx.host.attempts.redial(dial, failure),
             Request::StopDial { dial } => self.stop_dial(dial),
             Request::Dormant { peer } => self.engine.dormant(worker, peer),
             Request::Awake { peer, vitals, port } => {
-                if let Some(monitor) = self.engine.host.monitors.get(&worker) {
+                if let Some(monitor) = self.engine.cx.host.monitors.get(&worker) {
                     let link = monitor.ports.describe_link(port);
                     self.engine.awake(worker, peer, vitals, link);
                 }
             }
             Request::Discard(thing) => drop(thing),
-            Request::Run(task) => self.engine.host.blocking.run(task),
-            Request::Register(task) => self.engine.host.registering.run(task),
+            Request::Run(task) => self.engine.cx.host.blocking.run(task),
+            Request::Register(task) => self.engine.cx.host.registering.run(task),
             Request::Watch { port } => {
-                if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+                if let Some(monitor) = self.engine.cx.host.monitors.get_mut(&worker) {
                     monitor.watch(port, self.epoll.as_fd());
                 }
             }
             Request::Rail { port, is_up } => {
-                if let Some(monitor) = self.engine.host.monitors.get(&worker) {
+                if let Some(monitor) = self.engine.cx.host.monitors.get(&worker) {
                     let text = monitor.ports.rail_notice(port, is_up);
-                    self.engine.host.notice(text);
+                    self.engine.cx.host.notice(text);
                 }
             }
-            Request::Notice(text) => self.engine.host.notice(text),
+            Request::Notice(text) => self.engine.cx.host.notice(text),
         }
     }
 
@@ -324,11 +336,11 @@ impl ControlThread {
             (self.engine.now(), LOOK_INTERVAL.min(self.engine.shortest_timeout() / 5));
         let mut changes = Vec::new();
         for (&worker, monitor) in
-            self.engine.host.monitors.iter_mut().filter(|(_, it)| it.next_look <= now)
+            self.engine.cx.host.monitors.iter_mut().filter(|(_, it)| it.next_look <= now)
         {
             let before = monitor.attention;
             monitor.look(now, interval, self.epoll.as_fd());
-            if let Some(recorder) = &mut self.engine.host.recorder {
+            if let Some(recorder) = &mut self.engine.cx.host.recorder {
                 recorder.looked_at(worker, monitor.attention, monitor.gaps.take_longest());
             }
             changes.extend((monitor.attention != before).then_some((worker, monitor.attention)));
@@ -340,31 +352,31 @@ impl ControlThread {
 
     pub fn attach(&mut self, worker: WorkerId, ports: Ports, shared: WorkerShared) {
         let WorkerShared { mailbox, surveys, directory, counters, clock } = shared;
-        if let Some(recorder) = &mut self.engine.host.recorder {
+        if let Some(recorder) = &mut self.engine.cx.host.recorder {
             recorder.attach(worker, counters, surveys, directory.clone());
         }
         let monitor =
             WorkerMonitor::new(worker, Arc::new(ports), mailbox, clock, self.engine.now());
-        self.engine.host.monitors.insert(worker, monitor);
+        self.engine.cx.host.monitors.insert(worker, monitor);
         self.engine.attach(worker, directory);
     }
 
     pub fn set_rescue(&mut self, worker: WorkerId, rescue: Option<Box<dyn Rescue>>) {
-        if let Some(monitor) = self.engine.host.monitors.get_mut(&worker) {
+        if let Some(monitor) = self.engine.cx.host.monitors.get_mut(&worker) {
             monitor.rescue = rescue;
         }
     }
 
     pub fn alarm(&mut self, worker: WorkerId) -> Result<Box<dyn Alarm>, Error> {
-        let monitor = self.engine.host.monitors.get_mut(&worker).ok_or(Error::Stopped)?;
+        let monitor = self.engine.cx.host.monitors.get_mut(&worker).ok_or(Error::Stopped)?;
         Ok(Box::new(monitor.alarm(self.epoll.as_fd()).map_err(Error::system("make a timer"))?))
     }
 
     pub fn detach(&mut self, worker: WorkerId) {
         self.stop_dials_of(worker);
         self.engine.detach(worker);
-        self.engine.host.recorder.iter_mut().for_each(|recorder| recorder.detach(worker));
-        if let Some(mut monitor) = self.engine.host.monitors.remove(&worker) {
+        self.engine.cx.host.recorder.iter_mut().for_each(|recorder| recorder.detach(worker));
+        if let Some(mut monitor) = self.engine.cx.host.monitors.remove(&worker) {
             monitor.unwatch(self.epoll.as_fd());
         }
     }
@@ -377,15 +389,15 @@ impl ControlThread {
 
     /// An ICMP error tells a peer that has gone from one whose socket buffer is full.
     fn detect_closed_ports(&self) {
-        let _ = self.engine.host.sockets.hear_icmp();
+        let _ = self.engine.cx.host.sockets.hear_icmp();
     }
 
     pub fn ports_of(&self, worker: WorkerId) -> Option<Arc<Ports>> {
-        self.engine.host.monitors.get(&worker).map(|monitor| monitor.ports.clone())
+        self.engine.cx.host.monitors.get(&worker).map(|monitor| monitor.ports.clone())
     }
 
     pub fn ports(&self) -> Vec<PortInfo> {
-        let monitors = self.engine.host.monitors.iter();
+        let monitors = self.engine.cx.host.monitors.iter();
         monitors
             .flat_map(|(&id, monitor)| {
                 monitor.ports.network().iter().map(move |port| port.info(id))

@@ -79,7 +79,7 @@ fn a_goodbye_for_a_connection_that_the_worker_has_ended_reports_nothing() {
         sim.run(SECOND / 3);
         for (index, machine) in sim.machines.iter().enumerate() {
             assert!(machine.engine.is_quiet() && sim.only(index).end.is_none());
-            assert_eq!(machine.engine.counters.get(Counter::PeersFailed), 0);
+            assert_eq!(machine.engine.cx.counters.get(Counter::PeersFailed), 0);
         }
     });
 }

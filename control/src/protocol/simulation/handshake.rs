@@ -64,7 +64,7 @@ fn a_link_that_fails_at_either_end_gives_way_to_the_next_with_a_notice() {
         assert!(are_joined(sim.only(0), sim.only(1)));
         let notice =
             format!("a peer is reached by udp, because verbs cannot be used: {words} is out");
-        assert_eq!(sim.machines[0].engine.host.notices, [notice]);
+        assert_eq!(sim.machines[0].engine.cx.host.notices, [notice]);
     }
 }
 
@@ -72,8 +72,8 @@ fn a_link_that_fails_at_either_end_gives_way_to_the_next_with_a_notice() {
 fn the_highest_common_version_is_used_or_both_ranges_are_shown() {
     let meet = |ours, theirs| {
         let mut sim = Simulation::new(1, 2, SECOND);
-        sim.machines[0].engine.profile.versions = ours;
-        sim.machines[1].engine.profile.versions = theirs;
+        sim.machines[0].engine.cx.profile.versions = ours;
+        sim.machines[1].engine.cx.profile.versions = theirs;
         sim.contact(0, 1);
         sim.run(SECOND);
         sim
@@ -97,12 +97,12 @@ fn another_version_is_refused_in_words_at_both_ends() {
     {
         for call in [Simulation::dial, Simulation::contact] {
             let mut sim = Simulation::new(1, 2, SECOND);
-            sim.machines[older].engine.profile.versions = 1..=1;
+            sim.machines[older].engine.cx.profile.versions = 1..=1;
             call(&mut sim, 0, 1);
             sim.run(SECOND / 10);
             sim.ended(0, Cause::Refused, error);
             let expected = format!("a caller at 10.0.0.0:7000 was refused: it {notice} end");
-            assert_eq!(sim.machines[1].engine.host.notices, [expected]);
+            assert_eq!(sim.machines[1].engine.cx.host.notices, [expected]);
         }
     }
 }
@@ -247,7 +247,7 @@ fn after_any_meddling_every_pair_connects_and_nothing_is_left_behind() {
         release_all(&mut sim, |_| true);
         sim.run(SECOND);
         for Machine { engine, directory, .. } in &sim.machines {
-            assert!(engine.is_quiet() && engine.pending_proposals.is_empty());
+            assert!(engine.is_quiet() && engine.responder.is_empty());
             assert_eq!(lock(directory).admit(None, "").unwrap().index(), 0);
         }
     });

@@ -105,7 +105,7 @@ fn a_pong_may_be_longer_than_a_new_ping_but_not_than_a_replayed_one() {
     sim.run(MILLISECOND);
     let engine = &mut sim.machines[1].engine;
     engine.receive(Some(ping.from), &ping.bytes, Enclosure::default());
-    assert!(engine.host.sent.is_empty());
+    assert!(engine.cx.host.sent.is_empty());
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn whoever_has_an_address_proves_no_name_with_it() {
     let engine = &mut sim.machines[1].engine;
     let named = encode(&sealed.header, "desk", &body, &secret);
     engine.receive(Some(hello.from), &named, Enclosure::default());
-    assert!(Sealed::parse(&engine.host.sent[0].1).unwrap().is_refusal());
+    assert!(Sealed::parse(&engine.cx.host.sent[0].1).unwrap().is_refusal());
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn a_ping_that_is_carried_to_another_listener_ends_nothing() {
         sim.tape.iter().rfind(|it| it.to == endpoint(0, 1) && it.bytes[33] == 6).unwrap().clone();
     let engine = &mut sim.machines[2].engine;
     engine.receive(Some(ping.from), &ping.bytes, Enclosure::default());
-    let (to, bytes) = engine.host.sent.pop().unwrap();
+    let (to, bytes) = engine.cx.host.sent.pop().unwrap();
     assert!(Sealed::parse(&bytes).unwrap().is_reset());
     sim.stop(1, SECOND / 2);
     sim.inject(Datagram { from: ping.to, to, bytes });

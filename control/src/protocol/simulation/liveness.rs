@@ -231,7 +231,7 @@ fn a_restart_is_seen_by_a_probe_or_when_the_new_process_calls() {
 fn a_stranger_at_the_peers_other_address_is_no_restart() {
     let mut sim = Simulation::new(1, 3, SECOND);
     let shared = [endpoint(0, 1).ip(), endpoint(1, 2).ip()];
-    sim.machines[1].engine.profile.locator = Locator::new(shared, PORT);
+    sim.machines[1].engine.cx.profile.locator = Locator::new(shared, PORT);
     sim.dial(0, 1);
     sim.run(SECOND);
     sim.weather.cut = [true, false];

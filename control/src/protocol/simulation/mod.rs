@@ -242,7 +242,7 @@ impl Simulation {
         machine.engine.expire();
         machine.alarm = machine.engine.rest(NEVER).map_or(NEVER, |sleep| now + sleep);
 
-        let host = &mut machine.engine.host;
+        let host = &mut machine.engine.cx.host;
         let (sent, jobs) = (std::mem::take(&mut host.sent), std::mem::take(&mut host.jobs));
         for command in std::mem::take(&mut host.commands) {
             machine.obey(now, command);
@@ -321,7 +321,7 @@ impl Simulation {
     fn dial(&mut self, from: usize, to: usize) -> Peer {
         let peer = lock(&self.machines[from].directory).admit(None, "a listener").unwrap();
         self.machines[from].handles.entry(peer).or_default();
-        let keys = self.machines[from].engine.keys.0.clone().unwrap();
+        let keys = self.machines[from].engine.cx.keys.0.clone().unwrap();
         let name = keys.dialling_name().unwrap();
         let key = keys.dials(name).remove(0);
         self.act(from, |engine| engine.dial(0, peer, vec![endpoint(0, to)], (name, key)));

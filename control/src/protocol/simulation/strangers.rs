@@ -36,7 +36,7 @@ fn a_late_hello_earns_no_cookie_for_a_connection_that_is_ending() {
     sim.release(1, peer, Cause::Aborted, 0);
     let engine = &mut sim.machines[1].engine;
     engine.receive(Some(hello.from), &hello.bytes, Enclosure::default());
-    assert!(engine.host.sent.is_empty());
+    assert!(engine.cx.host.sent.is_empty());
 }
 
 #[test]
@@ -82,10 +82,10 @@ fn damaged_messages_never_panic_connect_or_draw_a_larger_answer() {
             }
             message::fuzz(&bytes);
             engine.receive(Some(from), &bytes, Enclosure::default());
-            let answers = engine.host.sent.drain(..).map(|(_, answer)| answer.len());
+            let answers = engine.cx.host.sent.drain(..).map(|(_, answer)| answer.len());
             assert!(answers.sum::<usize>() <= bytes.len());
         }
-        assert!(engine.is_quiet() && engine.pending_proposals.is_empty());
+        assert!(engine.is_quiet() && engine.responder.is_empty());
     });
 }
 
@@ -98,7 +98,7 @@ fn strangers_of_every_version_cause_two_notices() {
         hello[4..6].fill(version);
         engine.receive(Some(endpoint(0, version.into())), &hello, Enclosure::default());
     }
-    assert_eq!(engine.host.notices.len(), 2);
+    assert_eq!(engine.cx.host.notices.len(), 2);
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_message_cannot_be_carried_from_one_socket_to_the_other() {
     let hello = sim.tape[0].clone();
     let engine = &mut sim.machines[1].engine;
     engine.receive(None, &hello.bytes, Enclosure::default());
-    assert_eq!(engine.counters.get(spinwire_dataplane::base::Counter::ControlMalformed), 1);
+    assert_eq!(engine.cx.counters.get(spinwire_dataplane::base::Counter::ControlMalformed), 1);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::*;
 
 fn waiting(seed: u64, machines: usize) -> Simulation {
     let mut sim = Simulation::new(seed, machines, SECOND);
-    sim.machines.iter_mut().for_each(|it| it.engine.profile.fail_on_timeout = false);
+    sim.machines.iter_mut().for_each(|it| it.engine.cx.profile.fail_on_timeout = false);
     sim
 }
 
@@ -30,7 +30,7 @@ fn kill(sim: &mut Simulation, index: usize) {
 fn share_an_address(sim: &mut Simulation) {
     let locator = Locator::new([endpoint(0, 1).ip(), endpoint(1, 2).ip()], PORT);
     let Machine { engine, address, .. } = &mut sim.machines[1];
-    engine.profile.locator = locator;
+    engine.cx.profile.locator = locator;
     *address = Address::new(address.identity(), locator, address.secret());
     kill(sim, 2);
 }
@@ -89,7 +89,7 @@ fn a_long_wait_for_contact_is_one_notice() {
     sim.weather.cut = [true; 2];
     sim.contact(0, 1);
     sim.run(10 * SECOND);
-    let [notice] = &sim.machines[0].engine.host.notices[..] else { panic!() };
+    let [notice] = &sim.machines[0].engine.cx.host.notices[..] else { panic!() };
     assert!(notice.contains("still waiting") && notice.contains("10.0.0.1"), "{notice}");
 }
 
