@@ -35,18 +35,22 @@ impl Span {
         self.len
     }
 
+    /// MPI allows a null pointer to no data, and a slice does not.
+    #[inline(always)]
+    fn non_null(self) -> *mut u8 {
+        self.start.map_addr(|address| address.max(1))
+    }
+
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
-        let start = if self.len == 0 { std::ptr::dangling() } else { self.start.cast_const() };
         // SAFETY: nothing writes the data of a send.
-        unsafe { std::slice::from_raw_parts(start, self.len) }
+        unsafe { std::slice::from_raw_parts(self.non_null(), self.len) }
     }
 
     #[inline(always)]
     pub fn room(&mut self) -> &mut [u8] {
-        let start = if self.len == 0 { std::ptr::dangling_mut() } else { self.start };
         // SAFETY: nothing else touches the data of a receive.
-        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.non_null(), self.len) }
     }
 
     #[inline(always)]

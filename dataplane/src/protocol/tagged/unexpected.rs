@@ -238,31 +238,27 @@ impl UnexpectedMessages {
     /// Copies that message to `room` and removes it, if its bytes are here and fit.
     #[inline(always)]
     pub fn take_into(&mut self, pattern: &Pattern, room: &mut [u8]) -> Option<Status> {
-        let mut is_larger = false;
-        let taken = self.queue.take_with(
-            pattern,
-            #[inline(always)]
-            |label, (immediate, body)| {
-                let Body::Inline { len, bytes } = body else {
-                    is_larger = true;
-                    return None;
-                };
-                let len = usize::from(*len);
-                copy_bytes(room.get_mut(..len)?, &bytes[..len]);
-                Some(Status { source: label.source, tag: label.tag, immediate: *immediate, len })
-            },
-        );
-        let Some(status) = taken else {
-            return is_larger.then(|| self.take_copy_into(&{ *pattern }, room))?;
+        let fits = |(_, body): &(u64, Body)| matches!(*body, Body::Inline { len, .. } if usize::from(len) <= room.len());
+        let Some((label, (immediate, Body::Inline { len, bytes }))) =
+            self.queue.try_take(pattern, fits)
+        else {
+            return (!self.is_empty()).then(|| self.search_into(&{ *pattern }, room))?;
         };
+        let len = usize::from(*len);
+        copy_bytes(&mut room[..len], &bytes[..len]);
+        let status = Status { source: label.source, tag: label.tag, immediate: *immediate, len };
         self.on_removed(status.source);
         Some(status)
     }
 
     #[inline(never)]
-    fn take_copy_into(&mut self, pattern: &Pattern, room: &mut [u8]) -> Option<Status> {
+    fn search_into(&mut self, pattern: &Pattern, room: &mut [u8]) -> Option<Status> {
         let key = self.queue.find(pattern)?;
-        let (_, (_, Body::Copied(bytes))) = self.queue.get(key) else { return None };
+        let bytes = match self.queue.get(key) {
+            (_, (_, Body::Inline { len, bytes })) => &bytes[..usize::from(*len)],
+            (_, (_, Body::Copied(bytes))) => bytes,
+            _ => return None,
+        };
         room.get_mut(..bytes.len())?.copy_from_slice(bytes);
         let (status, body) = self.remove(key);
         if let Body::Copied(bytes) = body {

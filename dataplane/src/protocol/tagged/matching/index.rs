@@ -87,6 +87,29 @@ impl Index {
         true
     }
 
+    /// Removes the entry with this hash, if there is just one and it is `wanted`.
+    #[inline(always)]
+    pub fn take_only(&mut self, hash: u32, wanted: impl FnOnce(Key) -> bool) -> Option<Key> {
+        let bucket = self.bucket(hash);
+        let (first, links) = (self.buckets.get_mut(bucket)?, &mut self.links[..]);
+        let (mut before, mut key) = (Key::NONE, *first);
+        while links.get(key.slot())?.hash != hash {
+            (before, key) = (key, links[key.slot()].next_ring);
+        }
+        let link = &mut links[key.slot()];
+        (link.newer == key && wanted(key)).then_some(())?;
+        link.newer = Key::NONE;
+        let successor = link.next_ring;
+        if before == Key::NONE {
+            *first = successor;
+        } else {
+            std::hint::cold_path();
+            links[before.slot()].next_ring = successor;
+        }
+        self.len -= 1;
+        Some(key)
+    }
+
     /// The oldest entry with this hash that is `wanted`. The index must not be empty.
     #[inline(always)]
     pub fn find(&self, hash: u32, wanted: impl Fn(Key) -> bool) -> Option<Key> {

@@ -1,6 +1,7 @@
 //! Entries in order of arrival, any of which can be removed in constant time.
 
 use std::iter::successors;
+use std::mem::replace;
 
 /// Names an entry until that entry is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,31 +74,41 @@ impl<E> Queue<E> {
 
     #[inline(always)]
     pub fn remove(&mut self, key: Key) -> E {
-        let slot = &mut self.slots[key.slot()];
-        let (older, newer) = (slot.older, slot.newer);
-        let entry = slot.entry.take().expect(STALE);
-        slot.newer = self.vacant;
+        self.unlink(key).take().expect(STALE)
+    }
+
+    /// Makes a slot vacant. An entry that is left in it is dropped when the slot is used again.
+    #[inline(always)]
+    pub fn unlink(&mut self, key: Key) -> &mut Option<E> {
+        let slots = &mut self.slots[..];
+        let slot = &mut slots[key.slot()];
+        let (older, newer) = (slot.older, replace(&mut slot.newer, self.vacant));
         self.vacant = key;
-        match self.slots.get_mut(older.slot()) {
+        match slots.get_mut(older.slot()) {
             Some(slot) => slot.newer = newer,
             None => self.oldest = newer,
         }
-        match self.slots.get_mut(newer.slot()) {
+        match slots.get_mut(newer.slot()) {
             Some(slot) => slot.older = older,
             None => self.newest = older,
         }
         self.len -= 1;
-        entry
+        &mut slots[key.slot()].entry
+    }
+
+    #[inline(always)]
+    pub fn try_get(&self, key: Key) -> Option<&E> {
+        self.slots.get(key.slot())?.entry.as_ref()
     }
 
     #[inline(always)]
     pub fn get(&self, key: Key) -> &E {
-        self.slots[key.slot()].entry.as_ref().expect(STALE)
+        self.try_get(key).expect(STALE)
     }
 
     #[inline]
     pub fn oldest(&self) -> Option<(Key, &E)> {
-        Some((self.oldest, self.slots.get(self.oldest.slot())?.entry.as_ref()?))
+        Some((self.oldest, self.try_get(self.oldest)?))
     }
 
     /// All entries, oldest first.

@@ -88,10 +88,8 @@ proptest! {
                 }
                 Step::Receive(pattern) => {
                     let expected = take_first(&mut messages, |message| fits(&pattern, &message.0));
-                    let found = match id % 2 {
-                        0 => unexpected.find(&pattern).map(|key| unexpected.remove(key)),
-                        _ => unexpected.take_with(&pattern, |&label, &id| Some((label, id))),
-                    };
+                    let found = unexpected.try_take(&pattern, |_| id % 2 == 1).copied();
+                    let found = found.or_else(|| unexpected.find(&pattern).map(|key| unexpected.remove(key)));
                     prop_assert_eq!(found, expected.map(|message| (message.0, message.1)));
                     if expected.is_none() {
                         // As in a worker, an index is used again once it is free.

@@ -59,31 +59,34 @@ impl<T> Unexpected<T> {
         if pattern.accepts(label) { Some(oldest) } else { self.search(pattern) }
     }
 
-    /// Removes the oldest message that `pattern` accepts, if `take` makes something of it. It is
-    /// [`Self::find`] and [`Self::remove`] in one straight piece, for the first class's index.
+    /// The short way to [find](Self::find) and [remove](Self::remove) a message that `is_wanted`, and
+    /// whose value owns nothing. It gives up unless the message is the oldest, or the only index leads
+    /// straight to it.
     #[inline(always)]
-    pub fn take_with<R>(
+    pub fn try_take(
         &mut self,
         pattern: &Pattern,
-        take: impl FnOnce(&Label, &T) -> Option<R>,
-    ) -> Option<R> {
-        let (oldest, (label, _)) = self.queue.oldest()?;
-        let key = match self.classes.first() {
-            _ if pattern.accepts(label) => oldest,
-            Some((class, index)) if *class == pattern.class() && index.len() == self.len() => {
-                self.look_up(0, pattern)?
+        is_wanted: impl Fn(&T) -> bool,
+    ) -> Option<&(Label, T)> {
+        let (oldest, (label, value)) = self.queue.oldest()?;
+        let key = if pattern.accepts(label) {
+            is_wanted(value).then_some(())?;
+            if self.indexed != 0 {
+                self.unindex(oldest);
             }
-            _ => self.search(&{ *pattern })?,
+            oldest
+        } else {
+            let [(class, index)] = &mut self.classes[..] else { return None };
+            (*class == pattern.class() && index.len() == self.queue.len()).then_some(())?;
+            let key = index.take_only(
+                self.hasher.pattern(pattern.class(), pattern),
+                #[inline(always)]
+                |key| matches!(self.queue.try_get(key), Some(it) if pattern.accepts(&it.0) && is_wanted(&it.1)),
+            )?;
+            (self.indexed, self.to_index) = (self.indexed - 1, INDEXED_ON_ARRIVAL);
+            key
         };
-        let (label, value) = self.queue.get(key);
-        let taken = take(label, value)?;
-        match &mut self.classes[..] {
-            [(_, only)] => self.indexed -= usize::from(only.remove(key)),
-            [] => {}
-            _ => self.unindex(key),
-        }
-        self.queue.remove(key);
-        Some(taken)
+        self.queue.unlink(key).as_ref()
     }
 
     #[inline(always)]
@@ -119,21 +122,11 @@ impl<T> Unexpected<T> {
         if self.classes[place].1.len() < self.len() {
             self.index_newcomers(place);
         }
-        self.look_up(place, pattern)
-    }
-
-    /// In an index of the pattern's class that holds every message.
-    #[inline(always)]
-    fn look_up(&mut self, place: usize, pattern: &Pattern) -> Option<Key> {
         if place == 0 {
             self.to_index = INDEXED_ON_ARRIVAL;
         }
-        let hash = self.hasher.pattern(pattern.class(), pattern);
-        self.classes[place].1.find(
-            hash,
-            #[inline(always)]
-            |key| pattern.accepts(&self.queue.get(key).0),
-        )
+        let hash = self.hasher.pattern(class, pattern);
+        self.classes[place].1.find(hash, |key| pattern.accepts(&self.queue.get(key).0))
     }
 
     /// The depth and key of the oldest message that `pattern` accepts.
