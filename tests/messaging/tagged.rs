@@ -147,8 +147,10 @@ fn a_direct_copy_starts_at_its_threshold() {
 fn an_awaited_send_goes_in_pieces_while_those_are_faster() {
     let mut pair = Pair::new(with(settings("shm"), &[("direct_threshold", "0")]));
     let (plain, awaited) = (Envelope::new(0), Envelope::new(0).awaited());
+    let is_intel = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("GenuineIntel");
+    let least = if is_intel { 32 << 10 } else { 192 << 10 };
     for (envelope, len, counts) in
-        [(awaited, 64 << 10, [0, 1]), (plain, 64 << 10, [1, 1]), (awaited, 192 << 10, [2, 1])]
+        [(awaited, least - 1, [0, 1]), (plain, least - 1, [1, 1]), (awaited, least, [2, 1])]
     {
         pair.near.post_send(pair.to_far, envelope, pattern(0, len)).unwrap();
         assert!(pair.receive(0, len).data() == pattern(0, len));

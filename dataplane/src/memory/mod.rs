@@ -17,6 +17,7 @@ mod tiling;
 pub use atomic::{Atomic, AtomicOp, Atomics, Datatype, Integer, Number};
 pub use bounce::{BouncePool, Budget, Loan, charge};
 pub use buffer::Buffer;
+pub use cross_memory::SHARE_FROM;
 pub use mappings::Mappings;
 pub use mover::{Means, Mover, Reach, Transfer, Turn};
 pub use rdma_read::Reads;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Core, Driver};
-use crate::base::{code_address, prefetch};
+use crate::base::{code_address, is_intel, prefetch};
 
 /// Empty polls before a thread that may give way does so.
 const SPINS: u32 = 64;
@@ -111,13 +111,6 @@ impl Idler {
 /// far makes whatever does not ring at most that much later.
 pub(super) fn longest_sleep(idle_for: Duration) -> Duration {
     (idle_for / 4).min(LONGEST_SLEEP)
-}
-
-fn is_intel() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 /// Lets other threads run, whatever the policy, for a caller that has waited on them for so long.

@@ -44,8 +44,8 @@ impl Envelope {
         Self { synchronous: true, ..self }
     }
 
-    /// Says that the sender polls until a posted send completes. On shared memory one under 192 KiB then
-    /// goes in pieces, which is faster, however low `direct_threshold` is.
+    /// Says that the sender polls until a posted send completes. On shared memory it then goes in pieces
+    /// while those are faster, however low `direct_threshold` is.
     #[inline]
     pub const fn awaited(self) -> Self {
         Self { awaited: true, ..self }
