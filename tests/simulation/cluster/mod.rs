@@ -149,7 +149,7 @@ impl Cluster {
 
     /// Takes all that a rank has sent to where it goes.
     pub fn carry(&mut self, from: usize) {
-        for (to, datagram) in std::mem::take(&mut self.rank(from).control.host.sent) {
+        for (to, datagram) in std::mem::take(&mut self.rank(from).control.cx.host.sent) {
             let inbox = self.ranks.get_mut(&to).map(|rank| &mut rank.inbox);
             let inbox = inbox.filter(|inbox| inbox.len() < CONTROL_QUEUE);
             let has_arrived = inbox.map(|inbox| inbox.push_back((from, datagram))).is_some();

@@ -111,16 +111,16 @@ impl Rank {
             } else if !std::mem::replace(&mut is_awake, true) {
                 self.control.wake(now);
             }
-            let sent_before = self.control.host.sent.len();
+            let sent_before = self.control.cx.host.sent.len();
             if let Some((from, bytes)) = datagram {
                 self.control.receive(Some(wiring::endpoint(from)), &bytes, Enclosure::default());
             }
             request.into_iter().for_each(|request| self.grant(request));
-            while let Some(job) = self.control.host.jobs.pop() {
+            while let Some(job) = self.control.cx.host.jobs.pop() {
                 self.control.prepared(job.key, Ok(wiring::prepare(&job)));
             }
             self.control.expire();
-            let sent = self.control.host.sent.len() - sent_before;
+            let sent = self.control.cx.host.sent.len() - sent_before;
             self.control_free_at += (taken + sent) as Nanos * CONTROL_COST;
         }
         if is_awake {
