@@ -355,6 +355,33 @@ fn with_overflow_a_receive_reaches_the_message_behind_either_cap() {
 }
 
 #[test]
+fn overflow_releases_a_small_send_that_large_and_synchronous_ones_follow() {
+    for settings in every_path() {
+        let limits = [("unexpected_bytes", "1MiB"), ("unexpected_overflow", "16MiB")];
+        let mut pair = Pair::new(with(settings, &limits));
+        let followers = [(Envelope::new(1), 20_000), (Envelope::new(1).synchronous(), 0)];
+        for number in 0..400 {
+            let [small, _] =
+                [(Envelope::new(0), 4000), followers[number % 2]].map(|(envelope, len)| {
+                    let mut posted = None;
+                    pair.until(|pair| {
+                        posted =
+                            pair.near.post_send(pair.to_far, envelope, pattern(number, len)).ok();
+                        posted.is_some()
+                    });
+                    posted.unwrap()
+                });
+            pair.until(|pair| pair.near.completion_of(small).is_some());
+        }
+        for number in 0..400 {
+            for (tag, len) in [(0, 4000), (1, followers[number % 2].1)] {
+                assert!(pair.receive(tag, len).data() == pattern(number, len));
+            }
+        }
+    }
+}
+
+#[test]
 fn overflow_ends_at_its_limit_and_names_it() {
     for settings in every_path() {
         let limits = [("unexpected_bytes", "2MiB"), ("unexpected_overflow", "4MiB")];

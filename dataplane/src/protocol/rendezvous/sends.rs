@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 use super::PER_CHANNEL;
-use crate::base::{Failure, Limits, MILLISECOND, Nanos, Peer, is_intel};
+use crate::base::{Failure, Limits, MILLISECOND, Nanos, Peer, SortedQueue, is_intel};
 use crate::memory::{Buffer, Loan, Mover, Reach, SHARE_FROM, SharedBuffer};
 use crate::protocol::{
     Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError, Unsent, unsent,
@@ -37,8 +37,8 @@ enum Owner {
 /// One peer's sends that wait for it.
 #[derive(Default)]
 pub struct RendezvousSends {
-    /// In order of their numbers.
-    waiting: VecDeque<Send>,
+    /// By their numbers.
+    waiting: SortedQueue<u64, Send>,
     /// Those that are done, while helper threads deregister their buffers.
     unpinning: Vec<(Reach, Send)>,
     /// The channel of each that is active, and whether it is a copy.
@@ -74,15 +74,19 @@ impl RendezvousSends {
 
     /// The first message whose bytes are in memory that the program has lent.
     pub fn first_loan(&self) -> Option<u64> {
-        let is_lent = |it: &&Send| it.buffer.is_lent() && matches!(it.owner, Owner::Program(_));
-        Some(self.waiting.iter().find(is_lent)?.message)
+        let is_lent = |it: &Send| it.buffer.is_lent() && matches!(it.owner, Owner::Program(_));
+        self.first(is_lent)
     }
 
     /// The first tagged message of which only we have the bytes, in a copy.
     pub fn first_tagged_copy(&self) -> Option<u64> {
         let is_one =
-            |it: &&Send| it.stream == Stream::TAGGED && matches!(it.owner, Owner::Library(_));
-        (self.tagged_copies > 0).then(|| Some(self.waiting.iter().find(is_one)?.message))?
+            |it: &Send| it.stream == Stream::TAGGED && matches!(it.owner, Owner::Library(_));
+        (self.tagged_copies > 0).then(|| self.first(is_one))?
+    }
+
+    fn first(&self, is_wanted: impl Fn(&Send) -> bool) -> Option<u64> {
+        self.waiting.starting_at(0).find_map(|(message, send)| is_wanted(send).then_some(message))
     }
 
     /// Checked first, so that a caller that tries again does not copy a large message each time.
@@ -202,27 +206,21 @@ impl RendezvousSends {
             Some(channel) => self.active.push((channel, is_copy)),
             None => self.tagged_copies += usize::from(is_copy),
         }
-        self.waiting.push_back(send);
-    }
-
-    fn place(&self, message: u64) -> Option<usize> {
-        self.waiting.binary_search_by_key(&message, |send| send.message).ok()
+        self.waiting.push(send.message, send);
     }
 
     /// The bytes of a message that waits, if they lie in one piece.
     pub fn bytes_of(&self, message: u64) -> Option<&[u8]> {
-        self.waiting[self.place(message)?].buffer.contiguous()
+        self.waiting.get(message)?.buffer.contiguous()
     }
 
     /// False if the request is one that the protocol does not allow.
     pub fn on_clear_to_send(&mut self, request: ClearToSend, can_help: bool) -> bool {
-        let Some(place) = self.place(request.message.get()) else {
+        let Some(send) = self.waiting.get(request.message.get()) else {
             // It may have crossed the failure.
             return self.most_handled.is_some();
         };
-        if request.len.get() > self.waiting[place].buffer.len() as u64
-            || self.pushes.len() >= MAX_REQUESTED
-        {
+        if request.len.get() > send.buffer.len() as u64 || self.pushes.len() >= MAX_REQUESTED {
             return false;
         } else if request.address.get() == 0 {
             self.pushes.push_back((request, 0));
@@ -236,7 +234,7 @@ impl RendezvousSends {
 
     /// False if no such message waits.
     pub fn on_done(&mut self, message: u64, endpoint: &mut Endpoint, cx: &mut Context) -> bool {
-        let Some(send) = self.place(message).and_then(|place| self.waiting.remove(place)) else {
+        let Some(send) = self.waiting.remove(message) else {
             return self.most_handled.is_some();
         };
         self.pushes.retain(|(request, _)| request.message.get() != message);
@@ -290,8 +288,8 @@ impl RendezvousSends {
         while let Some(done) = self.unpinning.pop() {
             self.end(done, Outcome::Sent, cx);
         }
-        let kept = self.waiting.partition_point(|send| send.message < first);
-        while let Some(send) = self.waiting.remove(kept) {
+        let next = |waiting: &SortedQueue<_, _>| Some(waiting.starting_at(first).next()?.0);
+        while let Some(send) = next(&self.waiting).and_then(|it| self.waiting.remove(it)) {
             let most = self.most_handled.get_or_insert(u64::MAX);
             if send.stream == Stream::TAGGED {
                 *most = (send.message - 1).min(*most);
@@ -313,8 +311,7 @@ impl RendezvousSends {
             return 1;
         }
         let Some(&(request, start)) = self.pushes.front() else { return 0 };
-        let send =
-            &self.waiting[self.place(request.message.get()).expect("a push ends with its send")];
+        let send = self.waiting.get(request.message.get()).expect("a push ends with its send");
         let offset = &mut self.pushes[0].1;
         let work = mover.push((&request, offset), &send.buffer, &mut endpoint.conduit, &mut cx.io);
         if *offset as u64 >= request.len.get() {

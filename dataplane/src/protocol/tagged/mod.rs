@@ -15,7 +15,7 @@ use std::sync::Arc;
 use self::envelope::DroppedClaims;
 pub use self::envelope::{Claim, Envelope, Selector, Status};
 use self::matching::{Label, Pattern, Posted};
-use self::requests::{Request, State};
+use self::requests::{Request, Requests, State};
 pub use self::unexpected::INLINE;
 use self::unexpected::{Body, UnexpectedMessages};
 use super::{Context, Event, Operation, Operations, Outcome};
@@ -84,22 +84,22 @@ impl Tagged {
         if receive.is_none() {
             self.unexpected.check_count(source).map_err(|cap| self.on_refused(cap, cx)).ok()?;
         }
-        let requests = &mut self.unexpected.requests(source).0;
-        requests.push_back(Request {
+        let drained_by = Drain::from_bits(request.drained_by.get()).max(Drain::Copies);
+        self.unexpected.requests(source).push(Request {
             peer: source,
             message,
             address: request.address.get(),
             len,
-            drained_by: Drain::from_bits(request.drained_by.get()).max(Drain::Copies),
+            drained_by,
             state: State::AtSender,
         });
-        let (place, body) = (requests.len() - 1, Body::Requested { message, len });
+        let body = Body::Requested { message, len };
         if let Some(operation) = receive {
             let status = Status { source, tag, immediate, len };
             return Some(self.receive(Some(operation), status, body, &mut cx.operations));
         }
         self.unexpected.insert(label, immediate, body);
-        Some(self.buffer(source, place, drain, cx).unwrap_or(None))
+        Some((drained_by <= drain).then(|| self.buffer((source, message), cx)).flatten())
     }
 
     /// Has the bytes of a peer's messages come though no receive has asked, as far as `drain` says and
@@ -111,16 +111,16 @@ impl Tagged {
         mut start: impl FnMut(Transfer),
         cx: &mut Context,
     ) {
-        if drain != Drain::None && self.unexpected.has_requests(peer) {
-            let places = 0..self.unexpected.requests(peer).0.len();
-            places
-                .map_while(|place| self.buffer(peer, place, drain, cx))
-                .flatten()
-                .for_each(&mut start);
+        while self.unexpected.has_requests(peer)
+            && let Some(request) = self.unexpected.requests(peer).next_to_drain(peer, drain)
+            && let Some(transfer) = self.buffer(request, cx)
+        {
+            start(transfer);
         }
     }
 
-    /// Makes room for senders that the caps have held up for long, and returns the transfers that release them.
+    /// Makes room for senders that the caps have held up for long. While there is room, it returns the
+    /// transfers of the bytes that they have held back.
     pub fn review_overflow(
         &mut self,
         mut is_alive: impl FnMut(Peer) -> bool,
@@ -128,50 +128,36 @@ impl Tagged {
     ) -> Vec<(Peer, Transfer)> {
         let (counters, eager_limit) = (&cx.io.counters, cx.io.limits.eager_limit);
         let traffic = counters.get(Counter::MessagesSent) + counters.get(Counter::MessagesReceived);
-        let is_held_back = |it: &Request| it.is_held_back(eager_limit) && is_alive(it.peer);
-        let mut transfers = Vec::new();
-        let Some(senders) = self.unexpected.overdue_senders(traffic, is_held_back) else {
-            return transfers;
-        };
+        let mut held_back = |it: &mut Requests| it.next_held_back(eager_limit, &mut is_alive);
         let (messages, bytes) = (self.unexpected.len(), self.unexpected.bytes());
-        if !self.unexpected.overflow.extend(messages, bytes) {
+        if self.unexpected.is_any_overdue(traffic, |it| held_back(it).is_some())
+            && !self.unexpected.overflow.extend(messages, bytes)
+        {
             self.report_full("unexpected_overflow", cx);
-            return transfers;
         }
-        for peer in senders {
-            for place in 0..self.unexpected.requests(peer).0.len() {
-                if self.unexpected.requests(peer).0[place].is_held_back(eager_limit) {
-                    let Some(transfer) = self.buffer(peer, place, Drain::Closing, cx) else {
-                        break;
-                    };
-                    transfers.extend(transfer.map(|it| (peer, it)));
+        let mut transfers = Vec::new();
+        if self.unexpected.is_roomy() {
+            let senders: Vec<_> =
+                self.unexpected.all_requests().filter_map(&mut held_back).collect();
+            for (peer, _) in senders {
+                while let Some(request) = held_back(self.unexpected.requests(peer))
+                    && let Some(transfer) = self.buffer(request, cx)
+                {
+                    transfers.push((request.0, transfer));
                 }
             }
         }
         transfers
     }
 
-    /// Has the bytes of one request come, if `drain` covers it. Nothing if the cap is reached.
-    fn buffer(
-        &mut self,
-        peer: Peer,
-        place: usize,
-        drain: Drain,
-        cx: &mut Context,
-    ) -> Option<Option<Transfer>> {
-        let request = &self.unexpected.requests(peer).0[place];
-        let Request { message, address, len, .. } = *request;
-        if request.peer != peer
-            || request.drained_by > drain
-            || !matches!(request.state, State::AtSender)
-        {
-            return Some(None);
-        }
+    /// Has the bytes of a request come, unless the cap is reached.
+    fn buffer(&mut self, (peer, message): (Peer, u64), cx: &mut Context) -> Option<Transfer> {
+        let Request { address, len, .. } = *self.unexpected.requests(peer).get(peer, message);
         let room = self.unexpected.lend(peer, len, true);
         let mut room = room.map_err(|cap| self.on_refused(cap, cx)).ok()?;
         room.resize(len, 0);
-        self.unexpected.requests(peer).0[place].state = State::Buffering;
-        Some(Some(Transfer::new(message, address, len, room.into())))
+        self.unexpected.requests(peer).get(peer, message).state = State::Buffering;
+        Some(Transfer::new(message, address, len, room.into()))
     }
 
     /// Gives a receive the oldest waiting message that it takes, if there is one.
@@ -216,8 +202,7 @@ impl Tagged {
         operations: &mut Operations,
     ) -> Option<Transfer> {
         let requests = self.unexpected.requests(peer);
-        let place = requests.place(peer, message);
-        let request = &mut requests.0[place];
+        let request = requests.get(peer, message);
         let buffer = receive.map(|(operation, _)| operations.set_moving(operation));
         match std::mem::replace(&mut request.state, State::Forwarding(receive)) {
             State::AtSender => {
@@ -227,7 +212,7 @@ impl Tagged {
                 return Some(Transfer::new(message, request.address, len, buffer));
             }
             State::Buffered(bytes) => {
-                requests.0.remove(place);
+                requests.remove(peer, message);
                 self.forward(peer, bytes, receive, operations);
             }
             _ => {}
@@ -251,15 +236,14 @@ impl Tagged {
 
     pub fn on_landed(&mut self, peer: Peer, transfer: Transfer, operations: &mut Operations) {
         let requests = self.unexpected.requests(peer);
-        let place = requests.place(peer, transfer.message);
-        if let state @ State::Buffering = &mut requests.0[place].state {
+        if let state @ State::Buffering = &mut requests.get(peer, transfer.message).state {
             return *state = State::Buffered(transfer.buffer.into_vec());
         }
-        match requests.0.remove(place).map(|request| request.state) {
-            Some(State::Forwarding(receive)) => {
+        match requests.remove(peer, transfer.message).state {
+            State::Forwarding(receive) => {
                 self.forward(peer, transfer.buffer.into_vec(), receive, operations);
             }
-            Some(State::Receiving(Some((operation, status)))) => {
+            State::Receiving(Some((operation, status))) => {
                 let is_whole = transfer.len == status.len;
                 let outcome = if is_whole { Outcome::Received } else { Outcome::Truncated };
                 operations.complete_with(operation, transfer.buffer, outcome(status));
@@ -277,11 +261,10 @@ impl Tagged {
         operations: &mut Operations,
     ) -> Option<Operation> {
         let requests = self.unexpected.requests(peer);
-        let place = requests.place(peer, message);
-        let Request { len, state, .. } = &mut requests.0[place];
+        let Request { len, state, .. } = requests.get(peer, message);
         let (len, state) = (*len, std::mem::replace(state, State::AtSender));
         if !matches!(state, State::Buffering) {
-            requests.0.remove(place);
+            requests.remove(peer, message);
         }
         match state {
             State::Receiving(receive) => return receive.map(|(operation, _)| operation),

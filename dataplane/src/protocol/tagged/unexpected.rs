@@ -6,7 +6,7 @@
 use super::Status;
 use super::matching::{Key, Label, Pattern, Unexpected};
 use super::overflow::Overflow;
-use super::requests::{Request, Requests, State};
+use super::requests::{Requests, State};
 use crate::base::{Limits, Peer};
 use crate::memory::{BouncePool, charge};
 use crate::wire::copy_bytes;
@@ -122,7 +122,7 @@ impl UnexpectedMessages {
     }
 
     pub fn has_requests(&self, peer: Peer) -> bool {
-        matches!(self.accounts.get(peer.index()), Some(Some(it)) if !it.requests.0.is_empty())
+        matches!(self.accounts.get(peer.index()), Some(Some(it)) if !it.requests.is_empty())
     }
 
     /// Whether `peer` should send only requests. That comes back off well below where it went on.
@@ -133,28 +133,35 @@ impl UnexpectedMessages {
             && (all >= cap - cap / 4 || self.account(peer).bytes << u8::from(is_on) > cap / HEAVY)
     }
 
-    /// Counts how long the caps have held up each sender. Once one has waited long enough, all start
-    /// again, and this returns those that have a newest request that `is_held_back`.
-    pub fn overdue_senders(
+    /// Counts how long the caps have held up each sender, and says whether one has waited long enough.
+    /// Then all start again. `traffic` is the worker's count of messages.
+    pub fn is_any_overdue(
         &mut self,
         traffic: u64,
-        mut is_held_back: impl FnMut(&Request) -> bool,
-    ) -> Option<Vec<Peer>> {
+        mut holds_back: impl FnMut(&mut Requests) -> bool,
+    ) -> bool {
         let step = self.overflow.review(self.len(), self.bytes, traffic);
         let mut longest = 0;
         for account in self.accounts.iter_mut().flatten() {
-            let is_held_up = std::mem::take(&mut account.is_refused)
-                || account.requests.0.back().is_some_and(&mut is_held_back);
+            let is_held_up =
+                std::mem::take(&mut account.is_refused) || holds_back(&mut account.requests);
             account.wait = if is_held_up { account.wait.saturating_add(step) } else { 0 };
             longest = longest.max(account.wait);
         }
-        self.overflow.is_due(longest).then(|| {
-            let newest = self.accounts.iter_mut().flatten().filter_map(|account| {
-                account.wait = 0;
-                account.requests.0.back()
-            });
-            newest.filter(|it| is_held_back(it)).map(|it| it.peer).collect()
-        })
+        let is_due = self.overflow.is_due(longest);
+        if is_due {
+            self.accounts.iter_mut().flatten().for_each(|account| account.wait = 0);
+        }
+        is_due
+    }
+
+    /// Whether no sender would now be told to send only headers.
+    pub fn is_roomy(&self) -> bool {
+        self.capped_bytes() < self.max_bytes / 4
+    }
+
+    pub fn all_requests(&mut self) -> impl Iterator<Item = &mut Requests> {
+        self.accounts.iter_mut().flatten().map(|account| &mut account.requests)
     }
 
     /// A vector with capacity for `len` bytes. One for a message that could stay with its sender leaves
@@ -301,11 +308,10 @@ impl UnexpectedMessages {
         for key in own.map(|(key, _)| key).collect::<Vec<_>>().into_iter().rev() {
             let (_, (_, Body::Requested { message, .. })) = *self.queue.get(key) else { return };
             let requests = self.requests(peer);
-            let place = requests.place(peer, message);
-            if !matches!(requests.0[place].state, State::AtSender) {
+            if !matches!(requests.get(peer, message).state, State::AtSender) {
                 return;
             }
-            requests.0.remove(place);
+            requests.remove(peer, message);
             self.remove(key);
         }
     }
