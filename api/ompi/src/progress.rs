@@ -101,6 +101,8 @@ pub fn wait(request: Request) -> ompi_status_public_t {
 #[inline(always)]
 pub fn until_complete(request: &Request) {
     if ffi::uses_threads() {
+        // An eager send has ended already, and must not sleep until another thread's poll finds that.
+        poll();
         request.wait_among_threads();
     } else {
         let mut polls = 0u32;

@@ -16,6 +16,8 @@ use crate::wire::{ClearToSend, Drain, Kind, RequestToSend, Stream};
 const MAX_REQUESTED: usize = 256;
 /// Bytes after which a transfer gives way to the next.
 const TURN: usize = 1 << 20;
+/// Bytes after which a poll starts no further transfer.
+const BURST: usize = 32 << 10;
 /// How long copies are refused before the receiver is asked to take the bytes of the earlier ones.
 const PATIENCE: Nanos = 10 * MILLISECOND;
 
@@ -298,7 +300,7 @@ impl RendezvousSends {
         }
     }
 
-    /// Completes a send that has been deregistered, or sends a burst of the transfer whose turn it is.
+    /// Completes a send that has been deregistered, or sends a burst of the transfers whose turn it is.
     pub fn advance(
         &mut self,
         mover: &mut Mover,
@@ -310,14 +312,21 @@ impl RendezvousSends {
             self.complete(send, endpoint, cx);
             return 1;
         }
-        let Some(&(request, start)) = self.pushes.front() else { return 0 };
-        let send = self.waiting.get(request.message.get()).expect("a push ends with its send");
-        let offset = &mut self.pushes[0].1;
-        let work = mover.push((&request, offset), &send.buffer, &mut endpoint.conduit, &mut cx.io);
-        if *offset as u64 >= request.len.get() {
+        let (mut work, mut bytes) = (0, 0);
+        while bytes < BURST
+            && let Some((request, offset)) = self.pushes.front_mut()
+        {
+            let send = self.waiting.get(request.message.get()).expect("a push ends with its send");
+            let start = *offset;
+            work += mover.push((request, offset), &send.buffer, &mut endpoint.conduit, &mut cx.io);
+            bytes += *offset - start;
+            if (*offset as u64) < request.len.get() {
+                if *offset / TURN != start / TURN {
+                    self.pushes.rotate_left(1);
+                }
+                break;
+            }
             self.pushes.pop_front();
-        } else if *offset / TURN != start / TURN {
-            self.pushes.rotate_left(1);
         }
         work
     }
