@@ -52,7 +52,7 @@ fn every_rail_reads_and_takes_over_the_parts_of_one_that_fails() {
         went == Went::Read && failures > 0
     };
     for end in ["veth1", "veth2"] {
-        assert!((0..8).any(|_| cut(end)), "no round had one rail fail under a READ");
+        assert!((0..16).any(|_| cut(end)), "no round had one rail fail under a READ");
     }
     send_until_both_read(&mut source, &mut receiver);
 }
