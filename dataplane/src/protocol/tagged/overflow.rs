@@ -5,7 +5,7 @@
 
 /// The memory of a waiting message, apart from its bytes.
 const PER_MESSAGE: usize = 112;
-/// A sender's wait grows by one in a review that follows traffic with other peers, and else by this much.
+/// A sender's wait grows by one in a review that follows any other traffic, and else by this much.
 const IDLE_REVIEW: u32 = 32;
 /// It must last this many idle reviews, and one more for each so many bytes of overflow.
 const LEAST_REVIEWS: usize = 2;
