@@ -22,7 +22,6 @@ const BURST: usize = 32 << 10;
 const PATIENCE: Nanos = 10 * MILLISECOND;
 
 struct Send {
-    message: u64,
     stream: Stream,
     buffer: Buffer,
     owner: Owner,
@@ -130,12 +129,7 @@ impl RendezvousSends {
         let buffer = Buffer::from(copy);
         match request(outgoing, (&buffer, true), Drain::Copies, endpoint, cx) {
             Ok(message) => {
-                self.add(Send {
-                    message,
-                    stream: outgoing.stream,
-                    buffer,
-                    owner: Owner::Library(loan),
-                });
+                self.add(message, outgoing.stream, buffer, Owner::Library(loan));
                 Ok(message)
             }
             Err(error) => {
@@ -166,12 +160,7 @@ impl RendezvousSends {
             Err(error) => return Err(error.rejecting(buffer)),
         };
         let operation = cx.operations.start_moving(buffer.user_data);
-        self.add(Send {
-            message,
-            stream: outgoing.stream,
-            buffer,
-            owner: Owner::Program(operation),
-        });
+        self.add(message, outgoing.stream, buffer, Owner::Program(operation));
         Ok(operation)
     }
 
@@ -190,25 +179,20 @@ impl RendezvousSends {
         };
         match requested {
             Ok(message) => {
-                self.add(Send {
-                    message,
-                    stream: outgoing.stream,
-                    buffer,
-                    owner: Owner::Pool(shared),
-                });
+                self.add(message, outgoing.stream, buffer, Owner::Pool(shared));
                 Ok(message)
             }
             Err(error) => Err(unsent(error, shared)),
         }
     }
 
-    fn add(&mut self, send: Send) {
-        let is_copy = matches!(send.owner, Owner::Library(_));
-        match send.stream.channel() {
+    fn add(&mut self, message: u64, stream: Stream, buffer: Buffer, owner: Owner) {
+        let is_copy = matches!(owner, Owner::Library(_));
+        match stream.channel() {
             Some(channel) => self.active.push((channel, is_copy)),
             None => self.tagged_copies += usize::from(is_copy),
         }
-        self.waiting.push(send.message, send);
+        self.waiting.push(message, Send { stream, buffer, owner });
     }
 
     /// The bytes of a message that waits, if they lie in one piece.
@@ -240,7 +224,7 @@ impl RendezvousSends {
             return self.most_handled.is_some();
         };
         self.pushes.retain(|(request, _)| request.message.get() != message);
-        let reach = revoke(endpoint.peer, &send, cx);
+        let reach = revoke(endpoint.peer, message, cx);
         match reach.pins.is_empty() {
             true => self.complete(send, endpoint, cx),
             false => self.unpinning.push((reach, send)),
@@ -291,12 +275,14 @@ impl RendezvousSends {
             self.end(done, Outcome::Sent, cx);
         }
         let next = |waiting: &SortedQueue<_, _>| Some(waiting.starting_at(first).next()?.0);
-        while let Some(send) = next(&self.waiting).and_then(|it| self.waiting.remove(it)) {
+        while let Some(message) = next(&self.waiting)
+            && let Some(send) = self.waiting.remove(message)
+        {
             let most = self.most_handled.get_or_insert(u64::MAX);
             if send.stream == Stream::TAGGED {
-                *most = (send.message - 1).min(*most);
+                *most = (message - 1).min(*most);
             }
-            self.end((revoke(peer, &send, cx), send), Outcome::Failed(failure.clone()), cx);
+            self.end((revoke(peer, message, cx), send), Outcome::Failed(failure.clone()), cx);
         }
     }
 
@@ -332,8 +318,8 @@ impl RendezvousSends {
     }
 }
 
-fn revoke(peer: Peer, send: &Send, cx: &mut Context) -> Reach {
-    Reach { write: None, pins: cx.reads.revoke(peer, send.message, &cx.io) }
+fn revoke(peer: Peer, message: u64, cx: &mut Context) -> Reach {
+    Reach { write: None, pins: cx.reads.revoke(peer, message, &cx.io) }
 }
 
 /// Sends the request to send, and returns the message's number.
