@@ -1,6 +1,7 @@
 //! The memory that an operation reads or writes until it completes.
 #![allow(unsafe_code)]
 
+use crate::base::{LOOP_LENGTHS, copy_lines};
 use crate::wire::copy_bytes;
 
 /// The bytes of a send, or the room for a receive, held until the operation completes.
@@ -147,6 +148,9 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, from: &[u8]) {
         match self.contiguous_mut() {
+            Some(bytes) if LOOP_LENGTHS.contains(&from.len()) => {
+                copy_lines(&mut bytes[offset..], from)
+            }
             Some(bytes) => copy_bytes(&mut bytes[offset..offset + from.len()], from),
             None => self.each_piece(offset, from.len(), |piece, part| {
                 // SAFETY: as above; only a receive's buffer is written.

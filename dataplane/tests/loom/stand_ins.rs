@@ -74,7 +74,7 @@ pub mod base {
     use super::sync::atomic::{AtomicU32, AtomicU64};
     use super::{Cell, MEMORY, Memory, Rc, WORDS, memory};
     use crate::os::fd::OwnedFd;
-    pub use spinwire_dataplane::base::{Cursor, MemoryError, prefetch_to_write};
+    pub use spinwire_dataplane::base::{Cursor, MemoryError, prefetch_to_write, zero_lines};
 
     type Sizes = real::ops::RangeInclusive<usize>;
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::base::{Cursor, SharedRegion, prefetch_to_write};
+use crate::base::{Cursor, SharedRegion, prefetch_to_write, zero_lines};
 use crate::wire::{MAX_RECORD, RECORD_HEADER, Record, RecordHeader};
 
 const LINE: u64 = 64;
@@ -325,9 +325,9 @@ impl Consumer {
         let (head, lap_end) = (self.position(), (self.swept | self.memory.mask) + 1);
         // The writer may be filling the line that `head` is in, unless that is on the next lap.
         let until = if head < lap_end { head & !(LINE - 1) } else { head };
-        let len = until.min(lap_end + MAX_RECORD as u64) - self.swept;
+        let len = (until.min(lap_end + MAX_RECORD as u64) - self.swept) as usize;
         // SAFETY: inside the ring and its spill area, in space that the writer has yet to get back.
-        unsafe { self.memory.at(self.swept).write_bytes(0, len as usize) };
+        zero_lines(unsafe { std::slice::from_raw_parts_mut(self.memory.at(self.swept), len) });
         (self.swept, self.next) = (until, self.memory.at(head));
         self.memory.progress()[0].store(until, Release);
         self.plan_sweep();
