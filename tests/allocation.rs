@@ -41,7 +41,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// In one packet, in fragments, by rendezvous, and large enough for both ends to share the copy.
-const SIZES: [usize; 5] = [8, 1000, 12_000, 20_000, 200_000];
+const SIZES: [usize; 5] = [8, 1000, 12_000, 40_000, 200_000];
 static DATA: [u8; 200_000] = [0; 200_000];
 
 fn every_path() -> [Settings; 3] {

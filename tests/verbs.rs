@@ -84,7 +84,7 @@ fn queue_pairs() -> usize {
 #[ignore = "needs the lab"]
 fn every_size_crosses_the_cable() {
     let crossed = || received_on("veth0");
-    let sizes = [0, 8, 132, 133, 4040, 4041, 16_384, 16_385, 100_000, (1 << 20) + 5];
+    let sizes = [0, 8, 132, 133, 4040, 4041, 32_768, 32_769, 100_000, (1 << 20) + 5];
     for values in [&[][..], &[("send_depth", "32"), ("receive_depth", "64"), ("mtu", "1024")]] {
         let (mut pair, before) = (pair(values), crossed());
         stream(&mut pair, 2 * sizes.len(), &sizes, |_| {});

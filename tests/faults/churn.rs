@@ -25,7 +25,7 @@ fn nursery(stage: Stage) {
             if child == 0 {
                 let mut talker = Talker::start(&stage.settings);
                 let peer = talker.connect(&survivor).unwrap();
-                assert!(accepted(talker.send_tagged(peer, 1, &[0; 20_000])));
+                assert!(accepted(talker.send_tagged(peer, 1, &[0; 40_000])));
                 assert!(accepted(talker.send(peer, 0, &[0; 5000])));
                 assert!(accepted(talker.send(peer, 0, &[0; 100_000])));
                 die();
@@ -57,7 +57,7 @@ fn survivor(stage: Stage) {
                     highest_index = highest_index.max(peer.index());
                     live.insert(peer);
                     worker.post_receive(Selector::new(2).source(peer), vec![0; 8]).unwrap();
-                    worker.send_tagged(peer, 3, &[0; 20_000]).ok();
+                    worker.send_tagged(peer, 3, &[0; 40_000]).ok();
                 } else if let Event::Down { peer, .. } = event {
                     dead += usize::from(live.remove(&peer));
                 }

@@ -13,7 +13,7 @@ use crate::talker::{Talker, bytes};
 use crate::{TIMEOUT, on_each_link};
 
 /// Eager, in chunks, and by a direct copy where there is one.
-const SIZES: [usize; 4] = [8, 16_000, 20_000, 300_000];
+const SIZES: [usize; 4] = [8, 16_000, 40_000, 300_000];
 const COUNT: usize = 12;
 
 fn message(number: usize) -> &'static [u8] {

@@ -11,7 +11,7 @@ use crate::support::{PATIENCE, accepted, with};
 use crate::talker::{Talker, bytes, says};
 
 /// Eager, in chunks, and by a direct copy where there is one.
-const SIZES: [usize; 4] = [8, 16_000, 20_000, 300_000];
+const SIZES: [usize; 4] = [8, 16_000, 40_000, 300_000];
 const COUNT: usize = 200;
 
 fn message(number: usize) -> &'static [u8] {

@@ -7,6 +7,7 @@ mod support;
 #[path = "../support/talker.rs"]
 mod talker;
 
+mod absent_senders;
 mod beyond_4_gib;
 mod buffers;
 mod churn;

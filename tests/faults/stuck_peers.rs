@@ -10,7 +10,7 @@ use crate::talker::{Talker, bytes};
 fn two_workers_that_ask_each_other_for_large_replies_both_get_them() {
     on_each_link(|settings| {
         for (request, reply, count) in
-            [(8, 20_000, 300), (8, 1 << 20, 40), (1 << 20, 1 << 20, 40), (9000, 16_000, 2000)]
+            [(8, 40_000, 300), (8, 1 << 20, 40), (1 << 20, 1 << 20, 40), (9000, 32_000, 2000)]
         {
             let Pair { near, far, to_far, to_near } = Pair::new(settings.clone());
             let mut ends = [(near, to_far, 0, 0), (far, to_near, 0, 0)];

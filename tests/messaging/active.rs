@@ -6,7 +6,7 @@ use crate::every_path;
 use crate::support::{PATIENCE, Pair, accepted, counter, pattern, settings, until, with, worker};
 
 const SIZES: [usize; 16] =
-    [0, 1, 8, 17, 56, 57, 1416, 1417, 5000, 16384, 16385, 9, 40_000, 3, 1 << 20, (3 << 20) + 5];
+    [0, 1, 8, 17, 56, 57, 1416, 1417, 5000, 32768, 32769, 9, 40_000, 3, 1 << 20, (3 << 20) + 5];
 
 #[test]
 fn every_size_arrives_intact_and_in_order_on_its_channel() {
@@ -193,7 +193,7 @@ fn messages_sent_before_first_contact_arrive_even_if_the_sender_then_leaves() {
 
 #[test]
 fn peers_that_flood_each_other_with_requests_answer_them_all() {
-    let sizes = [(8, 60_000), (20_000, 200)];
+    let sizes = [(8, 60_000), (40_000, 200)];
     for (settings, (len, count)) in
         every_path().into_iter().flat_map(|path| sizes.map(|size| (path.clone(), size)))
     {

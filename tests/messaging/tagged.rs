@@ -45,7 +45,7 @@ fn status(completion: &Completion) -> Status {
 
 #[test]
 fn eager_and_rendezvous_messages_never_overtake_each_other() {
-    let sizes = [300_000, 0, 8, 20_000, 24, 25, 2 << 20, 16_384, 1, 70_000];
+    let sizes = [300_000, 0, 8, 40_000, 24, 25, 2 << 20, 32_768, 1, 70_000];
     for (settings, expected) in
         every_path().into_iter().flat_map(|path| [(path.clone(), true), (path, false)])
     {
@@ -139,22 +139,6 @@ fn a_direct_copy_starts_at_its_threshold() {
         pair.send(0, &pattern(0, len));
         assert!(pair.receive(0, len).data() == pattern(0, len));
         let names = ["transfers_direct", "transfers_pipelined", "direct_copy_refused"];
-        assert_eq!(names.map(|name| counter(&mut pair.far, name)), counts);
-    }
-}
-
-#[test]
-fn an_awaited_send_goes_in_pieces_while_those_are_faster() {
-    let mut pair = Pair::new(with(settings("shm"), &[("direct_threshold", "0")]));
-    let (plain, awaited) = (Envelope::new(0), Envelope::new(0).awaited());
-    let is_intel = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("GenuineIntel");
-    let least = if is_intel { 32 << 10 } else { 192 << 10 };
-    for (envelope, len, counts) in
-        [(awaited, least - 1, [0, 1]), (plain, least - 1, [1, 1]), (awaited, least, [2, 1])]
-    {
-        pair.near.post_send(pair.to_far, envelope, pattern(0, len)).unwrap();
-        assert!(pair.receive(0, len).data() == pattern(0, len));
-        let names = ["transfers_direct", "transfers_pipelined"];
         assert_eq!(names.map(|name| counter(&mut pair.far, name)), counts);
     }
 }
@@ -359,7 +343,7 @@ fn overflow_releases_a_small_send_that_large_and_synchronous_ones_follow() {
     for settings in every_path() {
         let limits = [("unexpected_bytes", "1MiB"), ("unexpected_overflow", "16MiB")];
         let mut pair = Pair::new(with(settings, &limits));
-        let followers = [(Envelope::new(1), 20_000), (Envelope::new(1).synchronous(), 0)];
+        let followers = [(Envelope::new(1), 40_000), (Envelope::new(1).synchronous(), 0)];
         for number in 0..400 {
             let [small, _] =
                 [(Envelope::new(0), 4000), followers[number % 2]].map(|(envelope, len)| {

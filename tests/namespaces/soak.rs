@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const LARGEST: usize = 300_000;
 
 fn tagged(number: usize) -> &'static [u8] {
-    bytes(number, [8, 1000, 16_000, 20_000, LARGEST][number % 5])
+    bytes(number, [8, 1000, 32_000, 40_000, LARGEST][number % 5])
 }
 
 /// Sends as many messages of each kind as it is told, and leaves without waiting for the hub.

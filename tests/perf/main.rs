@@ -39,7 +39,7 @@ fn every_workload_reports_its_keys_on_every_link_and_api() {
             ("rate --batch 64 --size 13", 13, "messages_per_s"),
             ("rate --lone", 8, "messages_per_s"),
             ("bandwidth", 1 << 20, "bytes_per_s"),
-            ("load --rate 5k --burst 5 --size 20k", 20 << 10, "p999_ns"),
+            ("load --rate 5k --burst 5 --size 40k", 40 << 10, "p999_ns"),
             ("incast --ranks 3", 8, "messages_per_s"),
             ("alltoall --ranks 3 --threads 2 --size 40k", 40 << 10, "bytes_per_s"),
             ("first", 8, "p50_ns"),

@@ -12,7 +12,7 @@ use spinwire::{Completion, Event, Failure, Node, Operation, Peer, SendError, Set
 use crate::support::{counter, pattern, until};
 
 /// In one packet, in fragments, and by rendezvous.
-const SIZES: [usize; 11] = [8, 200, 17, 1400, 5000, 64, 16_384, 9, 100_000, 700, 3000];
+const SIZES: [usize; 11] = [8, 200, 17, 1400, 5000, 64, 32_768, 9, 100_000, 700, 3000];
 
 /// `len` bytes that differ from those of any nearby `number`. At most 32 MiB.
 pub fn bytes(number: usize, len: usize) -> &'static [u8] {

@@ -184,7 +184,7 @@ mod tests {
             let Work { workload, size, .. } = trial.work;
             let factors = [
                 // Eager messages pay up to 4 KiB.
-                (size as f64 <= value("eager_limit", 16384.0)) == (size > 4096),
+                (size as f64 <= value("eager_limit", 32768.0)) == (size > 4096),
                 trial.cores != [2, 4],
                 value("ring_size", 0.0) < 4e6,
                 matches!(workload, Workload::Rate(Stream { batch: ..16, .. })),

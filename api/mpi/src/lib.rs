@@ -13,9 +13,8 @@ use std::sync::{Mutex, PoisonError};
 pub use adaptive_yield::AdaptiveYield;
 use spinwire::{Error, Node, Origin, Settings, Worker};
 
-/// Below the usual one, as ranks compute between `MPI_Isend` and `MPI_Wait`, and a direct copy does not
-/// need its sender to poll.
-const DIRECT_THRESHOLD: usize = 32 << 10;
+/// On a Xeon, a direct copy is no slower than pieces as soon as the sender helps with it.
+const INTEL_DIRECT_THRESHOLD: usize = 32 << 10;
 /// A correct program may want its last message first, so a rank can keep this part of the host's memory.
 const OVERFLOW_SHARE: u64 = 8;
 /// Printed lines that are remembered, so as not to repeat them.
@@ -38,14 +37,21 @@ pub fn start_node_at(bind: Option<IpAddr>) -> Result<(Node, bool), Error> {
         .map_or_else(|| setting("peer_timeout").is_some(), |it| it.value == "true");
     let [has_threshold, has_overflow] =
         ["direct_threshold", "unexpected_overflow"].map(|name| setting(name).is_some());
-    if !has_threshold {
-        settings = settings.direct_threshold(DIRECT_THRESHOLD);
+    if !has_threshold && is_intel() {
+        settings = settings.direct_threshold(INTEL_DIRECT_THRESHOLD);
     }
     if !has_overflow {
         let memory = nix::sys::sysinfo::sysinfo().map_or(0, |host| host.ram_total());
         settings = settings.unexpected_overflow((memory / OVERFLOW_SHARE).min(1 << 40) as usize);
     }
     Ok((Node::start(settings.fail_on_timeout(times_out))?, times_out))
+}
+
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// MPI does not say which send is the last of a window, so the worker has to guess.

@@ -7,7 +7,7 @@ use crate::sys::*;
 
 /// The name of the provider, of its one fabric and of its one domain.
 pub const NAME: &CStr = c"spinwire";
-/// The default eager limit. Up to it, a send without a completion is the cheapest.
+/// Within the default eager limit, where a send without a completion is the cheapest.
 pub const INJECT_SIZE: usize = 16 << 10;
 pub const IOV_LIMIT: usize = 256;
 /// The eighth byte of a message's immediate data says whether the sender gave any.

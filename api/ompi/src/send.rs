@@ -21,17 +21,17 @@ const WAIT_FOR_ROOM: Duration = Duration::from_millis(200);
 
 /// Gives a request, unless the send is over already.
 #[inline(always)]
-pub fn begin(call: Call, mode: Mode, is_blocking: bool) -> Result<Option<Request>> {
-    if try_copy(call, mode) { Ok(None) } else { begin_with_request(call, mode, is_blocking) }
+pub fn begin(call: Call, mode: Mode) -> Result<Option<Request>> {
+    if try_copy(call, mode) { Ok(None) } else { begin_with_request(call, mode) }
 }
 
 #[inline(never)]
-fn begin_with_request(call: Call, mode: Mode, is_blocking: bool) -> Result<Option<Request>> {
+fn begin_with_request(call: Call, mode: Mode) -> Result<Option<Request>> {
     if mode == BUFFERED {
         return buffer(call).map(|()| None);
     }
     let (request, active) = Request::start_new(call.communicator);
-    post(active, call, mode, is_blocking);
+    post(active, call, mode);
     Ok(Some(request))
 }
 
@@ -42,7 +42,7 @@ pub fn start(active: Active, call: Call, mode: Mode) {
     } else if mode == BUFFERED {
         active.complete(buffer(call).map_or_else(failed, |()| EMPTY));
     } else {
-        post(active, call, mode, false);
+        post(active, call, mode);
     }
 }
 
@@ -93,14 +93,13 @@ fn copy_to_attached(data: Data) -> Result<Box<Staging>> {
 }
 
 /// An error completes the request.
-fn post(active: Active, call: Call, mode: Mode, is_blocking: bool) {
+fn post(active: Active, call: Call, mode: Mode) {
     let prepare = || {
         let peer = peers::of_rank(call.communicator, call.rank)?;
         let pack = || Staging::for_send(call.data).map(|staging| active.keep(staging));
         Ok((peer, call.data.span().map_or_else(pack, Ok)?))
     };
     let envelope = if mode == SYNCHRONOUS { envelope(call).synchronous() } else { envelope(call) };
-    let envelope = if is_blocking { envelope.awaited() } else { envelope };
     match prepare() {
         Ok((peer, span)) => _ = submit(peer, Send { active, envelope, span }),
         Err(error) => active.complete(failed(error)),

@@ -207,7 +207,7 @@ settings! {
     /// by RDMA READ.
     direct_copy: bool [bool => same] = Limits::default().direct_copy, Flag;
     /// Shared memory: the smallest message that is copied directly. Below it, two copies through a
-    /// ring are faster than the system calls, but need a sender that polls.
+    /// ring are faster than the system calls, so it is copied directly only if its sender stops polling.
     direct_threshold: usize [usize => same] = Limits::default().direct_threshold, Size(0..=TEBIBYTE);
 
     /// Whether the node keeps a file of its counters, for `spinwire stat` and `spinwire top`.

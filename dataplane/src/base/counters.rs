@@ -62,7 +62,7 @@ counters! {
 
     // Large messages
     TransfersDirect "transfers_direct" "Large messages received straight from the sender's memory.",
-    TransfersPipelined "transfers_pipelined" "Large messages received in pieces through the link.",
+    TransfersPipelined "transfers_pipelined" "Large messages that were asked for in pieces through the link.",
     TransfersRead "transfers_read" "Large messages received by RDMA READ.",
     ReadPairsConnected "read_pairs_connected" "Reliable queue pairs connected for RDMA READ.",
     ReadPairsEvicted "read_pairs_evicted" "Idle reliable queue pairs closed to make room for another.",

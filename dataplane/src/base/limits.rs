@@ -21,7 +21,7 @@ pub struct Limits {
     pub held_packets: usize,
     /// Whether large messages may be copied straight between the two programs' memory.
     pub direct_copy: bool,
-    /// The smallest message that is so copied on one host.
+    /// The smallest message that is so copied on one host though its sender polls.
     pub direct_threshold: usize,
     /// Reliable queue pairs for RDMA READ, on each port. A peer takes one for each direction.
     pub read_queue_pairs: usize,
@@ -36,15 +36,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// On shared memory, while both ends poll.
-    pub const PIECES_ARE_FASTER_BELOW: usize = 192 << 10;
     pub const MAX_EAGER: usize = 32 << 10;
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            eager_limit: 16 << 10,
+            eager_limit: Self::MAX_EAGER,
             max_message: 1 << 30,
             unexpected_bytes: 64 << 20,
             unexpected_messages: 1 << 21,
@@ -52,7 +50,7 @@ impl Default for Limits {
             copy_bytes: 32 << 20,
             held_packets: 2048,
             direct_copy: true,
-            direct_threshold: Self::PIECES_ARE_FASTER_BELOW,
+            direct_threshold: 192 << 10,
             read_queue_pairs: 16,
             read_threshold: 1 << 20,
             mirror: false,

@@ -12,8 +12,8 @@ use crate::link::{LinkKind, shm};
 use crate::wire::{CHUNK_HEADER, Kind, Signals};
 
 /// Bytes in one chunk of the side ring, and chunks written in one poll.
-const RING_CHUNK: usize = 8 << 10;
-const RING_BURST: usize = 8;
+const RING_CHUNK: usize = 16 << 10;
+const RING_BURST: usize = 6;
 /// Room in the side ring that chunks leave for control records.
 const CONTROL_ROOM: usize = 8 << 10;
 

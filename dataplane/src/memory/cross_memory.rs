@@ -9,7 +9,7 @@ use crate::link::shm::RemoteMemory;
 /// Below this, waking the sender to help costs more than it saves.
 pub const SHARE_FROM: usize = 32 << 10;
 /// The most that one poll copies.
-const MAX_PART: usize = 512 << 10;
+pub const MAX_PART: usize = 512 << 10;
 const PAGE: usize = 4096;
 
 /// How a shared transfer is cut up: in halves, or in more parts if those would be long.

@@ -1,5 +1,6 @@
 //! The buffers of large messages, the regions that peers access, and the movers of their bytes.
 
+mod absence;
 mod atomic;
 mod bounce;
 mod buffer;
@@ -13,15 +14,16 @@ mod shared_file;
 mod shared_pool;
 mod span;
 mod tiling;
+mod transfer;
 
 pub use atomic::{Atomic, AtomicOp, Atomics, Datatype, Integer, Number};
 pub use bounce::{BouncePool, Budget, Loan, charge};
 pub use buffer::Buffer;
-pub use cross_memory::SHARE_FROM;
 pub use mappings::Mappings;
-pub use mover::{Means, Mover, Reach, Transfer, Turn};
+pub use mover::{Means, Mover, Turn};
 pub use rdma_read::Reads;
 pub use region::{Memory, Pull, Region, Served};
 pub use shared_file::SharedFile;
 pub use shared_pool::{PoolMemory, SharedBuffer, SharedPool, new_shared_pool};
 pub use span::Span;
+pub use transfer::{Reach, Transfer};

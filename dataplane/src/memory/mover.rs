@@ -4,16 +4,16 @@
 use std::io;
 use std::ops::Range;
 
-use zerocopy::IntoBytes;
-
 use super::Buffer;
-use super::cross_memory::{self, Copied, Copying, INVITED, PendingWrite, SHARE_FROM};
-use super::rdma_read::{Pin, Reading, Reads};
+use super::absence::Absence;
+use super::cross_memory::{self, Copied, Copying, INVITED, MAX_PART, PendingWrite, SHARE_FROM};
+use super::rdma_read::Reads;
 use super::tiling::Tiling;
+use super::transfer::{Reach, Stage, Transfer};
 use crate::base::{Counter, Nanos, Peer, Request};
 use crate::conduit::{Chunks, Conduit, Io};
 use crate::link::shm::RemoteMemory;
-use crate::wire::{ClearToSend, Kind};
+use crate::wire::ClearToSend;
 
 /// A direct copy longer than this lets the ones behind it go on meanwhile.
 const LONG: usize = 2 << 20;
@@ -27,6 +27,9 @@ pub struct Mover {
     cannot_write: bool,
     /// Whether a transfer has the claims, by which the sender helps.
     is_sharing: bool,
+    pub absence: Absence,
+    /// The latest message that was copied directly after its chunks were asked for. They may still come.
+    pub last_overtaken: Option<u64>,
 }
 
 /// What a step of a transfer may use.
@@ -37,46 +40,6 @@ pub struct Means<'a> {
     pub io: &'a mut Io,
 }
 
-/// The receiver's side of one transfer.
-pub struct Transfer {
-    pub message: u64,
-    /// Where the sender has the bytes, or zero.
-    address: u64,
-    /// How many are wanted.
-    pub len: usize,
-    /// Declared, and so dropped, before the buffer that it has registered.
-    stage: Stage,
-    pub buffer: Buffer,
-    pub was_resent: bool,
-    /// Whether it is never to come in chunks.
-    is_direct: bool,
-}
-
-/// What can still reach a buffer whose transfer is over. Dropping this waits for the device, but not
-/// for a peer's write.
-#[derive(Default)]
-pub struct Reach {
-    pub write: Option<PendingWrite>,
-    pub pins: Vec<Pin>,
-}
-
-impl Reach {
-    pub fn is_over(&mut self) -> bool {
-        self.pins.retain(|pin| !pin.is_gone());
-        self.pins.is_empty() && self.write.as_mut().is_none_or(PendingWrite::is_over)
-    }
-}
-
-enum Stage {
-    Start,
-    Copying(Copying),
-    Reading(Reading),
-    /// Chunks are yet to be asked for.
-    Asking,
-    Chunks(Tiling),
-    Landed,
-}
-
 /// Which direct copies may take a step in this poll.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Turn {
@@ -85,55 +48,6 @@ pub enum Turn {
     /// Behind a long one, which has the sender's help.
     Alone,
     Taken,
-}
-
-impl Transfer {
-    pub fn new(message: u64, address: u64, len: usize, buffer: Buffer) -> Self {
-        Self {
-            message,
-            address,
-            len,
-            buffer,
-            was_resent: false,
-            is_direct: false,
-            stage: Stage::Start,
-        }
-    }
-
-    /// One for an access, which has its own way to move bytes through the conduit.
-    pub fn direct(id: u64, address: u64, buffer: Buffer) -> Self {
-        Self { is_direct: true, ..Self::new(id, address, buffer.len(), buffer) }
-    }
-
-    /// Whether a direct one has landed, once it has ended.
-    pub fn outcome(&self) -> Option<bool> {
-        matches!(self.stage, Stage::Landed | Stage::Asking).then(|| self.has_landed())
-    }
-
-    pub fn has_landed(&self) -> bool {
-        matches!(self.stage, Stage::Landed)
-    }
-
-    /// False if no correct sender sends this chunk.
-    #[inline]
-    pub fn on_chunk(&mut self, offset: usize, bytes: &[u8], was_resent: bool) -> bool {
-        let Stage::Chunks(tiling) = &mut self.stage else { return false };
-        if !tiling.add(offset, bytes.len(), self.len) {
-            return false;
-        }
-        self.buffer.write(offset, bytes);
-        self.was_resent |= was_resent;
-        if tiling.bytes() == self.len {
-            self.stage = Stage::Landed;
-        }
-        true
-    }
-
-    fn ask(&self, address: u64, means: &mut Means) -> bool {
-        let (message, len) = (self.message.into(), (self.len as u64).into());
-        let request = ClearToSend { message, len, address: address.into() };
-        means.conduit.send_control(Kind::CLEAR_TO_SEND, request.as_bytes(), means.io)
-    }
 }
 
 impl Mover {
@@ -242,7 +156,16 @@ impl Mover {
                 None => transfer.stage = Stage::Asking,
             }
         }
-        if matches!(transfer.stage, Stage::Asking) && !transfer.is_direct && transfer.ask(0, means)
+        if let Some(rest) = self.rest_in_reach(transfer, means.io)
+            && self.absence.is_on(means.io.now)
+        {
+            if std::mem::replace(turn, Turn::Taken) != Turn::Taken {
+                self.copy_rest(transfer, rest, means.io);
+                has_worked = true;
+            }
+        } else if matches!(transfer.stage, Stage::Asking)
+            && !transfer.is_direct
+            && transfer.ask(0, means.conduit, means.io)
         {
             transfer.stage = Stage::Chunks(Tiling::default());
             means.io.counters.bump(Counter::TransfersPipelined);
@@ -256,8 +179,7 @@ impl Mover {
 
     fn choose(&mut self, transfer: &Transfer, means: &mut Means) -> Stage {
         let (limits, len) = (means.io.limits, transfer.len);
-        let is_direct =
-            limits.direct_copy && transfer.address != 0 && transfer.buffer.address() != 0;
+        let is_direct = transfer.is_in_reach(means.io);
         match &mut self.remote {
             _ if len == 0 => Stage::Landed,
             Some(remote) if is_direct && !self.cannot_read && len >= limits.direct_threshold => {
@@ -271,7 +193,7 @@ impl Mover {
                 self.is_sharing = true;
                 let copying = Copying::shared(remote, transfer.message);
                 // If the ring is full the sender is not polling, and would not help anyway.
-                transfer.ask(transfer.buffer.address(), means);
+                transfer.ask(transfer.buffer.address(), means.conduit, means.io);
                 Stage::Copying(copying)
             }
             None if is_direct && len >= limits.read_threshold => {
@@ -293,24 +215,57 @@ impl Mover {
         match copied {
             Ok(Copied::Nothing) => return false,
             Ok(Copied::Part) => {}
-            // The sender has its buffers back, so the bytes may be anything. It sends what it still can.
-            _ if remote.is_withdrawn() => transfer.stage = Stage::Asking,
-            Ok(Copied::All) => {
-                io.counters.bump(Counter::TransfersDirect);
-                transfer.stage = Stage::Landed;
-            }
-            Err(error) => {
+            ended => {
                 transfer.stage = Stage::Asking;
-                if !remote.is_gone() {
-                    self.cannot_read = true;
-                    io.control.request(Request::Notice(direct_copy_notice(&error)));
-                }
+                self.end_copy(transfer, ended.err(), io);
             }
         }
         if was_sharing {
             self.is_sharing = matches!(transfer.stage, Stage::Copying(Copying::Shared(_)));
         }
         true
+    }
+
+    /// Where the bytes begin that a transfer awaits in chunks, if one direct copy could bring them.
+    fn rest_in_reach(&self, transfer: &Transfer, io: &Io) -> Option<usize> {
+        let can_read = self.is_local() && !self.cannot_read && transfer.is_in_reach(io);
+        let rest = match &transfer.stage {
+            Stage::Asking if can_read && !transfer.is_direct => 0,
+            Stage::Chunks(tiling) if can_read => tiling.rest()?,
+            _ => return None,
+        };
+        (transfer.len - rest <= MAX_PART).then_some(rest)
+    }
+
+    fn copy_rest(&mut self, transfer: &mut Transfer, rest: usize, io: &mut Io) {
+        let (Some(remote), Some(to)) = (&mut self.remote, transfer.buffer.contiguous_mut()) else {
+            return;
+        };
+        let from = transfer.address.wrapping_add(rest as u64);
+        let copied = remote.read(from, &mut to[rest..transfer.len], io.now);
+        if matches!(transfer.stage, Stage::Chunks(_)) {
+            self.last_overtaken = self.last_overtaken.max(Some(transfer.message));
+        }
+        self.end_copy(transfer, copied.err(), io);
+    }
+
+    /// Lands a transfer whose direct copy has ended, or else leaves it to chunks.
+    fn end_copy(&mut self, transfer: &mut Transfer, error: Option<io::Error>, io: &mut Io) {
+        let Some(remote) = &self.remote else { return };
+        transfer.address = 0;
+        match error {
+            // The sender has its buffers back, so the bytes may be anything. It sends what it still can.
+            _ if remote.is_withdrawn() => {}
+            None => {
+                io.counters.bump(Counter::TransfersDirect);
+                transfer.stage = Stage::Landed;
+            }
+            Some(_) if remote.is_gone() => {}
+            Some(error) => {
+                self.cannot_read = true;
+                io.control.request(Request::Notice(direct_copy_notice(&error)));
+            }
+        }
     }
 
     /// Gives up a transfer on a connection that is ending.

@@ -37,6 +37,11 @@ impl Tiling {
         self.bytes
     }
 
+    /// Where the rest begins, if the chunks so far leave no hole before it.
+    pub fn rest(&self) -> Option<usize> {
+        (self.balance == 0).then_some(self.bytes)
+    }
+
     #[inline]
     fn go_to(&mut self, start: usize) {
         if start != self.end {
@@ -63,6 +68,9 @@ mod tests {
                 let is_complete = is_taken && tiling.bytes() == WHOLE;
                 assert_eq!(is_complete, times == [1, 1, 1, 1, 0, 0], "{series}");
                 assert!(is_taken || times.iter().any(|&times| times > 1) || offset + len > WHOLE);
+                if let Some(rest) = tiling.rest().filter(|_| is_taken) {
+                    assert_eq!(times, std::array::from_fn(|at| i32::from(at < rest)), "{series}");
+                }
                 if is_complete || !is_taken {
                     break;
                 }

@@ -20,7 +20,6 @@ pub struct Outgoing {
     kind: u8,
     prefix: u8,
     pub(super) is_synchronous: bool,
-    pub(super) is_awaited: bool,
     /// Whether a handler sends it.
     pub is_reply: bool,
 }
@@ -29,16 +28,7 @@ impl Outgoing {
     #[inline]
     pub fn active(channel: u8, is_reply: bool) -> Self {
         let (stream, label, tags) = (Stream::of(channel), channel.into(), TagHeader::new_zeroed());
-        Self {
-            stream,
-            label,
-            tags,
-            kind: Kind::ACTIVE,
-            prefix: 0,
-            is_synchronous: false,
-            is_awaited: false,
-            is_reply,
-        }
+        Self { stream, label, tags, kind: Kind::ACTIVE, prefix: 0, is_synchronous: false, is_reply }
     }
 
     pub fn timed(channel: u8, clock: TimeSource, is_reply: bool) -> Self {
@@ -49,25 +39,10 @@ impl Outgoing {
 
     #[inline]
     pub fn tagged(envelope: Envelope, is_reply: bool) -> Self {
-        let Envelope {
-            context: label,
-            tag,
-            immediate,
-            synchronous: is_synchronous,
-            awaited: is_awaited,
-        } = envelope;
+        let Envelope { context: label, tag, immediate, synchronous: is_synchronous } = envelope;
         let (tags, kind) =
             (TagHeader { tag: tag.into(), immediate: immediate.into() }, Kind::TAGGED);
-        Self {
-            stream: Stream::TAGGED,
-            label,
-            tags,
-            kind,
-            prefix: 16,
-            is_synchronous,
-            is_awaited,
-            is_reply,
-        }
+        Self { stream: Stream::TAGGED, label, tags, kind, prefix: 16, is_synchronous, is_reply }
     }
 
     /// As [`Self::send_copy`], for a small message that can share a packet with earlier ones.

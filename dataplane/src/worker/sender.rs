@@ -400,7 +400,7 @@ fn send_tagged(
     (synchronous, is_reply): (bool, bool),
     data: &[u8],
 ) -> Result<u64, SendError> {
-    let envelope = Envelope { context, tag, immediate, synchronous, awaited: false };
+    let envelope = Envelope { context, tag, immediate, synchronous };
     let outgoing = Outgoing::tagged(envelope, is_reply);
     send_copy(core, peer, &outgoing, data.len(), &mut |room| copy_bytes(room, data))
 }

@@ -185,8 +185,11 @@ impl Session {
     ) -> Result<(), Violation> {
         let (endpoint, body) = (&mut self.endpoint, record.body);
         let is_allowed = match record.header.kind() {
-            Kind::CHUNK => ChunkHeader::read_from_prefix(body)
-                .is_ok_and(|(chunk, bytes)| self.receives.on_chunk(&chunk, bytes, was_resent)),
+            Kind::CHUNK => {
+                self.mover.absence.on_chunk(cx.io.now);
+                ChunkHeader::read_from_prefix(body)
+                    .is_ok_and(|chunk| self.receives.on_chunk(chunk, was_resent, &self.mover))
+            }
             Kind::CLEAR_TO_SEND => ClearToSend::read_from_bytes(body)
                 .is_ok_and(|it| self.sends.on_clear_to_send(it, self.mover.can_help(&cx.io))),
             Kind::DONE => Done::read_from_bytes(body)

@@ -16,7 +16,7 @@ fn requests_on_one_channel_with_replies_on_another_never_deadlock() {
     check_some_seeds("requests_on_one_channel", 60, |seed| {
         let (rng, mut setup) = (&mut Rng::with_seed(seed), modest());
         setup.limits.copy_bytes = pick(rng, &[64 << 10, 1 << 20, 16 << 20]);
-        let [request, reply] = [(); 2].map(|()| pick(rng, &[8, 3000, 16_000, 20_000, 300_000]));
+        let [request, reply] = [(); 2].map(|()| pick(rng, &[8, 3000, 32_000, 40_000, 300_000]));
         let (count, lends) = (((6 << 20) / request.max(reply)).min(3000), rng.bool());
         let (mut world, mut counts) = (pair(rng, setup), [[0; 3]; 2]);
         let has_finished = run(&mut world, 20 * SECOND, |index, host| {

@@ -125,7 +125,7 @@ unsafe extern "C" fn blocking_send(
     mode: Mode,
     comm: Comm,
 ) -> c_int {
-    match send::begin(call((start, count, datatype), rank, tag, comm), mode, true) {
+    match send::begin(call((start, count, datatype), rank, tag, comm), mode) {
         Ok(Some(request)) => progress::wait(request).MPI_ERROR,
         ended => code(ended.map(drop)),
     }
@@ -141,7 +141,7 @@ unsafe extern "C" fn isend(
     comm: Comm,
     out: *mut *mut ompi_request_t,
 ) -> c_int {
-    let begun = send::begin(call((start, count, datatype), rank, tag, comm), mode, false);
+    let begun = send::begin(call((start, count, datatype), rank, tag, comm), mode);
     // SAFETY: `out` is for the request. Open MPI's empty one is always complete.
     code(
         begun.map(|it| unsafe { *out = it.map_or(&raw mut ompi_request_empty, Request::into_raw) }),

@@ -88,13 +88,18 @@ impl RendezvousReceives {
 
     /// False if no transfer expects these bytes.
     #[inline]
-    pub fn on_chunk(&mut self, header: &ChunkHeader, bytes: &[u8], was_resent: bool) -> bool {
-        match self.moving.iter_mut().find(|(transfer, _)| transfer.message == header.message.get())
-        {
+    pub fn on_chunk(
+        &mut self,
+        (header, bytes): (ChunkHeader, &[u8]),
+        was_resent: bool,
+        mover: &Mover,
+    ) -> bool {
+        let message = header.message.get();
+        match self.moving.iter_mut().find(|(transfer, _)| transfer.message == message) {
             Some((transfer, _)) => {
                 transfer.on_chunk(header.offset.get() as usize, bytes, was_resent)
             }
-            None => self.is_cancelled,
+            None => self.is_cancelled || Some(message) <= mover.last_overtaken,
         }
     }
 
@@ -113,6 +118,10 @@ impl RendezvousReceives {
             && let Some(transfer) = self.awaiting_turn.pop_front()
         {
             self.moving.push((transfer, None));
+        }
+        // Its ring is full. To ask ahead of these answers could also leave it too many requests.
+        if !self.done.is_empty() {
+            mover.absence.begin(cx.io.now);
         }
         let (peer, conduit) = (endpoint.peer, &mut endpoint.conduit);
         let mut means = Means { peer, conduit, reads: &mut cx.reads, io: &mut cx.io };

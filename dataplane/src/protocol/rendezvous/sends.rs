@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 use super::PER_CHANNEL;
-use crate::base::{Failure, Limits, MILLISECOND, Nanos, Peer, SortedQueue, is_intel};
-use crate::memory::{Buffer, Loan, Mover, Reach, SHARE_FROM, SharedBuffer};
+use crate::base::{Failure, MILLISECOND, Nanos, Peer, SortedQueue};
+use crate::memory::{Buffer, Loan, Mover, Reach, SharedBuffer};
 use crate::protocol::{
     Context, Endpoint, Operation, Outcome, Outgoing, Rejected, SendError, Unsent, unsent,
 };
@@ -147,12 +147,8 @@ impl RendezvousSends {
         cx: &mut Context,
     ) -> Result<Operation, Rejected> {
         let drained_by = if outgoing.is_synchronous { Drain::Leaving } else { Drain::Closing };
-        // On a Xeon, a direct copy is no slower as soon as the sender helps with it.
-        let prefers_pieces = outgoing.is_awaited
-            && buffer.len() < if is_intel() { SHARE_FROM } else { Limits::PIECES_ARE_FASTER_BELOW }
-            && endpoint.conduit.rings().is_some();
         let requested = match self.has_room(outgoing, endpoint) {
-            true => request(outgoing, (&buffer, !prefers_pieces), drained_by, endpoint, cx),
+            true => request(outgoing, (&buffer, true), drained_by, endpoint, cx),
             false => Err(cx.busy()),
         };
         let message = match requested {

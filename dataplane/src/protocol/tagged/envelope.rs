@@ -16,14 +16,13 @@ pub struct Envelope {
     pub(crate) tag: u64,
     pub(crate) immediate: u64,
     pub(crate) synchronous: bool,
-    pub(crate) awaited: bool,
 }
 
 impl Envelope {
     /// `tag` in context 0.
     #[inline]
     pub const fn new(tag: u64) -> Self {
-        Self { context: 0, tag, immediate: 0, synchronous: false, awaited: false }
+        Self { context: 0, tag, immediate: 0, synchronous: false }
     }
 
     /// Only receives in the same context match, as with an MPI communicator.
@@ -42,13 +41,6 @@ impl Envelope {
     #[inline]
     pub const fn synchronous(self) -> Self {
         Self { synchronous: true, ..self }
-    }
-
-    /// Says that the sender polls until a posted send completes. On shared memory it then goes in pieces
-    /// while those are faster, however low `direct_threshold` is.
-    #[inline]
-    pub const fn awaited(self) -> Self {
-        Self { awaited: true, ..self }
     }
 }
 

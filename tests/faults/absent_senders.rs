@@ -1,0 +1,96 @@
+//! On one host, a message that would go in pieces does not wait for a sender that stops polling.
+
+use std::time::{Duration, Instant};
+
+use spinwire::{Envelope, Outcome, Peer};
+
+use crate::process::{Process, Stage, open_to_children};
+use crate::talker::{Talker, bytes};
+use crate::{seccomp, settings};
+
+/// From the least that is not eager to more than the ring of pieces holds.
+const SIZES: [usize; 4] = [32_769, 50_000, 131_072, 190_000];
+
+fn message(number: usize) -> &'static [u8] {
+    bytes(number, *SIZES.get(number).unwrap_or(&100))
+}
+
+#[test]
+fn all_arrives_from_one_that_is_stopped() {
+    /// More than its ring has room to be told of.
+    const COUNT: usize = 12_000;
+    let sender = Process::spawn(&settings("shm"), |stage| {
+        let (mut talker, peer) = stage.join();
+        let post =
+            |it| talker.post_send(peer, Envelope::new(0).synchronous(), message(it).to_vec());
+        let sends: Vec<_> = (0..COUNT).map(post).map(Result::unwrap).collect();
+        talker.until(|it| it.progress(peer).handled == COUNT as u64);
+        stage.line.say("sent");
+        stage.line.expect("received");
+        sends.into_iter().for_each(|it| assert_eq!(talker.end_of(it).outcome, Outcome::Sent));
+        stage.line.say("completed");
+    });
+    let mut talker = Talker::start(&settings("shm"));
+    sender.line.meet(&mut talker);
+    talker.until(|_| sender.line.has_news());
+    sender.line.expect("sent");
+    sender.stop();
+    for number in 0..COUNT {
+        let receive = talker.post_receive(0, vec![0; message(number).len()]).unwrap();
+        assert!(talker.end_of(receive).data() == message(number));
+    }
+    assert_eq!(talker.count("transfers_direct"), COUNT as u64);
+    sender.resume();
+    sender.line.say("received");
+    talker.until(|_| sender.line.has_news());
+    sender.line.expect("completed");
+    sender.finish();
+}
+
+const FITFUL: usize = 2000;
+
+/// Its pauses lie on both sides of the receiver's patience, so that pieces and direct copies cross.
+fn send_fitfully(talker: &mut Talker, peer: Peer) {
+    for number in 0..FITFUL {
+        let send = talker.post_send(peer, 0, bytes(number, SIZES[number % 4]).to_vec()).unwrap();
+        let pause = Duration::from_nanos(500 * (number % 61) as u64);
+        talker.until(|it| {
+            let start = Instant::now();
+            while start.elapsed() < pause {}
+            it.completion_of(send).inspect(|it| assert_eq!(it.outcome, Outcome::Sent)).is_some()
+        });
+    }
+}
+
+fn receive_from_fitful(stage: &Stage) -> Talker {
+    let (mut talker, _) = stage.join();
+    for number in 0..FITFUL {
+        let receive = talker.post_receive(0, vec![0; SIZES[3]]).unwrap();
+        assert!(talker.end_of(receive).data() == bytes(number, SIZES[number % 4]));
+    }
+    talker
+}
+
+fn send_fitfully_to(role: fn(Stage)) {
+    open_to_children();
+    let receiver = Process::spawn(&settings("shm"), role);
+    let mut talker = Talker::start(&settings("shm"));
+    let peer = receiver.line.meet(&mut talker);
+    send_fitfully(&mut talker, peer);
+    receiver.finish();
+}
+
+#[test]
+fn pieces_that_come_late_do_no_harm() {
+    send_fitfully_to(|stage| assert_ne!(receive_from_fitful(&stage).count("transfers_direct"), 0));
+}
+
+#[test]
+fn a_receiver_that_may_not_read_it_goes_on_waiting_for_the_pieces() {
+    send_fitfully_to(|stage| {
+        seccomp::forbid(libc::SYS_process_vm_readv);
+        let mut talker = receive_from_fitful(&stage);
+        assert_eq!(talker.count("transfers_direct"), 0);
+        talker.has_one_notice(&["through the rings"]);
+    });
+}
