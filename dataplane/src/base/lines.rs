@@ -38,11 +38,13 @@ fn copy_in_a_loop(to: &mut [u8], from: &[u8]) {
 
 #[inline(always)]
 pub fn zero_lines(bytes: &mut [u8]) {
-    if bytes.len() <= SHORT || is_intel() {
-        bytes.fill(0);
-    } else {
-        bytes.chunks_mut(SHORT).for_each(|part| black_box(part).fill(0));
-    }
+    if bytes.len() <= SHORT { bytes.fill(0) } else { zero_in_parts(bytes) }
+}
+
+#[inline(never)]
+fn zero_in_parts(bytes: &mut [u8]) {
+    let each = if is_intel() { bytes.len() } else { SHORT };
+    bytes.chunks_mut(each).for_each(|part| black_box(part).fill(0));
 }
 
 #[cfg(test)]

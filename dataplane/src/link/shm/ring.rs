@@ -21,8 +21,8 @@ use crate::wire::{MAX_RECORD, RECORD_HEADER, Record, RecordHeader};
 
 const LINE: u64 = 64;
 const LONGEST_BODY: usize = MAX_RECORD - RECORD_HEADER - LINE as usize;
-/// The reader gives space back once it has read this much, or a quarter of a smaller ring.
-const SWEEP: u64 = 1024;
+/// The reader gives space back once it has read this much. It is at most a quarter of a ring.
+const SWEEP: usize = if MAX_RECORD < 2048 { MAX_RECORD / 2 } else { 1024 };
 const READ_AHEAD: usize = 256;
 
 /// The bytes that a ring of `capacity` takes up with its spill area.
@@ -334,8 +334,7 @@ impl Consumer {
     }
 
     fn plan_sweep(&mut self) {
-        let batch = SWEEP.min((self.memory.mask + 1) / 4) as usize;
-        self.sweep_at = self.memory.at(self.swept).wrapping_add(batch).min(self.lap_end);
+        self.sweep_at = self.memory.at(self.swept).wrapping_add(SWEEP).min(self.lap_end);
     }
 
     /// Nothing that has been written so far starts at this position or beyond.
