@@ -10,41 +10,59 @@ use crate::{seccomp, settings};
 
 /// From the least that is not eager to more than the ring of pieces holds.
 const SIZES: [usize; 4] = [32_769, 50_000, 131_072, 190_000];
+/// More messages than the sender's ring has room to be told of.
+const COUNT: usize = 12_000;
 
 fn message(number: usize) -> &'static [u8] {
     bytes(number, *SIZES.get(number).unwrap_or(&100))
 }
 
+/// A sender that has been stopped after it said "sent", and its receiver.
+fn stopped(role: fn(Stage)) -> (Process, Talker) {
+    let (sender, mut talker) =
+        (Process::spawn(&settings("shm"), role), Talker::start(&settings("shm")));
+    sender.line.meet(&mut talker);
+    talker.until(|_| sender.line.has_news());
+    sender.line.expect("sent");
+    sender.stop();
+    (sender, talker)
+}
+
 #[test]
-fn all_arrives_from_one_that_is_stopped() {
-    /// More than its ring has room to be told of.
-    const COUNT: usize = 12_000;
-    let sender = Process::spawn(&settings("shm"), |stage| {
+fn all_arrives_from_one_that_is_stopped_and_its_sends_complete_though_the_receiver_leaves() {
+    let (sender, mut talker) = stopped(|stage| {
         let (mut talker, peer) = stage.join();
         let post =
             |it| talker.post_send(peer, Envelope::new(0).synchronous(), message(it).to_vec());
         let sends: Vec<_> = (0..COUNT).map(post).map(Result::unwrap).collect();
         talker.until(|it| it.progress(peer).handled == COUNT as u64);
         stage.line.say("sent");
-        stage.line.expect("received");
         sends.into_iter().for_each(|it| assert_eq!(talker.end_of(it).outcome, Outcome::Sent));
-        stage.line.say("completed");
     });
-    let mut talker = Talker::start(&settings("shm"));
-    sender.line.meet(&mut talker);
-    talker.until(|_| sender.line.has_news());
-    sender.line.expect("sent");
-    sender.stop();
     for number in 0..COUNT {
         let receive = talker.post_receive(0, vec![0; message(number).len()]).unwrap();
         assert!(talker.end_of(receive).data() == message(number));
     }
     assert_eq!(talker.count("transfers_direct"), COUNT as u64);
+    let leaving = std::thread::spawn(|| talker.finish());
+    std::thread::sleep(Duration::from_millis(100));
     sender.resume();
-    sender.line.say("received");
-    talker.until(|_| sender.line.has_news());
-    sender.line.expect("completed");
+    leaving.join().unwrap().unwrap();
     sender.finish();
+}
+
+#[test]
+fn a_short_receive_gets_the_start_of_its_message() {
+    let (_sender, mut talker) = stopped(|stage| {
+        let (mut talker, peer) = stage.join();
+        let send = talker.post_send(peer, 0, message(3).to_vec()).unwrap();
+        stage.line.say("sent");
+        talker.end_of(send);
+    });
+    let receive = talker.post_receive(0, vec![0; 50_001]).unwrap();
+    let completion = talker.end_of(receive);
+    assert!(matches!(completion.outcome, Outcome::Truncated(status) if status.len == SIZES[3]));
+    assert!(completion.data() == &message(3)[..50_001]);
 }
 
 const FITFUL: usize = 2000;
@@ -91,6 +109,7 @@ fn a_receiver_that_may_not_read_it_goes_on_waiting_for_the_pieces() {
         seccomp::forbid(libc::SYS_process_vm_readv);
         let mut talker = receive_from_fitful(&stage);
         assert_eq!(talker.count("transfers_direct"), 0);
+        assert_ne!(talker.count("direct_copy_refused"), 0);
         talker.has_one_notice(&["through the rings"]);
     });
 }

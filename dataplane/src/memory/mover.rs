@@ -228,10 +228,10 @@ impl Mover {
 
     /// Where the bytes begin that a transfer awaits in chunks, if one direct copy could bring them.
     fn rest_in_reach(&self, transfer: &Transfer, io: &Io) -> Option<usize> {
-        let can_read = self.is_local() && !self.cannot_read && transfer.is_in_reach(io);
+        let is_in_reach = self.is_local() && transfer.is_in_reach(io);
         let rest = match &transfer.stage {
-            Stage::Asking if can_read && !transfer.is_direct => 0,
-            Stage::Chunks(tiling) if can_read => tiling.rest()?,
+            Stage::Asking if is_in_reach && !transfer.is_direct => 0,
+            Stage::Chunks(tiling) if is_in_reach => tiling.rest()?,
             _ => return None,
         };
         (transfer.len - rest <= MAX_PART).then_some(rest)
@@ -241,18 +241,23 @@ impl Mover {
         let (Some(remote), Some(to)) = (&mut self.remote, transfer.buffer.contiguous_mut()) else {
             return;
         };
-        let from = transfer.address.wrapping_add(rest as u64);
-        let copied = remote.read(from, &mut to[rest..transfer.len], io.now);
-        if matches!(transfer.stage, Stage::Chunks(_)) {
-            self.last_overtaken = self.last_overtaken.max(Some(transfer.message));
+        let from = std::mem::take(&mut transfer.address).wrapping_add(rest as u64);
+        if !self.cannot_read {
+            let copied = remote.read(from, &mut to[rest..transfer.len], io.now);
+            if matches!(transfer.stage, Stage::Chunks(_)) {
+                self.last_overtaken = self.last_overtaken.max(Some(transfer.message));
+            }
+            self.end_copy(transfer, copied.err(), io);
         }
-        self.end_copy(transfer, copied.err(), io);
+        // A longer one is counted when its chunks are asked for.
+        if self.cannot_read && transfer.len < io.limits.direct_threshold {
+            io.counters.bump(Counter::DirectCopyRefused);
+        }
     }
 
     /// Lands a transfer whose direct copy has ended, or else leaves it to chunks.
     fn end_copy(&mut self, transfer: &mut Transfer, error: Option<io::Error>, io: &mut Io) {
         let Some(remote) = &self.remote else { return };
-        transfer.address = 0;
         match error {
             // The sender has its buffers back, so the bytes may be anything. It sends what it still can.
             _ if remote.is_withdrawn() => {}

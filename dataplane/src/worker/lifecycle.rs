@@ -153,9 +153,8 @@ pub fn end(
     let (tagged, cx) = (&mut core.tagged, &mut core.cx);
     let session = core.peers.open(peer, || Session::new(peer)).expect("it has a slot");
     if session.ending.is_none() {
-        // The peer's last answers may complete sends that would otherwise fail.
-        for _ in 0..if discards { 0 } else { 4 } {
-            let _ = session.read_side_ring(tagged, cx);
+        if !discards {
+            let _ = session.read_last_answers(tagged, cx);
         }
         // A process may be found gone though its goodbye is unread, or found no room.
         if failure.cause() == Cause::Dead
@@ -280,9 +279,14 @@ pub fn wind_up(core: &mut Core, is_orderly: bool) {
             end(core, peer, failure.clone(), None, true);
         } else if session.is_settled() {
             close_settled(core, peer, is_orderly);
-        } else if !session.inbox.is_discarding {
-            session.stop_receiving(&failure, true, &mut core.tagged, &mut core.cx);
-            session.endpoint.signal(&mut core.cx.io, |signals| signals.drain = Drain::Leaving);
+        } else {
+            if !session.inbox.is_discarding {
+                session.stop_receiving(&failure, true, &mut core.tagged, &mut core.cx);
+            }
+            // At this signal the peer fails each send that has had no answer.
+            if !session.receives.owes_answers() {
+                session.endpoint.signal(&mut core.cx.io, |signals| signals.drain = Drain::Leaving);
+            }
         }
     }
 }

@@ -113,6 +113,7 @@ impl Session {
     pub fn is_settled(&self) -> bool {
         self.endpoint.is_drained()
             && self.sends.is_empty()
+            && !self.receives.owes_answers()
             && self.rma.as_ref().is_none_or(|it| it.is_settled())
     }
 
@@ -157,7 +158,16 @@ impl Session {
         Ok(work + cx.reads.advance(endpoint.peer, bytes_of, &mut endpoint.conduit, &mut cx.io))
     }
 
-    pub fn read_side_ring(
+    /// Reads all that the side ring can hold, since that may complete sends which are about to fail.
+    pub fn read_last_answers(
+        &mut self,
+        tagged: &mut Tagged,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        (0..4).try_for_each(|_| self.read_side_ring(tagged, cx).map(drop))
+    }
+
+    fn read_side_ring(
         &mut self,
         tagged: &mut Tagged,
         cx: &mut Context,
@@ -212,8 +222,7 @@ impl Session {
         }
         let drain = self.endpoint.review().drain;
         if drain == Drain::Leaving && !self.sends.is_empty() {
-            // Its last answers may complete sends that would otherwise fail.
-            self.read_side_ring(tagged, cx)?;
+            self.read_last_answers(tagged, cx)?;
             self.sends.fail(self.endpoint.peer, &self.endpoint.left(), cx);
         }
         if !self.receives.is_cancelled() {

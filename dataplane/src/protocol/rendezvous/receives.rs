@@ -55,7 +55,12 @@ impl RendezvousReceives {
 
     /// Whether nothing is awaited of the peer, and nothing owed to it.
     pub fn is_empty(&self) -> bool {
-        self.pending() == 0 && self.done.is_empty()
+        self.pending() == 0 && !self.owes_answers()
+    }
+
+    /// Whether the peer is yet to be told of messages that have landed.
+    pub fn owes_answers(&self) -> bool {
+        !self.done.is_empty()
     }
 
     /// Takes in the request to send of an active message. An error says how it is not allowed.
@@ -120,7 +125,7 @@ impl RendezvousReceives {
             self.moving.push((transfer, None));
         }
         // Its ring is full. To ask ahead of these answers could also leave it too many requests.
-        if !self.done.is_empty() {
+        if self.owes_answers() {
             mover.absence.begin(cx.io.now);
         }
         let (peer, conduit) = (endpoint.peer, &mut endpoint.conduit);
