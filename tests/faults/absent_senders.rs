@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use spinwire::{Envelope, Outcome, Peer};
 
 use crate::process::{Process, Stage, open_to_children};
+use crate::support::accepted;
 use crate::talker::{Talker, bytes};
 use crate::{seccomp, settings};
 
@@ -32,9 +33,13 @@ fn stopped(role: fn(Stage)) -> (Process, Talker) {
 fn all_arrives_from_one_that_is_stopped_and_its_sends_complete_though_the_receiver_leaves() {
     let (sender, mut talker) = stopped(|stage| {
         let (mut talker, peer) = stage.join();
-        let post =
-            |it| talker.post_send(peer, Envelope::new(0).synchronous(), message(it).to_vec());
-        let sends: Vec<_> = (0..COUNT).map(post).map(Result::unwrap).collect();
+        let (envelope, mut sends) = (Envelope::new(0).synchronous(), Vec::new());
+        for number in 0..COUNT {
+            talker.until(|it| {
+                let posted = it.post_send(peer, envelope, message(number).to_vec());
+                accepted(posted.map(|send| sends.push(send)).map_err(|it| it.error))
+            });
+        }
         talker.until(|it| it.progress(peer).handled == COUNT as u64);
         stage.line.say("sent");
         sends.into_iter().for_each(|it| assert_eq!(talker.end_of(it).outcome, Outcome::Sent));
